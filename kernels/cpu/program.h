@@ -1,0 +1,53 @@
+// The plain data that passes between the runner and each instruction set's tile kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "../checksum.h"
+
+namespace mpiinfer {
+
+enum class Operation { dense, dense_relu, softmax };
+
+// `source` and `target` are offsets into a tile's scratch space, counted in features.
+struct Step {
+  Operation operation;
+  int inputs, outputs;
+  int source, target;
+  const float* packed;  // for each block of outputs: its biases, then its weights [input][output]
+};
+
+struct Program {
+  const Step* steps;  // the input is at offset 0, and the last step's target is the output
+  int step_count;
+};
+
+// Inference i reads row (first + i) % row_count and, unless null, writes result i.
+struct Work {
+  const float* rows;
+  int64_t row_count, first, count;
+  bool want_scores;
+  void* results;  // float scores or int32 labels
+};
+
+struct Scratch {
+  float* features;  // [feature][row of the tile], 64-byte aligned
+  uint32_t* live;   // room for one entry for each input of the widest step
+};
+
+struct Variant {
+  const char* name;
+  int tile_rows;
+  int max_block;  // outputs that fit in registers at once
+  Checksum (*run)(const Program&, const Work&, const Scratch&);
+};
+
+// Blocks are of nearly equal size: a short last block could not keep the FMA units busy.
+static inline int next_block(int outputs_left, int max_block) {
+  int blocks = (outputs_left + max_block - 1) / max_block;
+  return (outputs_left + blocks - 1) / blocks;
+}
+
+extern const Variant avx512, avx2, neon, baseline;
+
+}  // namespace mpiinfer

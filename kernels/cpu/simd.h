@@ -1,0 +1,84 @@
+// The few vector operations that differ between instruction sets, and each set's tile shape.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(VARIANT_avx512) || defined(VARIANT_avx2)
+#include <immintrin.h>
+#elif defined(VARIANT_neon)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+// Internal linkage: the linker must never give one set's copy of a function to another.
+namespace {
+
+// A tile is VECTORS x LANES rows, and VECTORS x MAX_BLOCK accumulators fill the registers.
+#if defined(VARIANT_avx512)
+constexpr int LANES = 16, VECTORS = 2, MAX_BLOCK = 12;
+#elif defined(VARIANT_avx2)
+constexpr int LANES = 8, VECTORS = 2, MAX_BLOCK = 6;
+#elif defined(VARIANT_neon)
+constexpr int LANES = 4, VECTORS = 4, MAX_BLOCK = 5;
+#else
+constexpr int LANES = 4, VECTORS = 2, MAX_BLOCK = 5;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), may_alias));
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+// load_quads: four floats from each of rows[0], rows[4], ..., side by side.
+// zip_low, zip_high: interleave the low or high halves of each group of four lanes.
+#if defined(VARIANT_avx512)
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats positive_part(Floats a) { return _mm512_max_ps(a, Floats{}); }
+INLINE bool any_bit(Ints a) { return _mm512_test_epi32_mask((__m512i)a, (__m512i)a) != 0; }
+INLINE Floats zip_low(Floats a, Floats b) { return _mm512_unpacklo_ps(a, b); }
+INLINE Floats zip_high(Floats a, Floats b) { return _mm512_unpackhi_ps(a, b); }
+INLINE Floats load_quads(const float* const* rows, int column) {
+  __m512 quads = _mm512_castps128_ps512(_mm_loadu_ps(rows[0] + column));
+  quads = _mm512_insertf32x4(quads, _mm_loadu_ps(rows[4] + column), 1);
+  quads = _mm512_insertf32x4(quads, _mm_loadu_ps(rows[8] + column), 2);
+  return _mm512_insertf32x4(quads, _mm_loadu_ps(rows[12] + column), 3);
+}
+
+#elif defined(VARIANT_avx2)
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats positive_part(Floats a) { return _mm256_max_ps(a, Floats{}); }
+INLINE bool any_bit(Ints a) { return !_mm256_testz_si256((__m256i)a, (__m256i)a); }
+INLINE Floats zip_low(Floats a, Floats b) { return _mm256_unpacklo_ps(a, b); }
+INLINE Floats zip_high(Floats a, Floats b) { return _mm256_unpackhi_ps(a, b); }
+INLINE Floats load_quads(const float* const* rows, int column) {
+  __m256 quads = _mm256_castps128_ps256(_mm_loadu_ps(rows[0] + column));
+  return _mm256_insertf128_ps(quads, _mm_loadu_ps(rows[4] + column), 1);
+}
+
+#else
+
+#if defined(VARIANT_neon)
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats positive_part(Floats a) { return vmaxq_f32(a, Floats{}); }
+INLINE bool any_bit(Ints a) { return vmaxvq_u32((uint32x4_t)a) != 0; }
+#else
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats positive_part(Floats a) { return a > 0 ? a : Floats{}; }
+INLINE bool any_bit(Ints a) { return (a[0] | a[1] | a[2] | a[3]) != 0; }
+#endif
+INLINE Floats zip_low(Floats a, Floats b) { return Floats{a[0], b[0], a[1], b[1]}; }
+INLINE Floats zip_high(Floats a, Floats b) { return Floats{a[2], b[2], a[3], b[3]}; }
+INLINE Floats load_quads(const float* const* rows, int column) {
+  Floats quad;
+  std::memcpy(&quad, rows[0] + column, sizeof quad);
+  return quad;
+}
+
+#endif
+
+}  // namespace

@@ -1,0 +1,220 @@
+// The fused kernel, compiled once for each instruction set.
+//
+// Rows sit in the vector lanes: a tile is transposed once to [feature][row] and stays in cache
+// through every step. Lanes never mix, and each sum runs in input order, so a row's result does
+// not depend on its neighbours.
+#include "activations.h"
+#include "program.h"
+#include "simd.h"
+
+namespace {
+
+using namespace mpiinfer;
+
+constexpr int TILE_ROWS = VECTORS * LANES;
+typedef Floats Feature[VECTORS];  // one feature of every row in the tile
+
+// Fetches the next tile's rows a little at a time, while this tile's arithmetic hides the wait.
+class Prefetcher {
+ public:
+  Prefetcher(const float* rows, int width)
+      : next_(uintptr_t(rows)), end_(next_ + sizeof(float) * width * TILE_ROWS) {}
+
+  INLINE void advance() {
+    if (next_ >= end_) return;
+    UNROLL for (int line = 0; line < TILE_ROWS / 2; ++line, next_ += 64)
+      __builtin_prefetch((const void*)next_, 0, 2);
+  }
+
+ private:
+  uintptr_t next_, end_;  // may pass the last row, which a prefetch is free to do
+};
+
+void transpose_in(const float* const* rows, int width, Feature* features) {
+  if (width < 4) {
+    for (int column = 0; column < width; ++column)
+      for (int row = 0; row < TILE_ROWS; ++row)
+        features[column][row / LANES][row % LANES] = rows[row][column];
+    return;
+  }
+  for (int v = 0; v < VECTORS; ++v) {
+    const float* lanes[LANES];  // a copy that the stores below cannot alias
+    UNROLL for (int lane = 0; lane < LANES; ++lane) lanes[lane] = rows[v * LANES + lane];
+    for (int next = 0; next < width; next += 4) {
+      const int column = next + 4 <= width ? next : width - 4;  // overlap rather than overrun
+      const Floats a = load_quads(lanes, column), b = load_quads(lanes + 1, column);
+      const Floats c = load_quads(lanes + 2, column), d = load_quads(lanes + 3, column);
+      const Floats ac_low = zip_low(a, c), ac_high = zip_high(a, c);
+      const Floats bd_low = zip_low(b, d), bd_high = zip_high(b, d);
+      features[column][v] = zip_low(ac_low, bd_low);
+      features[column + 1][v] = zip_high(ac_low, bd_low);
+      features[column + 2][v] = zip_low(ac_high, bd_high);
+      features[column + 3][v] = zip_high(ac_high, bd_high);
+    }
+  }
+}
+
+// Lists the features that are non-zero in any row. Weights are finite, so the rest add nothing.
+int list_live(const Feature* features, int width, uint32_t* live) {
+  int count = 0;
+  for (int k = 0; k < width; ++k) {
+    Ints bits = (Ints)features[k][0];
+    UNROLL for (int v = 1; v < VECTORS; ++v) bits |= (Ints)features[k][v];
+    live[count] = k;
+    count += any_bit(bits);
+  }
+  return count;
+}
+
+template <int BLOCK>
+INLINE void dense_block(const float* packed, const Feature* in, const uint32_t* live,
+                        int live_count, bool apply_relu, Feature* out) {
+  Floats sums[BLOCK][VECTORS];
+  UNROLL for (int j = 0; j < BLOCK; ++j) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) sums[j][v] = splat(packed[j]);
+  }
+  const float* weights = packed + BLOCK;
+  for (int i = 0; i < live_count; ++i) {
+    const size_t k = live[i];
+    Floats x[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; ++v) x[v] = in[k][v];
+    UNROLL for (int j = 0; j < BLOCK; ++j) {
+      const Floats weight = splat(weights[k * BLOCK + j]);
+      UNROLL for (int v = 0; v < VECTORS; ++v) sums[j][v] = multiply_add(x[v], weight, sums[j][v]);
+    }
+  }
+  UNROLL for (int j = 0; j < BLOCK; ++j) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) out[j][v] = apply_relu ? relu(sums[j][v]) : sums[j][v];
+  }
+}
+
+// Runs every block of BLOCK outputs, then hands the rest to the next smaller size.
+template <int BLOCK>
+void dense_blocks(const Step& step, int done, const Feature* in, const uint32_t* live,
+                  int live_count, Feature* out, Prefetcher& prefetcher) {
+  const bool apply_relu = step.operation == Operation::dense_relu;
+  while (done < step.outputs && next_block(step.outputs - done, MAX_BLOCK) == BLOCK) {
+    prefetcher.advance();
+    const float* packed = step.packed + size_t(done) * (step.inputs + 1);
+    dense_block<BLOCK>(packed, in, live, live_count, apply_relu, out + done);
+    done += BLOCK;
+  }
+  if constexpr (BLOCK > 1)
+    if (done < step.outputs)
+      dense_blocks<BLOCK - 1>(step, done, in, live, live_count, out, prefetcher);
+}
+
+struct Winner {
+  Feature value;
+  Ints label[VECTORS];  // -1 where any value is NaN or infinite
+};
+
+Winner find_winner(const Feature* values, int width) {
+  Winner winner;
+  Feature poison;
+  UNROLL for (int v = 0; v < VECTORS; ++v) {
+    winner.value[v] = values[0][v];
+    winner.label[v] = Ints{};
+    poison[v] = values[0][v] * 0.0f;
+  }
+  for (int j = 1; j < width; ++j) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      const Floats value = values[j][v];
+      winner.label[v] = value > winner.value[v] ? Ints{} + j : winner.label[v];
+      winner.value[v] = value > winner.value[v] ? value : winner.value[v];
+      poison[v] = multiply_add(value, Floats{}, poison[v]);
+    }
+  }
+  UNROLL for (int v = 0; v < VECTORS; ++v) winner.label[v] |= poison[v] != 0.0f;
+  return winner;
+}
+
+void softmax(const Feature* in, int width, Feature* out) {
+  const Winner winner = find_winner(in, width);
+  for (int v = 0; v < VECTORS; ++v) {
+    Floats total = {}, lost = {};  // compensated: a wide layer has many terms far below 1
+    for (int j = 0; j < width; ++j) {
+      out[j][v] = exp_nonpositive(in[j][v] - winner.value[v]);
+      const Floats term = out[j][v] - lost, sum = total + term;
+      lost = (sum - total) - term;
+      total = sum;
+    }
+    const Floats scale = winner.label[v] < 0 ? splat(__builtin_nanf("")) : 1.0f / total;
+    for (int j = 0; j < width; ++j) out[j][v] *= scale;
+  }
+}
+
+// Adding 0 turns -0 into 0, the one difference that skipped terms can make.
+void settle_scores(Feature* scores, int width, const Winner& winner) {
+  for (int j = 0; j < width; ++j) {
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      scores[j][v] = winner.label[v] < 0 ? splat(__builtin_nanf("")) : scores[j][v] + 0.0f;
+  }
+}
+
+// Writes `count` results of `width` words each, if `results` is not null, and sums their terms.
+Checksum emit(const void* tile, int width, const int64_t* row_numbers, int count, char* results) {
+  typedef uint32_t Word __attribute__((may_alias));
+  const Word* words = static_cast<const Word*>(tile);
+  Checksum checksum = 0;
+  for (int row = 0; row < count; ++row) {
+    Checksum digest = 0;
+    for (int j = 0; j < width; ++j) {
+      const Word word = words[j * TILE_ROWS + row];
+      digest = digest_word(digest, word);
+      if (results) reinterpret_cast<Word*>(results)[row * width + j] = word;
+    }
+    checksum += checksum_term(row_numbers[row], digest);
+  }
+  return checksum;
+}
+
+Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
+  Feature* features = reinterpret_cast<Feature*>(scratch.features);
+  const int inputs = program.steps[0].inputs;
+  const Step* last = program.steps + program.step_count - 1;
+  // Softmax keeps the order of its inputs, so a label does not need it.
+  if (!work.want_scores && last->operation == Operation::softmax) --last;
+  Feature* output = features + last->target;
+  const int result_words = work.want_scores ? last->outputs : 1;
+
+  Checksum checksum = 0;
+  int64_t next_row = work.first;
+  for (int64_t done = 0; done < work.count; done += TILE_ROWS) {
+    const int count = work.count - done < TILE_ROWS ? int(work.count - done) : TILE_ROWS;
+    const float* rows[TILE_ROWS];
+    int64_t row_numbers[TILE_ROWS];
+    for (int row = 0; row < count; ++row) {
+      row_numbers[row] = next_row;
+      rows[row] = work.rows + next_row * inputs;
+      if (++next_row == work.row_count) next_row = 0;
+    }
+    for (int row = count; row < TILE_ROWS; ++row) rows[row] = rows[0];
+    transpose_in(rows, inputs, features);
+    Prefetcher prefetcher(work.rows + next_row * inputs, inputs);
+
+    for (const Step* step = program.steps; step <= last; ++step) {
+      const Feature* in = features + step->source;
+      Feature* out = features + step->target;
+      if (step->operation == Operation::softmax) {
+        softmax(in, step->outputs, out);
+      } else {
+        const int live_count = list_live(in, step->inputs, scratch.live);
+        dense_blocks<MAX_BLOCK>(*step, 0, in, scratch.live, live_count, out, prefetcher);
+      }
+    }
+
+    const Winner winner = find_winner(output, last->outputs);
+    if (work.want_scores) settle_scores(output, last->outputs, winner);
+    char* results = work.results ? (char*)work.results + done * result_words * 4 : nullptr;
+    const void* tile = work.want_scores ? (const void*)output : winner.label;
+    checksum += emit(tile, result_words, row_numbers, count, results);
+  }
+  return checksum;
+}
+
+}  // namespace
+
+#define QUOTE(name) #name
+#define NAME_OF(variant) QUOTE(variant)
+const mpiinfer::Variant mpiinfer::VARIANT = {NAME_OF(VARIANT), TILE_ROWS, MAX_BLOCK, run};

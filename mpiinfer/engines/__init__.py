@@ -1,0 +1,1 @@
+"""A network and rows in, results out. No files, and no MPI."""

@@ -1,0 +1,49 @@
+"""What the CPU and CUDA kernels have in common."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.network import Floats, Network
+
+Emit = Literal["labels", "scores"]
+Results = NDArray[Any]  # int32 labels (rows,) or float32 scores (rows, outputs)
+
+
+@dataclass(frozen=True)
+class Pass:
+    checksum: int
+    seconds: float
+    copy_seconds: float = 0.0
+
+
+class Backend(Protocol):
+    network: Network
+    kind: Literal["cpu", "cuda"]
+    device: str
+    kernel: str
+    full_load: int  # the fewest inferences that keep the whole device busy
+
+    def hold(self, rows: Floats) -> Any:
+        """Put at least one C-contiguous row where the kernel reads it."""
+
+    def run(self, held: Any, first: int, count: int, emit: Emit, out: Results | None) -> Pass:
+        """Compute `count` inferences, going round the held rows from row `first`."""
+
+
+def empty_results(network: Network, count: int, emit: Emit) -> Results:
+    if emit == "labels":
+        return np.empty(count, np.int32)
+    return np.empty((count, network.outputs), np.float32)
+
+
+def count_invalid(results: Results) -> int:
+    return int(np.count_nonzero(results < 0 if results.ndim == 1 else np.isnan(results[:, 0])))
+
+
+def as_kernel_rows(rows: NDArray[Any]) -> Floats:
+    """Values past the range of float32 become infinite, and their rows invalid."""
+    with np.errstate(over="ignore"):
+        return np.require(rows, np.float32, ["C_CONTIGUOUS", "ALIGNED"])

@@ -1,0 +1,36 @@
+"""The checksum that a kernel must report, worked out from stored results.
+
+This mirrors kernels/checksum.h.
+"""
+
+import numpy as np
+
+from mpiinfer.engines.backend import Results
+
+MODULUS = 2**64
+_WORDS_AT_ONCE = 2**18
+
+
+def expected_checksum(results: Results, count: int) -> int:
+    """For `count` inferences that go round the rows of `results`, starting at row 0."""
+    if count == 0:
+        return 0
+    rounds, rest = divmod(count, len(results))
+    return (rounds * _sum_of_terms(results) + _sum_of_terms(results[:rest])) % MODULUS
+
+
+def _sum_of_terms(results: Results) -> int:
+    words = (results[:, None] if results.ndim == 1 else results).view(np.uint32)
+    width = words.shape[1]
+    powers = np.full(width, 0x9E3779B97F4A7C15, np.uint64)
+    powers[0] = 1
+    powers = powers.cumprod()[::-1]
+    total = 0
+    block = max(1, _WORDS_AT_ONCE // width)
+    for start in range(0, len(words), block):
+        digests = words[start : start + block].astype(np.uint64) @ powers
+        ordinals = np.arange(start + 1, start + 1 + len(digests), dtype=np.uint64)
+        mixed = digests + ordinals * np.uint64(0xD1B54A32D192ED03)
+        mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+        total += int((mixed ^ (mixed >> np.uint64(29))).sum())
+    return total

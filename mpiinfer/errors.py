@@ -1,0 +1,21 @@
+"""Failures whose text is written for the user."""
+
+
+class InputError(ValueError):
+    """Bad usage or bad input. The message names the place and the remedy."""
+
+
+class DeviceError(RuntimeError):
+    """A device is missing, failed, or gave wrong answers."""
+
+
+class OutputError(Exception):
+    """Finished work could not be written."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for any exception, also for those that were not written for the user."""
+    if isinstance(error, InputError | DeviceError | OutputError):
+        return str(error)
+    text = " ".join(str(error).split())[:400]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

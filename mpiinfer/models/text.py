@@ -1,0 +1,119 @@
+"""The text format: `name.weight:` and `name.bias:` lines, each followed by its values."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from mpiinfer.errors import InputError
+from mpiinfer.models.labels import default_labels
+from mpiinfer.network import MAX_LAYERS, MAX_WIDTH, Floats, Network, classifier
+from mpiinfer.textfiles import PADDING, is_title, parse_values, read_lines, split_values
+
+MAX_FILE_MIB = 256
+
+_HEADER = re.compile(r"([^,;:]{1,200})\.(weight|bias)\s*(?::(.*))?", re.IGNORECASE)
+_CUT_SHORT = "the file may be cut short: export it again"
+
+
+@dataclass
+class _Section:
+    title: str
+    place: str
+    pieces: list[Floats] = field(default_factory=list)
+
+    def values(self) -> Floats:
+        if not any(piece.size for piece in self.pieces):
+            raise InputError(f"{self.place}: {self.title} has no values; {_CUT_SHORT}")
+        return np.concatenate(self.pieces)
+
+
+_Layers = dict[str, dict[str, _Section]]  # by layer name, then by "weight" or "bias"
+
+
+def read_text_model(path: Path) -> Network:
+    sections = _read_sections(path)
+    layers: list[tuple[Floats, Floats]] = []
+    for name in _running_order(list(sections)):
+        inputs = layers[-1][1].size if layers else None
+        layers.append(_shape_layer(name, sections[name], inputs))
+    return classifier(layers, default_labels(layers[-1][1].size))
+
+
+def _read_sections(path: Path) -> _Layers:
+    layers: _Layers = {}
+    section = None
+    for number, line in read_lines(path, MAX_FILE_MIB):
+        place = f"{path}, line {number}"
+        if line.startswith("#"):
+            continue
+        if header := _HEADER.fullmatch(line.strip(PADDING)):
+            section = _open_section(layers, header[1].lower(), header[2].lower(), place)
+            line = header[3] or ""
+        if section is None:
+            if is_title(line):
+                continue
+            raise InputError(
+                f"{place}: values come before any 'name.weight:' line; "
+                "add that line, or check that MODEL comes before INPUTS"
+            )
+        values = parse_values(path, number, line)
+        if not (finite := np.isfinite(values)).all():
+            index = int(finite.argmin())
+            raise InputError(
+                f"{place}, value {index + 1}: {split_values(line)[index].strip()[:40]} in "
+                f"{section.title} is not a finite float32; export a model with finite weights"
+            )
+        section.pieces.append(values)
+    if not layers:
+        raise InputError(
+            f"{path}: holds no 'name.weight:' line; a model has 'name.weight:' and "
+            "'name.bias:' lines, each followed by comma-separated values"
+        )
+    return layers
+
+
+def _open_section(layers: _Layers, name: str, kind: str, place: str) -> _Section:
+    layer = layers.setdefault(name, {})
+    if kind in layer:
+        raise InputError(f"{place}: {name}.{kind} appears twice; give each layer its own name")
+    if len(layers) > MAX_LAYERS:
+        raise InputError(f"{place}: past the limit of {MAX_LAYERS} layers; use a shallower model")
+    layer[kind] = _Section(f"{name}.{kind}", place)
+    return layer[kind]
+
+
+def _running_order(names: list[str]) -> list[str]:
+    """File order, unless names differ only in their numbers: sorted keys put fc10 before fc2."""
+    if len({re.sub(r"\d+", "#", name) for name in names}) > 1:
+        return names
+    return sorted(names, key=lambda name: [int(digits) for digits in re.findall(r"\d+", name)])
+
+
+def _shape_layer(
+    name: str, sections: dict[str, _Section], inputs: int | None
+) -> tuple[Floats, Floats]:
+    """`inputs` is the width of the layer before; the first layer's follows from its counts."""
+    for kind, other in (("weight", "bias"), ("bias", "weight")):
+        if kind not in sections:
+            raise InputError(
+                f"{sections[other].place}: {name}.{other} has no {name}.{kind}; {_CUT_SHORT}"
+            )
+    weight, bias = sections["weight"].values(), sections["bias"].values()
+    place = sections["weight"].place
+    counts = f"{name}.weight has {weight.size} values and {name}.bias has {bias.size}"
+    if weight.size % bias.size:
+        raise InputError(f"{place}: {counts}, which does not give whole rows; {_CUT_SHORT}")
+    width = weight.size // bias.size
+    if inputs is not None and width != inputs:
+        raise InputError(
+            f"{place}: {counts}, so the layer takes {width} inputs, but the one before it "
+            f"gives {inputs}; the layers are out of order, or {_CUT_SHORT}"
+        )
+    if (widest := max(width, bias.size)) > MAX_WIDTH:
+        raise InputError(
+            f"{place}: {name} is {widest:,} wide, past the limit of {MAX_WIDTH:,}; "
+            "use a narrower model"
+        )
+    return weight.reshape(bias.size, width), bias

@@ -1,0 +1,76 @@
+"""Lines of numbers, as people and spreadsheets save them."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from mpiinfer.errors import InputError
+from mpiinfer.network import Floats
+
+# Spreadsheets pad short lines with separators, and may put quotes around cells.
+PADDING = ',; \t"'
+
+
+def read_lines(path: Path, max_mib: int) -> list[tuple[int, str]]:
+    """The lines that hold anything, stripped, each with its number."""
+    limit = max_mib * 2**20
+    too_large = InputError(f"{path}: larger than the limit of {max_mib} MiB; is it the right file?")
+    try:
+        if path.stat().st_size > limit:
+            raise too_large
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(limit + 1)  # a pipe or a device reports no size
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it ({error.strerror}); check the path") from None
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path}: not UTF-8 text (at byte {error.start}); give a text file saved as UTF-8"
+        ) from None
+    if len(text) > limit:
+        raise too_large
+    lines = enumerate((line.strip() for line in text.split("\n")), start=1)
+    return [(number, line) for number, line in lines if line]
+
+
+def split_values(line: str) -> list[str]:
+    """A line uses one separator throughout, so that `0,5;1,5` is never read as four numbers."""
+    line = line.strip(PADDING).replace('"', "")
+    separator = next((mark for mark in ";," if mark in line), None)
+    return line.split(separator)
+
+
+def is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return "_" not in text
+
+
+def is_title(line: str) -> bool:
+    """Whether a line above the data is words, and not numbers with a flaw in them."""
+    values = split_values(line)
+    if not values:
+        return True
+    words = sum(not re.match(r"\s*[-+.]*\d", text) and not is_number(text) for text in values)
+    return 2 * words >= len(values)
+
+
+def parse_values(path: Path, line_number: int, line: str) -> Floats:
+    """Values past the range of float32 become infinite."""
+    texts = split_values(line)
+    try:
+        if "_" not in line:  # Python reads 1_0 as 10
+            with np.errstate(over="ignore"):
+                return np.array(texts, dtype=np.float64).astype(np.float32)
+    except ValueError:
+        pass
+    position, text = next((i, t.strip()) for i, t in enumerate(texts, 1) if not is_number(t))
+    place = f"{path}, line {line_number}, value {position}"
+    if not text:
+        raise InputError(f"{place}: it is empty; put a number there or remove the extra separator")
+    raise InputError(
+        f"{place}: {text[:40]!r} is not a number; "
+        "write numbers with a decimal point, and commas between them"
+    )
