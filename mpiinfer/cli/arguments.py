@@ -1,0 +1,111 @@
+"""The command line."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import mpiinfer
+from mpiinfer.devices.host import MAX_THREADS
+from mpiinfer.errors import InputError
+from mpiinfer.job.options import Options
+from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
+
+_BUNDLED_ITERATIONS = 100_000
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see mpiinfer --help")  # so that one rank says it, not all
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="mpiinfer",
+        usage="[mpirun -np N] python -m mpiinfer [MODEL INPUTS [ITERATIONS]] [options]",
+        description="Run a small dense network over many rows, on every GPU of an MPI job. With "
+        f"no files, time the bundled letter model for {_BUNDLED_ITERATIONS:,} iterations.",
+        add_help=False,
+        allow_abbrev=False,  # an abbreviation would break when a later option shares it
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", nargs="?", type=Path, help="weights as text")
+    add("inputs", metavar="INPUTS", nargs="?", type=Path, help="folder of NNout.txt, or a 2-D .npy")
+    add("iterations", metavar="ITERATIONS", nargs="?", help="passes over the inputs (default 1)")
+    add(
+        "-o",
+        dest="output",
+        metavar="FILE",
+        type=Path,
+        default=Path("results.csv"),
+        help="results, as .csv or .npy (default results.csv)",
+    )
+    add(
+        "--report",
+        metavar="FILE",
+        type=Path,
+        help="timing record (default: the results' name, ending in .timing.json)",
+    )
+    add(
+        "--emit",
+        type=str.lower,
+        choices=("labels", "scores"),
+        default="labels",
+        help="each row's class (default), or all its probabilities",
+    )
+    add(
+        "--device",
+        type=str.lower,
+        choices=("auto", "gpu", "cpu"),
+        default="auto",
+        help="with no usable GPU, auto (default) takes the CPU and says why, and gpu aborts",
+    )
+    add("--precision", type=str.lower, choices=("fp32",), default="fp32", help="the arithmetic")
+    add("--threads", metavar="N", help="CPU threads a rank (default: its share of the cores)")
+    add("--labels", metavar="FILE", type=Path, help="class names, one a line")
+    add("--version", action="store_true", help="show the version")
+    add("-h", "--help", action="store_true", help="show this text")
+    return parser
+
+
+def parse(words: Sequence[str]) -> Options | str:
+    """The job's options, or the text that --help or --version asks for."""
+    parser = _parser()
+    given = parser.parse_intermixed_args(words)
+    if given.help:
+        return parser.format_help()
+    if given.version:
+        return f"mpiinfer {mpiinfer.__version__}\n"
+    if given.model is None:
+        given.model, given.inputs, iterations = BUNDLED_MODEL, BUNDLED_INPUTS, _BUNDLED_ITERATIONS
+    elif given.inputs is None:
+        parser.error(f"{given.model} is taken as MODEL, so INPUTS must follow it")
+    else:
+        iterations = 1 if given.iterations is None else _count("ITERATIONS", given.iterations)
+    threads = None if given.threads is None else _count("--threads", given.threads)
+    if threads and threads > MAX_THREADS:
+        raise InputError(f"--threads is {threads:,}, past the limit of {MAX_THREADS:,}; use fewer")
+    return Options(
+        model=given.model,
+        inputs=given.inputs,
+        iterations=iterations,
+        output=given.output,
+        report=given.report or given.output.parent / f"{given.output.stem}.timing.json",
+        emit=given.emit,
+        device=given.device,
+        precision=given.precision,
+        threads=threads,
+        labels=given.labels,
+    )
+
+
+def _count(name: str, text: str) -> int:
+    """100000, 100,000, 100_000 and 1e5 are all the same count."""
+    match = re.fullmatch(
+        r"(\d{1,30}|\d{1,3}(?:[,_]\d{3}){1,9})(?:e(\d\d?))?", text.strip(), re.ASCII | re.IGNORECASE
+    )
+    count = int(match[1].replace(",", "")) * 10 ** int(match[2] or 0) if match else 0
+    if count < 1:
+        raise InputError(f"{name} is {text[:40]!r}; give a whole number of at least 1")
+    return count

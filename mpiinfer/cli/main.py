@@ -1,0 +1,80 @@
+"""The `mpiinfer` command: one report or one message, and an exit status."""
+
+import os
+import signal
+import sys
+import time
+
+from mpiinfer.cli.arguments import parse
+from mpiinfer.errors import InputError, describe
+from mpiinfer.job import launcher
+from mpiinfer.job.world import JobStopped, LaunchError, World, join_world
+from mpiinfer.report.layout import printable
+from mpiinfer.stopwatch import Stopwatch
+
+_FAILED, _BAD_INPUT = 1, 2
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def main() -> int:
+    clock = Stopwatch()
+    # Only the start-up check uses BLAS. A pool in every rank would take cores from the kernel.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        with clock.phase("setup"):
+            world = join_world()
+    except LaunchError as error:
+        # With no MPI the ranks cannot agree on a speaker, so one a host it is.
+        if launcher.is_first_on_host():
+            _say(str(error))
+        else:
+            time.sleep(1)  # a launcher kills the speaker when any rank exits
+        return _FAILED
+    except KeyboardInterrupt:
+        return _FAILED
+
+    try:
+        _on_stop_signals(signal.default_int_handler)
+        text = _run(world, clock)
+    except (Exception, KeyboardInterrupt) as error:
+        _on_stop_signals(signal.SIG_IGN)  # stopping takes seconds at most
+        return world.stop(*_status_and_message(error), _say)
+    if world.is_root:
+        _show(text)
+    return 0
+
+
+def _run(world: World, clock: Stopwatch) -> str:
+    options = parse(sys.argv[1:])
+    if isinstance(options, str):
+        return options
+    with clock.phase("setup"):  # NumPy loads here, after its threads are limited
+        from mpiinfer.job.run import run_job
+        from mpiinfer.report.text import render
+    record = run_job(options, world, clock)
+    return render(record) if record else ""
+
+
+def _on_stop_signals(handler: "signal._HANDLER") -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, handler)
+
+
+def _status_and_message(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, JobStopped):
+        return error.status, str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return _FAILED, "interrupted"
+    return _BAD_INPUT if isinstance(error, InputError) else _FAILED, describe(error)
+
+
+def _say(message: str) -> None:
+    sys.stderr.write(f"mpiinfer: {printable(message)}\n")
+    sys.stderr.flush()
+
+
+def _show(text: str) -> None:
+    """The work is on disk by now, so `mpiinfer | head` may end as any other command does."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
+    sys.stdout.buffer.flush()

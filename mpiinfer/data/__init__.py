@@ -1,0 +1,22 @@
+"""Row sources and result writers."""
+
+from pathlib import Path
+
+from mpiinfer.data.npy import NpyRows
+from mpiinfer.data.tensors import TensorFolder
+from mpiinfer.errors import InputError
+
+RowSource = TensorFolder | NpyRows
+
+
+def open_rows(path: Path, width: int) -> RowSource:
+    """`width` is the number of values that the model takes."""
+    try:
+        if path.is_dir():
+            return TensorFolder(path, width)
+        if path.suffix.lower() == ".npy":
+            return NpyRows(path, width)
+        path.stat()
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it ({error.strerror}); check the path") from None
+    raise InputError(f"{path}: inputs must be a folder of NNout.txt files, or a 2-D .npy file")

@@ -1,0 +1,71 @@
+"""Files that appear whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from mpiinfer.data import RowSource
+from mpiinfer.data.csv import write_csv
+from mpiinfer.data.npy import write_npy
+from mpiinfer.engines.backend import Results
+from mpiinfer.errors import InputError, OutputError
+
+
+def check_outputs(results: Path, report: Path, inputs: Sequence[Path]) -> None:
+    """Refuse now what could not be written after the work."""
+    if results.suffix.lower() not in (".csv", ".npy"):
+        raise InputError(f"{results}: the results' format comes from the name; use .csv or .npy")
+    if os.path.realpath(results) == os.path.realpath(report):
+        raise InputError(f"{report}: named for the results too; give --report another file")
+    for path, option in ((results, "-o"), (report, "--report")):
+        remedy = f"name another file with {option}"
+        try:
+            if path.exists():
+                if not path.is_file():
+                    raise InputError(f"{path}: not an ordinary file; {remedy}")
+                if any(path.samefile(read) for read in inputs if read.exists()):
+                    raise InputError(f"{path}: it is one of the job's inputs; {remedy}")
+                if not os.access(path, os.W_OK):
+                    raise InputError(f"{path}: it is read-only; {remedy}")
+            trial = _temporary_beside(path)
+            trial.touch(exist_ok=False)
+            trial.unlink()
+        except OSError as error:
+            raise InputError(f"{path}: cannot write there ({error.strerror}); {remedy}") from None
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block ends well."""
+    temporary = _temporary_beside(path)
+    try:
+        with temporary.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            temporary.chmod(path.stat().st_mode)
+        temporary.replace(os.path.realpath(path))
+    except OSError as error:
+        raise OutputError(
+            f"{path}: writing failed ({error.strerror}); free some space or write elsewhere"
+        ) from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_results(
+    file: BinaryIO, path: Path, blocks: Iterable[Results], source: RowSource, labels: Sequence[str]
+) -> None:
+    if path.suffix.lower() == ".npy":
+        write_npy(file, blocks, source.count)
+    else:
+        write_csv(file, blocks, source.numbers, labels)
+
+
+def _temporary_beside(path: Path) -> Path:
+    """Beside a link's target, so that the link survives and the rename is atomic."""
+    return Path(os.path.realpath(path)).with_name(f".mpiinfer-{secrets.token_hex(8)}.tmp")

@@ -1,0 +1,180 @@
+"""One rank's part in a job, from the files to the record."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpiinfer.data import RowSource, open_rows
+from mpiinfer.data.outputs import check_outputs, staged, write_results
+from mpiinfer.devices.host import fair_threads, memory_bytes
+from mpiinfer.engines.backend import Backend, Results, count_invalid, empty_results
+from mpiinfer.engines.checksum import expected_checksum
+from mpiinfer.engines.placement import place
+from mpiinfer.errors import DeviceError, InputError
+from mpiinfer.job.options import Options
+from mpiinfer.job.passes import timed_pass, untimed_pass
+from mpiinfer.job.shares import MAX_INFERENCES, Share, even_shares
+from mpiinfer.job.world import World
+from mpiinfer.models import load
+from mpiinfer.models.labels import read_labels
+from mpiinfer.network import Floats, Network, fingerprint
+from mpiinfer.report.record import Record, job_record, rank_record, to_json
+from mpiinfer.stopwatch import Stopwatch
+
+MESSAGE_BYTES = 2**24  # of results at a time: far below MPI's 2 GiB, and light on the root
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    results: Results  # of the rows that this rank reports
+    seconds_from_barrier: float
+    verified: bool
+
+
+def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
+    """Returns the timing record on the root, once it and the results are on disk."""
+    with clock.phase("load"):
+        network = load(options.model)
+        labels = read_labels(options.labels, network.outputs) if options.labels else network.labels
+    with clock.phase("read"):
+        source = open_rows(options.inputs, network.inputs)
+        shares = even_shares(world.size, source.count, options.iterations)
+        share = shares[world.rank]
+        _check_size(options, world, network, source, share)
+        if world.is_root:
+            read = [options.model, *source.files, options.labels]
+            check_outputs(options.output, options.report, [path for path in read if path])
+        rows = _read_share(source, share, network.inputs)
+    with clock.phase("wait"):
+        _check_agreement(options, world, network, source)
+
+    with clock.phase("setup"):
+        threads = options.threads or fair_threads(
+            os.sched_getaffinity(0), world.cores_by_local_rank
+        )
+        placement = place(network, options.device, threads, world.local_rank, clock)
+    outcome = _compute(placement.backend, rows, share, options, world, clock)
+    with clock.phase("wait"):
+        _check_verdicts(world, outcome, placement.backend)
+
+    def records_of_ranks() -> list[Record]:
+        own = rank_record(world, share, placement, clock.seconds)
+        own["seconds_from_barrier"] = outcome.seconds_from_barrier
+        own["verified"] = outcome.verified
+        own["invalid_rows"] = count_invalid(outcome.results)
+        return world.gather(own)
+
+    if not world.is_root:
+        with clock.phase("gather"):
+            for block in _blocks(outcome.results):
+                world.send(block)
+        records_of_ranks()
+        world.wait_for_root()
+        return None
+    # The results, the inner file, move into place first, and only once the record is written.
+    with staged(options.report) as report_file, staged(options.output) as results_file:
+        with clock.phase("write"):
+            blocks = _gather_results(world, outcome.results, shares, clock)
+            write_results(results_file, options.output, blocks, source, labels)
+            results_file.flush()
+        ranks = records_of_ranks()
+        record = job_record(options, network, source, ranks, clock.elapsed())
+        report_file.write(to_json(record))
+        report_file.flush()
+    world.wait_for_root()
+    return record
+
+
+def _check_size(
+    options: Options, world: World, network: Network, source: RowSource, share: Share
+) -> None:
+    if source.count * options.iterations > MAX_INFERENCES:
+        raise InputError(
+            f"{options.iterations:,} iterations of {source.count:,} rows is past the limit of "
+            f"{MAX_INFERENCES:,} inferences; use fewer iterations"
+        )
+    copies = (not source.is_mapped) + (len(share.row_ranges) > 1)
+    row_values = copies * network.inputs + (network.outputs if options.emit == "scores" else 1)
+    needed = 4 * row_values * share.distinct_rows * len(world.cores_by_local_rank)
+    if needed > memory_bytes():
+        raise InputError(
+            f"{options.inputs}: the ranks on {world.host} need {needed / 2**30:,.1f} GiB for rows "
+            f"and results, but it has {memory_bytes() / 2**30:,.1f} GiB; split the inputs"
+        )
+
+
+def _read_share(source: RowSource, share: Share, width: int) -> Floats:
+    parts = [source.read(start, stop) for start, stop in share.row_ranges]
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate(parts) if parts else np.empty((0, width), np.float32)
+
+
+def _check_agreement(options: Options, world: World, network: Network, source: RowSource) -> None:
+    """Also the point where bad input on any rank stops all, before a device is claimed."""
+    view = {
+        f"{options.model}: different weights": fingerprint(network),
+        f"{options.inputs}: a different number of rows": source.count,
+        "different arguments": (options.iterations, options.emit),
+    }
+    for rank, (host, values) in enumerate(world.gather((world.host, list(view.values())))):
+        for (difference, own), theirs in zip(view.items(), values, strict=True):
+            if theirs != own:
+                raise InputError(
+                    f"{difference} on rank {rank} ({host}) than on rank 0 ({world.host}); "
+                    "give every rank the same files and arguments"
+                )
+    world.wait_for_root()
+
+
+def _compute(
+    backend: Backend, rows: Floats, share: Share, options: Options, world: World, clock: Stopwatch
+) -> _Outcome:
+    emit = options.emit
+    held, results = None, empty_results(backend.network, 0, emit)
+    if len(rows):
+        with clock.phase("copy_in" if backend.kind == "cuda" else "read"):
+            held = backend.hold(rows)
+        with clock.phase("verify"):
+            results = untimed_pass(backend, held, len(rows), emit, clock, world.check)
+    with clock.phase("verify"):
+        expected = expected_checksum(results, share.count)
+    with clock.phase("wait"):
+        world.barrier()
+    start = time.perf_counter()
+    checksum, seconds = timed_pass(backend, held, len(rows), share.count, emit, world.check)
+    elapsed = time.perf_counter() - start
+    clock.seconds["inference"] = seconds
+    return _Outcome(results[: share.reported_rows], elapsed, checksum == expected)
+
+
+def _check_verdicts(world: World, outcome: _Outcome, backend: Backend) -> None:
+    if not outcome.verified:
+        raise DeviceError(
+            f"checksum mismatch on {world.host}, {backend.device}: the timed results differ from "
+            "the untimed pass, so nothing was written; check that device, and that the inputs "
+            "did not change during the run"
+        )
+    world.barrier()
+
+
+def _blocks(results: Results) -> Iterator[Results]:
+    size = max(1, MESSAGE_BYTES // results[:1].nbytes) if len(results) else 1
+    return (results[start : start + size] for start in range(0, len(results), size))
+
+
+def _gather_results(
+    world: World, own: Results, shares: list[Share], clock: Stopwatch
+) -> Iterator[Results]:
+    """Every row's result, in order."""
+    yield from _blocks(own)
+    for rank in range(1, world.size):
+        missing = shares[rank].reported_rows
+        while missing:
+            with clock.phase("gather"):
+                block = world.receive(rank)
+            missing -= len(block)
+            yield block

@@ -1,0 +1,194 @@
+"""The ranks of a job, and how they all stop when one fails.
+
+Ranks talk only to the root, and no wait blocks: each one also listens for a failure. A rank that
+fails tells the root, which prints the one message and tells every rank to stop. MPI_Abort is the
+last resort, because launchers add their own text to it and may drop ours.
+"""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from mpiinfer.errors import describe
+from mpiinfer.job import launcher
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_ROOT = 0
+_DATA, _ALARM = 1, 2  # message tags; an alarm is the last thing that a rank sends
+_GRACE_SECONDS = 3.0
+
+
+class LaunchError(Exception):
+    """MPI could not join the ranks up."""
+
+
+class JobStopped(Exception):
+    """Another rank failed. Only the root is told the message."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def local_rank_in(comm: "Intracomm") -> int:
+    return _meet_on_host(comm, None)[0]
+
+
+def _meet_on_host(comm: "Intracomm", value: Any) -> tuple[int, list[Any]]:
+    from mpi4py import MPI
+
+    host = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    try:
+        return host.Get_rank(), host.allgather(value)
+    finally:
+        host.Free()
+
+
+class World:
+    """One process with no launcher. It never loads MPI."""
+
+    def __init__(self) -> None:
+        self.rank, self.size, self.local_rank = 0, 1, 0
+        self.host = socket.gethostname()
+        self.cores_by_local_rank = [os.sched_getaffinity(0)]
+        self.versions: dict[str, str] = {}
+
+    @property
+    def is_root(self) -> bool:
+        return self.rank == _ROOT
+
+    def check(self) -> None:
+        """Raise `JobStopped` if another rank has failed. Long work calls this often."""
+
+    def send(self, value: Any, rank: int = _ROOT) -> None:
+        raise RuntimeError("a single process has no one to send to")
+
+    def receive(self, rank: int) -> Any:
+        raise RuntimeError("a single process has no one to receive from")
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value on the root, and an empty list elsewhere."""
+        if self.is_root:
+            return [value, *(self.receive(rank) for rank in range(1, self.size))]
+        self.send(value)
+        return []
+
+    def wait_for_root(self) -> None:
+        if self.is_root:
+            for rank in range(1, self.size):
+                self.send(None, rank)
+        else:
+            self.receive(_ROOT)
+
+    def barrier(self) -> None:
+        """Leave together."""
+
+    def stop(self, status: int, message: str, say: Callable[[str], None]) -> int:
+        """End the job after a failure. One rank says why; each returns the exit status."""
+        say(message)
+        return status
+
+
+class MpiWorld(World):
+    def __init__(self) -> None:
+        super().__init__()
+        try:
+            import mpi4py
+            from mpi4py import MPI
+        except (ImportError, RuntimeError) as error:
+            raise LaunchError(
+                f"started by a launcher, but MPI cannot be loaded ({describe(error)}); "
+                "load the cluster's MPI module, or install mpiinfer's mpich extra"
+            ) from None
+        self._comm = MPI.COMM_WORLD
+        self._new_status = MPI.Status
+        self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
+        vendor, version = MPI.get_vendor()
+        library = f"{vendor} {'.'.join(map(str, version))}"
+        if self.size == 1 and launcher.promised_ranks() > 1:
+            raise LaunchError(
+                f"the launcher started {launcher.promised_ranks()} ranks, but {library} sees each "
+                "alone; use that library's launcher, or set MPI4PY_LIBMPI to the launcher's library"
+            )
+        self.versions = {"mpi4py": mpi4py.__version__, "MPI": library}
+        self.local_rank, self.cores_by_local_rank = _meet_on_host(
+            self._comm, os.sched_getaffinity(0)
+        )
+        self._stopped: set[int] = set()  # the ranks whose alarm has come
+        self._status = 1
+
+    def check(self) -> None:
+        if self._comm.iprobe(tag=_ALARM):
+            raise JobStopped(*self._take(_ALARM))
+
+    def send(self, value: Any, rank: int = _ROOT) -> None:
+        self._comm.send(value, rank, _DATA)
+
+    def receive(self, rank: int) -> Any:
+        def arrived() -> bool:
+            self.check()
+            return self._comm.iprobe(rank, _DATA)
+
+        _poll(arrived, float("inf"))
+        return self._comm.recv(source=rank, tag=_DATA)
+
+    def barrier(self) -> None:
+        self.gather(None)
+        self.wait_for_root()
+        self._comm.Barrier()  # all are known to be here; this only lines up the start
+
+    def stop(self, status: int, message: str, say: Callable[[str], None]) -> int:
+        self._status = status
+        if self.is_root:
+            say(message)
+            peers = set(range(1, self.size))
+            patience = _GRACE_SECONDS
+        else:
+            peers = {_ROOT}
+            # Staggered, so that one rank speaks for a root that is stuck, and not all of them.
+            patience = _GRACE_SECONDS + 0.5 * min(self.rank.bit_length(), 8)
+            message = f"{message} [rank {self.rank} on {self.host}]"
+        alarm = (status, "" if self.is_root else message)
+        sends = [self._comm.isend(alarm, peer, _ALARM) for peer in peers]
+
+        def all_stopped() -> bool:
+            for tag in (_DATA, _ALARM):  # taking data too frees a rank that is sending it
+                while self._comm.iprobe(tag=tag):
+                    self._take(tag)
+            return self._stopped >= peers and all(send.Test() for send in sends)
+
+        if not _poll(all_stopped, patience):
+            if not self.is_root:
+                say(message)
+                time.sleep(0.1)  # for the launcher to pass it on
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPICH would add a message of its own
+            self._comm.Abort(status)
+        return self._status
+
+    def _take(self, tag: int) -> Any:
+        envelope = self._new_status()
+        value = self._comm.recv(tag=tag, status=envelope)
+        if tag == _ALARM:
+            self._stopped.add(envelope.Get_source())
+            if not self.is_root:
+                self._status = value[0]  # the root's choice, so that all ranks exit alike
+        return value
+
+
+def _poll(is_done: Callable[[], bool], patience: float) -> bool:
+    """Sleeps between tries, to leave the cores to ranks that still compute."""
+    deadline, pause = time.monotonic() + patience, 2e-5
+    while not is_done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, 2e-3)
+    return True
+
+
+def join_world() -> World:
+    return MpiWorld() if launcher.was_launched() else World()

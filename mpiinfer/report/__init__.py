@@ -1,0 +1,1 @@
+"""The timing record and its renderings."""

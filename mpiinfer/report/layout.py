@@ -1,0 +1,68 @@
+"""Plain text at 80 columns, the same in a terminal and in a batch log."""
+
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+WIDTH = 80
+_LABEL_WIDTH = 11
+_GAP = "  "
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cells: list[str]
+    is_text: bool = False
+
+    def lines(self) -> list[str]:
+        texts = [printable(text) for text in (self.title, *self.cells)]
+        width = max(map(len, texts))
+        return [text.ljust(width) if self.is_text else text.rjust(width) for text in texts]
+
+
+def printable(text: str) -> str:
+    """A file or host name must not be able to steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def field(label: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        WIDTH,
+        initial_indent=label.ljust(_LABEL_WIDTH),
+        subsequent_indent=" " * _LABEL_WIDTH,
+        break_on_hyphens=False,
+    )
+
+
+def table(key: Column, columns: Iterable[Column]) -> list[str]:
+    """Columns that do not fit go on in another table below, which repeats `key`."""
+    finished: list[str] = []
+    lines = key.lines()
+    for column in columns:
+        cells = column.lines()
+        if len(lines[0] + _GAP + cells[0]) > WIDTH:
+            finished += [*lines, ""]
+            lines = key.lines()
+        lines = [line + _GAP + cell for line, cell in zip(lines, cells, strict=True)]
+    return [line.rstrip() for line in finished + lines]
+
+
+def rate(per_second: float) -> str:
+    for scale, prefix in ((1e9, " G"), (1e6, " M"), (1e3, " k")):
+        if per_second >= scale:
+            return f"{per_second / scale:.2f}{prefix}"
+    return f"{per_second:.0f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def number_ranges(numbers: list[int]) -> str:
+    """[0, 1, 2, 5] becomes "0-2, 5"."""
+    members = set(numbers)
+    firsts = (number for number in numbers if number - 1 not in members)
+    lasts = (number for number in numbers if number + 1 not in members)
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))

@@ -1,0 +1,108 @@
+"""The timing record. Users keep these: add fields freely, and never rename or drop one."""
+
+import json
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import mpiinfer
+from mpiinfer.data import RowSource
+from mpiinfer.devices.host import processor_name
+from mpiinfer.engines.placement import Placement
+from mpiinfer.job.options import Options
+from mpiinfer.job.shares import Share
+from mpiinfer.job.world import World
+from mpiinfer.network import Network, dense_steps, multiply_adds
+
+Record = dict[str, Any]
+
+SCHEMA = 1
+PHASES = (
+    *("load", "read", "setup", "compile", "warmup", "copy_in", "verify", "copy_out"),
+    *("inference", "wait", "gather", "write"),
+)
+
+
+def rank_record(
+    world: World, share: Share, placement: Placement, seconds: Mapping[str, float]
+) -> Record:
+    backend, card, survey = placement.backend, placement.card, placement.survey
+    return {
+        "rank": world.rank,
+        "host": world.host,
+        "local_rank": world.local_rank,
+        "backend": backend.kind,
+        "device": backend.device,
+        "kernel": backend.kernel,
+        "processor": processor_name(),
+        "gpu": card and {"index": card.index, "name": card.name, "pci_id": card.pci_id},
+        "gpus_detected": survey and survey.detected,
+        "fallback_reason": placement.fallback_reason,
+        "versions": {
+            "mpiinfer": mpiinfer.__version__,
+            "Python": platform.python_version(),
+            "NumPy": np.__version__,
+            **world.versions,
+            **(survey.versions if survey else {}),
+        },
+        "iterations": share.iterations,
+        "inferences": share.count,
+        "inferences_per_second": _rate(share.count, seconds["inference"]),
+        "seconds": {phase: seconds.get(phase, 0.0) for phase in PHASES},
+    }
+
+
+def job_record(
+    options: Options, network: Network, source: RowSource, ranks: list[Record], total_seconds: float
+) -> Record:
+    inferences = sum(rank["inferences"] for rank in ranks)
+    inference_seconds = max(rank["seconds_from_barrier"] for rank in ranks)
+    busy = [rank["seconds"]["inference"] for rank in ranks if rank["inferences"]]
+    used, detected = _count_gpus(ranks)
+    return {
+        "schema": SCHEMA,
+        "model": str(options.model),
+        "input_path": str(options.inputs),
+        "results_path": str(options.output),
+        "widths": [network.inputs, *(step.outputs for step in dense_steps(network))],
+        "multiply_adds": multiply_adds(network),
+        "precision": options.precision,
+        "emit": options.emit,
+        "inputs": source.count,
+        "iterations": options.iterations,
+        "inferences": inferences,
+        "verified": all(rank["verified"] for rank in ranks),
+        "invalid_rows": sum(rank["invalid_rows"] for rank in ranks),
+        "gpus_detected": detected,
+        "gpus_used": used,
+        "total_seconds": total_seconds,
+        "inference_seconds": inference_seconds,
+        "inferences_per_second": _rate(inferences, inference_seconds),
+        "imbalance": max(busy) * len(busy) / sum(busy) - 1 if sum(busy) else 0.0,
+        "notes": source.notes,
+        "ranks": ranks,
+    }
+
+
+def to_json(record: Record) -> bytes:
+    return (json.dumps(record, indent=1, allow_nan=False) + "\n").encode()
+
+
+def _rate(count: int, seconds: float) -> float:
+    return count / seconds if seconds else 0.0
+
+
+def _count_gpus(ranks: list[Record]) -> tuple[int, int | None]:
+    """(used, detected). A scheduler may show each rank just its own card, always as card 0."""
+    used: dict[str, set[str]] = {}
+    detected: dict[str, int] = {}
+    for rank in ranks:
+        cards = used.setdefault(rank["host"], set())
+        if rank["gpu"]:
+            cards.add(rank["gpu"]["pci_id"])
+        if rank["gpus_detected"] is not None:
+            known = detected.get(rank["host"], 0)
+            detected[rank["host"]] = max(known, rank["gpus_detected"], len(cards))
+    return sum(map(len, used.values())), sum(detected.values()) if detected else None
