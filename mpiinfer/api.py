@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from mpiinfer.devices.host import MAX_THREADS
 from mpiinfer.engines.backend import Emit, Results, as_kernel_rows, empty_results
-from mpiinfer.engines.placement import place
+from mpiinfer.engines.placement import Placement, place
 from mpiinfer.errors import InputError
 from mpiinfer.job.world import local_rank_in
 from mpiinfer.network import Network
@@ -49,7 +49,7 @@ class Engine:
         placement = place(network, device, int(threads), local_rank, Stopwatch())
         if placement.fallback_reason and placement.survey and placement.survey.detected:
             warnings.warn(f"mpiinfer runs on the CPU: {placement.fallback_reason}", stacklevel=2)
-        self._placement = placement
+        self._placement: Placement = placement
 
     @property
     def backend(self) -> str:

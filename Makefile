@@ -1,0 +1,77 @@
+# Each target sets up what it needs in .venv, made from BASE_PYTHON.
+# With PYTHON=... on the command line that Python is used as it is, and nothing is downloaded.
+BASE_PYTHON ?= python3
+RANKS ?= $(shell $(PYTHON) -m tools.rank_count)
+ARGS ?=
+
+# CUDA 13 needs driver 580 and compute capability 7.5. Empty where there is no GPU.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F', ' '$$1 + 0 > 0 { seen = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } \
+	              END { if (seen) print old ? "cuda12" : "cuda13" }')
+
+ifeq ($(origin PYTHON),command line)
+environment = ready-python
+export PYTHONPATH := $(CURDIR)/build/site$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+PYTHON := .venv/bin/python
+# The stamp's name lists the extras that were installed.
+environment = .venv/installed$(subst $() ,,$(addprefix +,$(1)))
+endif
+
+# The mpirun that came with PYTHON, or else the site's.
+MPIRUN ?= $(shell PATH="$$(dirname "$$(command -v $(PYTHON))"):$$PATH" command -v mpirun)
+CAN_LOAD_MPI = $(PYTHON) -c "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"
+ONE_THREAD = OPENBLAS_NUM_THREADS=1
+comma := ,
+
+.PHONY: run test test-gpu bench bench-gpu lint clean ready-python
+
+# Containers run as root, which Open MPI refuses unless it is told twice.
+run: $(call environment,$(CUDA))
+	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
+		$(if $(MPIRUN),"$(MPIRUN)" -np $(RANKS)) $(PYTHON) -m mpiinfer $(ARGS)
+
+test: $(call environment,dev $(or $(CUDA),dev-nvrtc))
+	$(ONE_THREAD) $(PYTHON) -m pytest $(ARGS)
+
+test-gpu: $(call environment,dev $(CUDA))
+	$(PYTHON) -m pytest --gpu -m gpu tests/engines tests/job tests/test_api.py $(ARGS)
+
+bench: $(call environment,bench)
+	$(ONE_THREAD) $(PYTHON) -m tests.benchmarks.cpu
+	@echo
+	$(PYTHON) -m tests.benchmarks.job
+
+bench-gpu: $(call environment,$(CUDA))
+	$(PYTHON) -m tests.benchmarks.gpu
+
+lint: $(call environment,dev $(or $(CUDA),dev-nvrtc))
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+clean:
+	rm -rf .venv build dist
+
+BUILD_INPUTS := pyproject.toml CMakeLists.txt kernels/checksum.h $(wildcard kernels/cpu/*)
+
+define install
+	test -x $(PYTHON) || $(BASE_PYTHON) -m venv .venv
+	$(PYTHON) -m pip install --quiet --editable ".$(if $(1),[$(subst +,$(comma),$(1))])"
+	@command -v mpirun >/dev/null && $(CAN_LOAD_MPI) 2>/dev/null \
+		|| $(PYTHON) -m pip install --quiet mpich
+	@touch $@
+endef
+
+.venv/installed: $(BUILD_INPUTS)
+	$(call install,)
+
+.venv/installed+%: $(BUILD_INPUTS)
+	$(call install,$*)
+
+# Without the build tools, the Python must have mpiinfer installed already.
+ready-python:
+	@if $(PYTHON) -c "import scikit_build_core, nanobind" 2>/dev/null; then \
+		$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
+			--config-settings=build-dir=build/{wheel_tag} --target build/site .; \
+	fi

@@ -1,0 +1,83 @@
+"""Models, rows and interleaved timing for the benchmarks."""
+
+import statistics
+import time
+from functools import partial
+
+import numpy as np
+
+import mpiinfer
+from mpiinfer.data import open_rows
+from mpiinfer.network import dense_steps, reference_buffers
+from tests.support.networks import CONTEST_WIDTHS, random_network
+from tests.support.samples import sample_files
+
+
+def cases(row_count):
+    """(title, network, rows): each sample model on its own inputs, then a random one."""
+    for title, (model, inputs) in sample_files().items():
+        network = mpiinfer.load(model)
+        source = open_rows(inputs, network.inputs)
+        rows = source.read(0, source.count)
+        yield title, network, np.resize(rows, (row_count, network.inputs))
+    rows = np.random.default_rng(1).standard_normal((row_count, CONTEST_WIDTHS[0]), np.float32)
+    yield "random", random_network(CONTEST_WIDTHS), rows
+
+
+def require_right_labels(name, network, rows, labels):
+    """A fast wrong answer is no result. Near ties may go either way."""
+    logits = reference_buffers(network, rows[:5000])[-2]
+    chosen = logits[np.arange(len(logits)), labels[:5000].tolist()]
+    if (chosen < logits.max(axis=1) - 1e-4 * np.abs(logits).max()).any():
+        raise SystemExit(f"{name} gave wrong labels")
+
+
+def interleaved_seconds(contenders, rounds):
+    """Each round runs every contender once, so a noisy moment costs them all alike."""
+    seconds = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - start)
+    return seconds
+
+
+def median_ratio(numerators, denominators):
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def print_rates(title, row_count, seconds, peer):
+    print(f"\n{title:42}{'M rows/s':>10}{'x peer':>8}")
+    for name, times in seconds.items():
+        rate = row_count / statistics.median(times) / 1e6
+        print(f"  {name:40}{rate:10.2f}{median_ratio(seconds[peer], times):8.2f}")
+
+
+def layer_by_layer(network, xp):
+    """The network in NumPy or CuPy, with no needless temporaries."""
+    layers = [
+        (xp.asarray(step.weight.T.copy()), xp.asarray(step.bias), step.activation)
+        for step in dense_steps(network)
+    ]
+
+    def classify(values):
+        for weight, bias, activation in layers:
+            values = values @ weight
+            values += bias
+            if activation:
+                xp.maximum(values, 0, out=values)
+        return values.argmax(axis=1)
+
+    return classify
+
+
+def at_best_batch_size(name, classify, rows, sizes, join=np.concatenate):
+    """A peer's name and its fastest run. `join` makes one array of the batches' labels."""
+
+    def in_batches(size):
+        return join([classify(rows[at : at + size]) for at in range(0, len(rows), size)])
+
+    seconds = interleaved_seconds({size: partial(in_batches, size) for size in sizes}, 5)
+    best = min(seconds, key=lambda size: statistics.median(seconds[size]))
+    return f"{name}, batches of {best}", partial(in_batches, best)

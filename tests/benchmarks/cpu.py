@@ -1,0 +1,72 @@
+"""The CPU kernel beside ONNX Runtime and NumPy: one thread, rows in, labels out."""
+
+from functools import partial
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+import mpiinfer
+from mpiinfer.devices.host import processor_name
+from mpiinfer.engines.cpu import CpuBackend
+from mpiinfer.network import dense_steps
+from tests.benchmarks.common import (
+    at_best_batch_size,
+    cases,
+    interleaved_seconds,
+    layer_by_layer,
+    print_rates,
+    require_right_labels,
+)
+
+ROWS = 49_920
+ROUNDS = 21
+BATCHES = (64, 128, 256, 512, 1024, 2048, 8192, ROWS)
+
+
+def onnx_runtime(network):
+    """Like the kernel, both peers stop at the logits: a label needs no softmax."""
+    nodes, tensors, value = [], [], "rows"
+    for index, step in enumerate(dense_steps(network)):
+        weight, bias, sums = (f"{kind}{index}" for kind in ("weight", "bias", "sums"))
+        tensors += [
+            numpy_helper.from_array(step.weight, weight),
+            numpy_helper.from_array(step.bias, bias),
+        ]
+        nodes.append(helper.make_node("Gemm", [value, weight, bias], [sums], transB=1))
+        value = sums
+        if step.activation:
+            value = f"relu{index}"
+            nodes.append(helper.make_node("Relu", [sums], [value]))
+    graph = helper.make_graph(
+        nodes,
+        "network",
+        [helper.make_tensor_value_info("rows", TensorProto.FLOAT, [None, network.inputs])],
+        [helper.make_tensor_value_info(value, TensorProto.FLOAT, [None, network.outputs])],
+        tensors,
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    return lambda rows: session.run(None, {"rows": rows})[0].argmax(axis=1)
+
+
+def main():
+    print(f"{processor_name()}, one thread, {ROWS:,} rows, medians of {ROUNDS} interleaved rounds")
+    print(f"ONNX Runtime {onnxruntime.__version__}, NumPy {np.__version__}")
+    for title, network, rows in cases(ROWS):
+        engine = mpiinfer.Engine(network, device="cpu", threads=1)
+        peer, run_peer = at_best_batch_size("ONNX Runtime", onnx_runtime(network), rows, BATCHES)
+        other, run_other = at_best_batch_size("NumPy", layer_by_layer(network, np), rows, BATCHES)
+        ours = f"mpiinfer, {CpuBackend(network, 1).kernel}"
+        contenders = {ours: partial(engine.classify, rows), peer: run_peer, other: run_other}
+        for name, run in contenders.items():
+            require_right_labels(name, network, rows, run())
+        print_rates(title, ROWS, interleaved_seconds(contenders, ROUNDS), peer)
+
+
+if __name__ == "__main__":
+    main()

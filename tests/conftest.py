@@ -1,0 +1,42 @@
+import json
+import sys
+
+import pytest
+from hypothesis import settings
+
+from tests.support.commands import STANDIN, Job
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use a real card, not the CuPy stand-in")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        sys.path.insert(0, str(STANDIN))
+        return
+    from mpiinfer.devices.cards import survey
+
+    if problem := survey().problem:
+        raise pytest.UsageError(f"these tests need a GPU: {problem}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _standin_builds(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STANDIN_BUILDS", str(tmp_path_factory.mktemp("shim")))
+        yield
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Sets the stand-in's cards and thread order, for this process and those that it starts."""
+    return lambda **settings: monkeypatch.setenv("STANDIN_MACHINE", json.dumps(settings))
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path)

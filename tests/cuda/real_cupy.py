@@ -1,0 +1,66 @@
+"""Questions for the real CuPy, asked in a process of their own. None needs a driver.
+
+A request comes on standard input as JSON, and the answer goes to standard output.
+"""
+
+import functools
+import inspect
+import io
+import json
+import os
+import re
+import sys
+from unittest.mock import patch
+
+os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+
+import cupy
+
+
+def compile_kernel(source, target):
+    """RawKernel's own route, less the two steps that need a card. Returns the assembler's log."""
+    compiler = cupy.cuda.compiler
+
+    class Unloaded(compiler.function.Module):
+        def load(self, cubin):
+            assert cubin.startswith(b"\x7fELF")
+
+    log = io.StringIO()
+    with (
+        patch.object(compiler, "_get_arch", lambda: target),
+        patch.object(
+            compiler, "_get_arch_for_options_for_nvrtc", lambda arch: (f"-arch=sm_{arch}", "cubin")
+        ),
+        patch.object(compiler.function, "Module", Unloaded),
+    ):
+        cupy._core.core.compile_with_cache(
+            source, ("--ptxas-options=-v",), prepend_cupy_headers=False, log_stream=log
+        )
+    return log.getvalue()
+
+
+def describe(name):
+    """None if CuPy lacks `name`; else its value, its parameters' names, or True."""
+    try:
+        found = functools.reduce(getattr, name.split(".")[1:], cupy)
+    except AttributeError:
+        return None
+    if isinstance(found, int):
+        return found
+    if not callable(found):
+        return True
+    # Cython puts signatures in the docstring. CuPy adds a second where **kwargs hides a name.
+    documented = re.findall(r"^[\w.]+\((.*)\)", found.__doc__ or "", re.MULTILINE)
+    try:
+        parameters = documented[-1] if documented else str(inspect.signature(found))[1:-1]
+    except ValueError:
+        return True
+    parameters = re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", parameters)
+    names = (re.split("[=:]", text)[0].split()[-1] for text in parameters.split(",") if text)
+    return [name for name in names if name not in ("self", "*", "\\*", "/")]
+
+
+if __name__ == "__main__":
+    request = json.load(sys.stdin)
+    function = {"compile": compile_kernel, "describe": describe}[request["function"]]
+    json.dump([function(*arguments) for arguments in request["calls"]], sys.stdout)

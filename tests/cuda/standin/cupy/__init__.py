@@ -1,0 +1,109 @@
+"""A strict stand-in for CuPy: it has only what mpiinfer uses, and refuses what would go wrong
+silently on a card. test_standin.py holds every public name here to the real CuPy's signature.
+"""
+
+import numpy as _np
+import simulated as _machine
+
+from cupy import cuda as cuda
+
+__version__ = "14.0.standin"
+_DEFAULT_SHARED_LIMIT = 48 * 1024
+
+
+class ndarray:
+    @classmethod
+    def _of(cls, values):
+        if values.nbytes > _machine.current_card()["memory"]:
+            raise MemoryError(f"Out of memory allocating {values.nbytes:,} bytes")
+        array = cls()
+        array._values, array._device = values, _machine.current_device()
+        return array
+
+    def _on_current_device(self):
+        assert self._device == _machine.current_device(), "the array is on another card"
+        return self._values
+
+    def _matching(self, host):
+        assert type(host) is _np.ndarray
+        assert host.flags.c_contiguous
+        assert (host.shape, host.dtype) == (self._values.shape, self._values.dtype)
+        return host
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    @property
+    def shape(self):
+        return self._values.shape
+
+    def set(self, arr):
+        self._on_current_device()[...] = self._matching(arr)
+
+    def get(self, *, out=None):
+        out = _np.empty_like(self._values) if out is None else self._matching(out)
+        out[...] = self._on_current_device()
+        return out
+
+
+def empty(shape, dtype):
+    values = _np.empty(shape, dtype)
+    values.view(_np.uint8).fill(0xFE)
+    return ndarray._of(values)
+
+
+def zeros(shape, dtype):
+    return ndarray._of(_np.zeros(shape, dtype))
+
+
+def asarray(a):
+    assert a.flags.c_contiguous, "a kernel ignores strides"
+    return ndarray._of(a.copy())
+
+
+def matmul(x1, x2, *, out):
+    assert out is not x1
+    assert out is not x2
+    left, right, product = (array._on_current_device() for array in (x1, x2, out))
+    assert left.dtype == right.dtype == product.dtype == _np.float32
+    # Summed in float64, so that the host's BLAS gives equal rows equal results.
+    with _np.errstate(all="ignore"):
+        _np.matmul(left.astype(float), right.astype(float), out=product)
+    return out
+
+
+class RawKernel:
+    def __init__(self, code, name):
+        self._code, self._name = code, name
+        self._shared_limit = _DEFAULT_SHARED_LIMIT
+
+    def compile(self):
+        if _machine.current_card()["fault"] == "compile":
+            raise RuntimeError("NVRTC_ERROR_COMPILATION\nline two of the log")
+        self._executable = _machine.build(self._code)
+
+    @property
+    def num_regs(self):
+        return 128
+
+    @property
+    def max_dynamic_shared_size_bytes(self):
+        return self._shared_limit
+
+    @max_dynamic_shared_size_bytes.setter
+    def max_dynamic_shared_size_bytes(self, size):
+        assert type(size) is int
+        assert size <= _machine.current_card()["shared_per_block"], "past the card's limit"
+        self._shared_limit = size
+
+    def __call__(self, grid, block, args, *, shared_mem=0):
+        assert type(grid) is type(block) is type(args) is tuple
+        assert all(type(size) is int and size >= 1 for size in (*grid, *block))
+        assert shared_mem <= self._shared_limit, "max_dynamic_shared_size_bytes is too low"
+        for argument in args:
+            assert isinstance(argument, ndarray | _np.generic), f"untyped argument {argument!r}"
+        values = [arg._on_current_device() if isinstance(arg, ndarray) else arg for arg in args]
+        if _machine.current_card()["fault"] == "answers":
+            values[0] = values[0] * _np.float32(1.001)
+        (threads,) = block
+        _machine.launch(self._executable, self._name, (*grid, 1)[:2], threads, shared_mem, values)

@@ -1,0 +1,38 @@
+import time as _time
+
+import simulated as _machine
+
+from cupy.cuda import runtime as runtime
+
+
+class Device:
+    def __init__(self, device):
+        self._index = device
+
+    def use(self):
+        if _machine.cards()[self._index]["fault"] == "claim":
+            raise runtime.CUDARuntimeError(46)
+        _machine.thread.device = self._index
+
+
+class Stream:
+    def synchronize(self):
+        _machine.current_device()
+
+
+class Event:
+    def record(self):
+        _machine.current_device()
+        self._time, self._reached = _time.perf_counter(), False
+
+    def synchronize(self):
+        self._reached = True
+
+
+def get_current_stream():
+    return Stream()
+
+
+def get_elapsed_time(start_event, end_event):
+    assert end_event._reached, "cudaErrorNotReady"
+    return 1000 * (end_event._time - start_event._time)

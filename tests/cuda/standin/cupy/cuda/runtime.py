@@ -1,0 +1,38 @@
+import simulated as _machine
+
+cudaDevAttrMultiProcessorCount = 16
+cudaDevAttrMaxThreadsPerMultiProcessor = 39
+cudaDevAttrMaxSharedMemoryPerMultiprocessor = 81
+cudaDevAttrMaxSharedMemoryPerBlockOptin = 97
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+def getDeviceCount():
+    if not _machine.cards():
+        raise CUDARuntimeError(100)
+    return len(_machine.cards())
+
+
+def runtimeGetVersion():
+    return 13000
+
+
+def getDeviceProperties(device):
+    return {"name": _machine.cards()[device]["name"].encode()}
+
+
+def deviceGetPCIBusId(device):
+    return _machine.cards()[device]["pci_id"]
+
+
+def deviceGetAttribute(attrib, device):
+    card = _machine.cards()[device]
+    return {
+        cudaDevAttrMultiProcessorCount: card["multiprocessors"],
+        cudaDevAttrMaxThreadsPerMultiProcessor: 2048,
+        cudaDevAttrMaxSharedMemoryPerMultiprocessor: card["shared_per_block"] + 1024,
+        cudaDevAttrMaxSharedMemoryPerBlockOptin: card["shared_per_block"],
+    }[attrib]

@@ -1,0 +1,82 @@
+"""The fused kernel under each order of threads and each card's plan, and proof that the shim
+catches the faults that it is there for.
+"""
+
+import re
+
+import numpy as np
+import pytest
+
+from mpiinfer.devices.cards import survey
+from mpiinfer.engines.backend import empty_results
+from mpiinfer.engines.cuda import launchers, plan
+from mpiinfer.engines.cuda.backend import CudaBackend
+from mpiinfer.engines.cuda.source import read_source
+from tests.support.networks import CONTEST_WIDTHS, assert_right, random_network, random_rows
+
+ORDERS = ("forward", "reverse", "shuffled")
+SOURCE = read_source("fused.cu")
+SAFEGUARDS = list(re.finditer(r"(__syncthreads|finish_copies)\(\);", SOURCE))
+
+
+def check_scores(widths):
+    """Five tiles on at most two blocks: one barrier matters only from a block's second tile."""
+    network = random_network(widths)
+    backend = CudaBackend(network, survey().cards[0])
+    assert backend.full_load <= 256
+    rows = random_rows(530, widths[0])
+    scores = empty_results(network, len(rows), "scores")
+    backend.run(backend.hold(rows), 0, len(rows), "scores", scores)
+    assert_right(network, rows, scores=scores)
+    return backend.kernel
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_any_order_of_threads(machine, order):
+    machine(order=order)
+    check_scores(CONTEST_WIDTHS)
+
+
+@pytest.mark.parametrize(
+    ("kib", "widths", "kernel"),
+    [(48, (40, 98, 9), "fused"), (64, CONTEST_WIDTHS, "fused"), (64, (40, 512, 9), "cuBLAS")],
+)
+def test_cards_with_little_shared_memory(machine, kib, widths, kernel):
+    machine(cards=[{"shared_per_block": kib * 1024}])
+    assert check_scores(widths).startswith(kernel)
+
+
+def test_every_barrier_and_wait_is_tried_below():
+    assert len(SAFEGUARDS) == 7
+
+
+@pytest.mark.parametrize("safeguard", SAFEGUARDS, ids=lambda match: match[1])
+def test_a_removed_barrier_or_wait_is_caught(machine, monkeypatch, safeguard):
+    def check_every_order():
+        for order in ORDERS:
+            machine(order=order)
+            check_scores((70, 9, 3))
+
+    check_every_order()
+    without = SOURCE[: safeguard.start()] + SOURCE[safeguard.end() :]
+    monkeypatch.setattr(plan, "read_source", lambda name: without)
+    with pytest.raises((AssertionError, RuntimeError), match=r"scores are off|copies under way"):
+        check_every_order()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda work: work._replace(first=np.int32(0)), "wrong argument type: int32"),
+        (lambda work: work._replace(store=1), "untyped argument 1"),
+        (lambda work: work._replace(checksums=work.results), r"wrong argument type: float32\[\]"),
+        (lambda work: work._replace(inferences=work.inferences + 1), "heap-buffer-overflow"),
+    ],
+)
+def test_a_wrong_argument_is_caught(monkeypatch, spoil, complaint):
+    launch = launchers.FusedLauncher.launch
+    monkeypatch.setattr(
+        launchers.FusedLauncher, "launch", lambda self, rows, work: launch(self, rows, spoil(work))
+    )
+    with pytest.raises((RuntimeError, AssertionError), match=complaint):
+        check_scores((70, 9, 3))

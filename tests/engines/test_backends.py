@@ -1,0 +1,193 @@
+"""What every kernel must do. The CUDA cases run on the shim, or on a card under --gpu."""
+
+import _mpiinfer_cpu
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import mpiinfer
+from mpiinfer.data import open_rows
+from mpiinfer.devices.cards import survey
+from mpiinfer.engines.backend import empty_results
+from mpiinfer.engines.checksum import expected_checksum
+from mpiinfer.engines.cpu import CpuBackend
+from mpiinfer.engines.probe import probe
+from mpiinfer.network import Network
+from tests.support.networks import (
+    CONTEST_WIDTHS,
+    assert_right,
+    network_of,
+    random_network,
+    random_rows,
+)
+from tests.support.samples import sample_files
+
+SMALL = (33, 20, 3)
+TOO_WIDE_TO_FUSE = (7, 600, 3)
+
+
+def cuda_backend(network):
+    from mpiinfer.engines.cuda.backend import CudaBackend
+
+    return CudaBackend(network, survey().cards[0])
+
+
+@pytest.fixture(params=[*_mpiinfer_cpu.variants(), pytest.param("cuda", marks=pytest.mark.gpu)])
+def make_backend(request):
+    if request.param == "cuda":
+        return cuda_backend
+    return lambda network: CpuBackend(network, threads=2, variant=request.param)
+
+
+def compute(backend, rows, emit):
+    results = empty_results(backend.network, len(rows), emit)
+    done = backend.run(backend.hold(rows), 0, len(rows), emit, results)
+    assert done.checksum == expected_checksum(results, len(rows))
+    return results
+
+
+def assert_backend_right(backend, rows):
+    answers = {emit: compute(backend, rows, emit) for emit in ("scores", "labels")}
+    assert_right(backend.network, rows, **answers)
+
+
+@pytest.mark.parametrize("sample", sample_files())
+def test_sample_models_read_their_letters(make_backend, sample):
+    model, inputs = sample_files()[sample]
+    backend = make_backend(mpiinfer.load(model))
+    rows = open_rows(inputs, 225).read(0, 52)
+    assert compute(backend, rows, "labels").tolist() == list(range(52))
+    assert_backend_right(backend, rows)
+    probe(backend)
+
+
+@pytest.mark.parametrize(
+    "widths",
+    [(1, 1), (3, 1, 33), (64, 128, 64), (9, 200, 130), (40, 500, 5), (5, 513), (3, *[4] * 34)],
+    ids=lambda widths: "-".join(map(str, widths[:4])),
+)
+def test_shapes_at_the_edges_of_each_plan(make_backend, widths):
+    assert_backend_right(make_backend(random_network(widths)), random_rows(161, widths[0]))
+
+
+@pytest.mark.parametrize("widths", [SMALL, TOO_WIDE_TO_FUSE])
+def test_any_row_count_gives_a_row_the_same_bits(make_backend, widths):
+    backend = make_backend(random_network(widths))
+    rows = random_rows(700, widths[0], zeros=0.9)
+    whole = compute(backend, rows, "scores")
+    assert_right(backend.network, rows, scores=whole)
+    for count in (1, 127, 128, 129, 257):
+        assert compute(backend, rows[-count:], "scores").tobytes() == whole[-count:].tobytes()
+
+
+@pytest.mark.parametrize("widths", [SMALL, TOO_WIDE_TO_FUSE])
+@pytest.mark.parametrize("emit", ["labels", "scores"])
+def test_inferences_go_round_the_rows_from_any_start(make_backend, widths, emit):
+    backend = make_backend(random_network(widths))
+    rows = random_rows(7, widths[0])
+    once, held = compute(backend, rows, emit), backend.hold(rows)
+    stored = empty_results(backend.network, 600, emit)
+    backend.run(held, 5, 600, emit, stored)
+    assert stored.tobytes() == once[(5 + np.arange(600)) % 7].tobytes()
+    halves = (backend.run(held, first, count, emit, None) for first, count in ((0, 5), (5, 600)))
+    assert sum(done.checksum for done in halves) % 2**64 == expected_checksum(once, 605)
+
+
+@pytest.mark.parametrize("widths", [SMALL, TOO_WIDE_TO_FUSE])
+def test_a_row_that_is_not_finite_gets_no_answer_and_harms_no_other(make_backend, widths):
+    backend = make_backend(random_network(widths))
+    rows = random_rows(40, widths[0])
+    clean = {emit: compute(backend, rows, emit) for emit in ("labels", "scores")}
+    bad = [0, 17, 39]
+    rows[bad, [0, 3, -1]] = np.nan, np.inf, -np.inf
+    clean["labels"][bad], clean["scores"][bad] = -1, np.nan
+    for emit, expected in clean.items():
+        np.testing.assert_array_equal(compute(backend, rows, emit), expected)
+
+
+def test_relu_hides_neither_an_infinite_input_nor_an_overflow(make_backend):
+    first = (np.full((20, 33), -4), np.zeros(20))
+    backend = make_backend(network_of(first, (np.ones((3, 20)), [0, 1, 0])))
+    rows = np.zeros((3, 33), np.float32)
+    rows[:, 0] = 1, np.inf, 3e38
+    assert compute(backend, rows, "labels").tolist() == [1, -1, -1]
+
+
+def test_a_tie_goes_to_the_first_class_and_huge_logits_do_not_overflow(make_backend):
+    backend = make_backend(
+        network_of((np.zeros((20, 33)), np.zeros(20)), (np.zeros((3, 20)), [-3e38, 3e38, 3e38]))
+    )
+    rows = random_rows(2, 33)
+    assert compute(backend, rows, "labels").tolist() == [1, 1]
+    assert compute(backend, rows, "scores").tolist() == [[0, 0.5, 0.5]] * 2
+
+
+def test_a_network_without_softmax_gives_its_raw_outputs(make_backend):
+    step = random_network((3, 2)).steps[0]
+    backend = make_backend(Network(3, (step,), ("x", "y")))
+    rows = random_rows(50, 3)
+    exact = rows.astype(float) @ step.weight.T + step.bias
+    assert np.abs(compute(backend, rows, "scores") - exact).max() <= 2e-5 * np.abs(exact).max()
+    probe(backend)
+
+
+def test_the_widest_layers_allowed_stay_within_tolerance(make_backend):
+    for widths in ((65_536, 20, 3), (3, 65_536)):
+        assert_backend_right(make_backend(random_network(widths)), random_rows(5, widths[0]))
+
+
+def random_cases(most_layers, widest):
+    widths = st.lists(st.integers(1, widest), min_size=2, max_size=most_layers + 1)
+    zeros = st.sampled_from([0.0, 0.7, 1.0])
+    return given(widths=widths, count=st.integers(1, 400), zeros=zeros, seed=st.integers(0, 999))
+
+
+@pytest.mark.parametrize("variant", _mpiinfer_cpu.variants())
+@settings(max_examples=150)
+@random_cases(most_layers=6, widest=130)
+def test_random_networks_on_the_cpu(variant, widths, count, zeros, seed):
+    backend = CpuBackend(random_network(widths, seed), threads=3, variant=variant)
+    assert_backend_right(backend, random_rows(count, widths[0], seed, zeros))
+    probe(backend)
+
+
+@pytest.mark.gpu
+def test_random_networks_on_cuda(pytestconfig):
+    # Each shape costs the shim a build with sanitizers.
+    @settings(max_examples=40 if pytestconfig.getoption("--gpu") else 4)
+    @random_cases(most_layers=3, widest=300)
+    def check(widths, count, zeros, seed):
+        backend = cuda_backend(random_network(widths, seed))
+        assert_backend_right(backend, random_rows(count, widths[0], seed, zeros))
+
+    check()
+
+
+@pytest.mark.gpu
+def test_the_contest_shape_is_fused_and_a_wide_one_is_not():
+    assert cuda_backend(random_network(CONTEST_WIDTHS)).kernel == "fused CUDA"
+    assert cuda_backend(random_network(TOO_WIDE_TO_FUSE)).kernel == "cuBLAS, layer by layer"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("widths", [SMALL, TOO_WIDE_TO_FUSE])
+def test_a_full_card_takes_several_rounds_of_tiles(widths):
+    backend = cuda_backend(random_network(widths))
+    assert_backend_right(backend, random_rows(3 * backend.full_load + 1, widths[0]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("widths", [SMALL, TOO_WIDE_TO_FUSE])
+def test_cuda_writes_nothing_past_its_results(widths):
+    import cupy
+
+    from mpiinfer.engines.cuda.launchers import Work
+
+    backend = cuda_backend(random_network(widths))
+    results = cupy.asarray(np.full((400, widths[-1]), 7, np.float32))
+    counts, flags = map(np.int64, (129, 0, 129)), map(np.int32, (True, True))
+    work = Work(*counts, *flags, results, cupy.zeros(256, np.uint64))
+    backend._launcher.launch(backend.hold(random_rows(129, widths[0])), work)
+    assert (results.get()[:129] <= 1).all()
+    assert (results.get()[129:] == 7).all()

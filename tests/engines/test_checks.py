@@ -1,0 +1,86 @@
+"""The start-up probe and the checksum must be able to fail, and must not fail a sound device."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import mpiinfer
+from mpiinfer.engines.checksum import expected_checksum
+from mpiinfer.engines.cpu import CpuBackend
+from mpiinfer.engines.probe import probe
+from mpiinfer.network import dense_steps
+from tests.support.networks import CONTEST_WIDTHS, network_of, random_network
+from tests.support.samples import sample_files
+
+NETWORKS = {name: mpiinfer.load(model) for name, (model, _) in sample_files().items()}
+NETWORKS["random"] = random_network(CONTEST_WIDTHS)
+
+
+def changed(network, change):
+    layers = [(step.weight, step.bias) for step in dense_steps(network)]
+    return network_of(*(change(index, *layer) for index, layer in enumerate(layers)))
+
+
+@pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda index, weight, bias: (weight.astype(np.float16), bias),
+        lambda index, weight, bias: (weight, bias * (index != 3)),
+        lambda index, weight, bias: (weight * (np.arange(weight.shape[1]) != 112), bias),
+    ],
+    ids=["half precision", "a lost bias", "a lost input"],
+)
+def test_the_probe_catches_wrong_arithmetic(network, fault):
+    backend = CpuBackend(changed(network, fault), threads=1)
+    backend.network = network
+    with pytest.raises(mpiinfer.DeviceError, match="differ from the float64 reference"):
+        probe(backend)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda out: out[-1:].fill(0), "different positions"),
+        (lambda out: None, "checksum does not match"),
+    ],
+)
+def test_the_probe_catches_a_device_that_contradicts_itself(spoil, complaint):
+    class Faulty(CpuBackend):
+        def run(self, held, first, count, emit, out):
+            done = super().run(held, first, count, emit, out)
+            spoil(out)
+            return dataclasses.replace(done, checksum=done.checksum + 1)
+
+    with pytest.raises(mpiinfer.DeviceError, match=complaint):
+        probe(Faulty(NETWORKS["random"], threads=1))
+
+
+@pytest.mark.parametrize("scale", [0, 1e-20, 1e-3, 30, 1e4, 1e20])
+def test_the_probe_passes_a_sound_device_whatever_the_size_of_the_weights(scale):
+    network = changed(NETWORKS["random"], lambda _, weight, bias: (weight * scale, bias * scale))
+    assert mpiinfer.Engine(network, "cpu").backend == "cpu"
+
+
+def test_the_probe_passes_a_model_whose_large_terms_cancel():
+    rng = np.random.default_rng(0)
+    weight = rng.normal(size=(5, 40))
+    network = network_of(
+        (rng.normal(size=(40, 8)), np.full(40, 1e5)), (weight, -1e5 * weight.sum(axis=1))
+    )
+    assert mpiinfer.Engine(network, "cpu").backend == "cpu"
+
+
+def test_the_checksum_sees_one_bit_a_swap_and_a_missing_inference():
+    scores = np.random.default_rng(0).random((9, 4), np.float32)
+    nudged = scores.copy()
+    nudged[8, 0] = np.nextafter(nudged[8, 0], 2)
+    sums = [
+        expected_checksum(scores, 10**12),
+        expected_checksum(scores, 10**12 - 1),
+        expected_checksum(nudged, 10**12),
+        expected_checksum(scores[[0, 2, 1, *range(3, 9)]], 10**12),
+        expected_checksum(scores[:, [1, 0, 2, 3]].copy(), 10**12),
+    ]
+    assert len(set(sums)) == len(sums)

@@ -1,0 +1,88 @@
+"""The CPU kernel under sanitizers, and the instruction sets that this processor may lack."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import _mpiinfer_cpu
+import numpy as np
+import pytest
+
+import mpiinfer
+from mpiinfer.engines.cpu import buffer_offsets
+from mpiinfer.network import Dense
+from tests.support.networks import CONTEST_WIDTHS, assert_right, random_network, random_rows
+from tests.support.samples import ROOT
+
+CXX = os.environ.get("CXX", "c++")
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+KERNEL = ROOT / "kernels" / "cpu"
+HAS_AVX2 = "avx2" in _mpiinfer_cpu.variants()
+
+
+def toolchain(variant, folder):
+    """The compiler with its flags, and the emulator if there is one."""
+    if variant == "baseline":
+        return [CXX, *SANITIZERS], []
+    if variant == "neon":
+        if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
+            pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
+        return ["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]
+    if not HAS_AVX2:
+        pytest.skip("needs a processor with AVX2")
+    flags = [CXX, *SANITIZERS, "-mavx2", "-mfma"]
+    if variant == "avx2":
+        return flags, []
+    if not Path("/usr/include/simde").is_dir():
+        pytest.skip("needs libsimde-dev")
+    # SIMDe does each AVX-512 intrinsic with AVX2.
+    (folder / "simde.h").write_text(
+        "#define SIMDE_ENABLE_NATIVE_ALIASES\n#include <simde/x86/avx512.h>\n"
+        + "".join(f"#define __{name} simde__{name}\n" for name in ("m512", "m512i"))
+    )
+    return [*flags, "-include", folder / "simde.h"], []
+
+
+def request_for(network, rows):
+    offsets = buffer_offsets(network)
+    parts = [np.int32([len(network.steps), len(rows)])]
+    for step, target in zip(network.steps, offsets[1:], strict=True):
+        places = [step.outputs, offsets[step.source], target]
+        if isinstance(step, Dense):
+            parts += [np.int32([step.inputs, *places, bool(step.activation)])]
+            parts += [step.weight, step.bias]
+        else:
+            parts += [np.int32([0, *places, 0])]
+    return b"".join(part.tobytes() for part in [*parts, rows])
+
+
+@pytest.mark.parametrize("variant", ["baseline", "avx2", "avx512", "neon"])
+def test_variant_is_right_and_keeps_within_its_memory(variant, tmp_path):
+    compiler, emulator = toolchain(variant, tmp_path)
+    sources = [
+        KERNEL / "tile.cpp",
+        KERNEL / "runner.cpp",
+        Path(__file__).with_name("cpu_harness.cpp"),
+    ]
+    flags = ["-std=c++17", "-O1", "-w", "-ffp-contract=off", "-pthread", f"-I{KERNEL}"]
+    defines = [f"-DVARIANT={variant}", f"-DVARIANT_{variant}"]
+    subprocess.run([*compiler, *flags, *defines, *sources, "-o", tmp_path / "run"], check=True)
+
+    shapes = [CONTEST_WIDTHS, (1, 1), (3, 2), (4, 13, 7), tuple(range(5, 27))]
+    for widths, count in zip(shapes, (701, 1, 33, 64, 95), strict=True):
+        network, rows = random_network(widths), random_rows(count + 1, widths[0], zeros=0.9)
+        rows[-1, -1] = -np.inf
+        output = subprocess.run(
+            [*emulator, tmp_path / "run"],
+            input=request_for(network, rows),
+            stdout=subprocess.PIPE,
+            check=True,
+            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},
+        ).stdout
+        scores = np.frombuffer(output[: -4 * len(rows)], np.float32).reshape(len(rows), -1)
+        labels = np.frombuffer(output[-4 * len(rows) :], np.int32)
+        assert_right(network, rows[:-1], scores=scores[:-1], labels=labels[:-1])
+        assert labels[-1] == -1
+        if variant != "baseline" and HAS_AVX2:  # all that have FMA sum in the same order
+            assert scores.tobytes() == mpiinfer.Engine(network, "cpu").scores(rows).tobytes()

@@ -1,0 +1,44 @@
+import itertools
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mpiinfer.devices.host import fair_threads
+from mpiinfer.engines.backend import Pass
+from mpiinfer.job.passes import timed_pass
+from mpiinfer.job.shares import even_shares
+
+
+@given(st.integers(1, 20), st.integers(1, 30), st.integers(1, 9))
+def test_shares_cover_every_inference_once_and_report_every_row_once(ranks, rows, iterations):
+    shares = even_shares(ranks, rows, iterations)
+    computed, reported = [], []
+    for share in shares:
+        held = [row for start, stop in share.row_ranges for row in range(start, stop)]
+        computed += itertools.islice(itertools.cycle(held), share.count)
+        reported += held[: share.reported_rows]
+    assert computed == list(range(rows)) * iterations
+    assert reported == list(range(rows))
+    assert shares[0].count - shares[-1].count in (0, 1)
+
+
+def test_counts_past_32_bits():
+    share = even_shares(4, 52, 500_000_000)[3]
+    assert (share.start, share.count) == (19_500_000_000, 6_500_000_000)
+    assert share.iterations == 125_000_000
+
+    class Counter:
+        full_load, done = 256, 0
+
+        def run(self, held, first, count, emit, out):
+            assert first == self.done % 52
+            self.done += count
+            return Pass(count, 0.0)
+
+    assert timed_pass(Counter(), None, 52, share.count, "labels", lambda: None)[0] == share.count
+
+
+def test_threads_share_out_the_cores():
+    six = set(range(6))
+    assert [fair_threads(six, [six] * ranks) for ranks in (1, 2, 3, 4, 9)] == [6, 3, 2, 1, 1]
+    assert fair_threads({0, 1, 2}, [{0, 1, 2}, {3}]) == 3

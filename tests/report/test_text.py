@@ -1,0 +1,42 @@
+import copy
+import json
+from pathlib import Path
+
+from mpiinfer.report.layout import number_ranges
+from mpiinfer.report.text import render
+from tests.support.samples import sample_files
+
+# As released. Never edit it: it stands for the records that users have stored.
+STORED = json.loads(Path(__file__).with_name("schema-1.timing.json").read_text())
+
+
+def test_a_stored_record_renders():
+    report = render(STORED)
+    assert "1,000 iterations x 52 rows = 52,000 inferences, 2 ranks, 1 host" in report
+    assert "225-98-65-50-30-25-40-52, fp32, 37,000 multiply-adds" in report
+    assert f"{STORED['total_seconds']:.3f} s on the root" in report
+    assert "verified: every timed result" in report
+
+
+def test_a_new_record_has_every_released_field(job):
+    job.run(*sample_files()["bundled"])
+    new = job.record()
+    assert set(STORED) <= set(new)
+    assert set(STORED["ranks"][0]) <= set(new["ranks"][0])
+    assert set(STORED["ranks"][0]["seconds"]) <= set(new["ranks"][0]["seconds"])
+
+
+def test_long_names_and_large_figures_fit_80_columns_and_stay_text():
+    record = copy.deepcopy(STORED)
+    record["model"] = "/very/long/" * 20 + "\x1b[2J\n"
+    for rank in record["ranks"]:
+        rank |= {"host": "\x07" + "node." * 12, "inferences": 2**62, "iterations": 2**55}
+        rank["seconds"] = dict.fromkeys(rank["seconds"], 86_400.0)
+    lines = render(record).splitlines()
+    assert all(len(line) <= 80 and line.isprintable() for line in lines)
+    assert sum(line.count("86400.000") for line in lines) == 2 * len(rank["seconds"])
+    assert sum(f"{2**62:,}" in line for line in lines) == 2
+
+
+def test_ranks_are_listed_as_ranges():
+    assert number_ranges([0, 1, 2, 5, 7, 8]) == "0-2, 5, 7-8"

@@ -1,0 +1,99 @@
+"""Run the command as a user does, in a folder of its own. The test runner never loads MPI."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from tests.support.networks import model_text
+from tests.support.samples import ROOT
+
+STANDIN = ROOT / "tests" / "cuda" / "standin"
+MPIRUN = shutil.which("mpirun", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+# Tests may run as root, and start more ranks than there are cores.
+_OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_orte_execute_quiet": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+
+
+def environment(gpus="none", **extra):
+    """`gpus` is "none", "stand-in" or "real"."""
+    paths = [STANDIN] * (gpus == "stand-in") + [ROOT, os.environ.get("PYTHONPATH")]
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if gpus == "none" else {}
+    search = {"PYTHONPATH": ":".join(str(path) for path in paths if path)}
+    return os.environ | _OPEN_MPI | search | hidden | extra
+
+
+def command(*words, ranks=None, program=("-m", "mpiinfer")):
+    assert MPIRUN or not ranks, "no mpirun: install the mpich extra"
+    launcher = [MPIRUN, "-np", ranks] if ranks else []
+    return [str(word) for word in (*launcher, sys.executable, *program, *words)]
+
+
+def with_patch(code):
+    """The command, with `code` run first in each rank. It may use `rank`."""
+    rank = "int(os.environ.get('PMI_RANK') or os.environ.get('OMPI_COMM_WORLD_RANK') or 0)"
+    start = "from mpiinfer.cli.main import main; sys.exit(main())"
+    return "-c", f"import os, sys, time\nrank = {rank}\n{code}\n{start}"
+
+
+class Job:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def files(self, network, rows):
+        (self.folder / "model.txt").write_text(model_text(network))
+        np.save(self.folder / "rows.npy", rows)
+        return "model.txt", "rows.npy"
+
+    def start(self, *words, gpus="none", env=None, **launch):
+        return subprocess.Popen(
+            command(*words, **launch),
+            cwd=self.folder,
+            env=environment(gpus, **(env or {})),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def finish(self, process):
+        """The time limit is for a hang; it is no measure of speed."""
+        try:
+            output = process.communicate(timeout=120)
+        finally:
+            process.terminate()
+        return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+    def run(self, *words, **options):
+        """The report of a run that must succeed."""
+        done = self.finish(self.start(*words, **options))
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    def fail(self, *words, status, **options):
+        """The one message of a run that must fail and leave the folder as it was."""
+        before = self.contents()
+        done = self.finish(self.start(*words, **options))
+        assert (done.returncode, done.stdout) == (status, ""), done.stderr
+        assert self.contents() == before
+        (message,) = done.stderr.splitlines()
+        assert message.startswith("mpiinfer: ")
+        return message
+
+    def contents(self):
+        return {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
+
+    def read(self, name="results.csv"):
+        return (self.folder / name).read_bytes()
+
+    def record(self, name="results.timing.json"):
+        return json.loads(self.read(name))

@@ -1,0 +1,15 @@
+"""The sample models: the bundled one, and the contest's where its data is at hand."""
+
+import os
+from pathlib import Path
+
+from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
+
+ROOT = Path(__file__).resolve().parents[2]
+_REFERENCE_DATA = os.environ.get("MPIINFER_REFERENCE_DATA")
+CONTEST = Path(_REFERENCE_DATA).resolve() / "contest" if _REFERENCE_DATA else None
+
+
+def sample_files():
+    contest = {"contest": (CONTEST / BUNDLED_MODEL.name, CONTEST / "tensors")} if CONTEST else {}
+    return {**contest, "bundled": (BUNDLED_MODEL, BUNDLED_INPUTS)}
