@@ -20,6 +20,8 @@ def main() -> int:
     clock = Stopwatch()
     # Only the start-up check uses BLAS. A pool in every rank would take cores from the kernel.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A rank that left halfway through joining up would leave the others waiting for ever.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         with clock.phase("setup"):
             world = join_world()
@@ -30,18 +32,16 @@ def main() -> int:
         else:
             time.sleep(1)  # a launcher kills the speaker when any rank exits
         return _FAILED
-    except KeyboardInterrupt:
-        return _FAILED
 
     try:
         _on_stop_signals(signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         text = _run(world, clock)
     except (Exception, KeyboardInterrupt) as error:
         _on_stop_signals(signal.SIG_IGN)  # stopping takes seconds at most
         return world.stop(*_status_and_message(error), _say)
-    if world.is_root:
-        _show(text)
-    return 0
+    _on_stop_signals(signal.SIG_DFL)
+    return _show(text) if world.is_root else 0
 
 
 def _run(world: World, clock: Stopwatch) -> str:
@@ -73,8 +73,13 @@ def _say(message: str) -> None:
     sys.stderr.flush()
 
 
-def _show(text: str) -> None:
+def _show(text: str) -> int:
     """The work is on disk by now, so `mpiinfer | head` may end as any other command does."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
-    sys.stdout.buffer.flush()
+    try:
+        with open(1, "w", errors="backslashreplace", closefd=False) as stdout:
+            stdout.write(text)
+    except OSError as error:
+        _say(f"cannot print the report ({error.strerror}); the results and the record are written")
+        return _FAILED
+    return 0

@@ -54,6 +54,10 @@ def survey() -> Survey:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
             problem = "CuPy is not installed; install mpiinfer's cuda12 or cuda13 extra"
+        elif isinstance(error, OSError):  # importing CuPy creates its cache folder
+            problem = (
+                f"CuPy cannot start ({describe(error)}); set CUPY_CACHE_DIR to a writable folder"
+            )
         else:
             problem = (
                 f"CUDA cannot start ({describe(error)}); "

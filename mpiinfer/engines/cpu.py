@@ -23,7 +23,7 @@ class CpuBackend:
         self.network = network
         self.device = f"CPU, {threads} thread{'s' * (threads != 1)}"
         self.kernel = f"fused {variant}"
-        self.full_load = 256 * threads
+        self.full_load = 64 * threads
         self._threads = threads
         self._runner = _mpiinfer_cpu.Runner(variant)
         offsets = buffer_offsets(network)

@@ -11,8 +11,7 @@ TOLERANCE = 2e-5
 # Softmax hides errors when it saturates, and ReLU when it is off, so no one scale will do.
 _SCALES = (0.01, 1.0, 100.0)
 _ROWS_A_SCALE = 15
-# Several tiles and a partial one, on every kernel. Each row lands in several lanes.
-_INFERENCES = 300
+_MAX_VALUES = 2**24
 _NEAR_OVERFLOW, _NEAR_UNDERFLOW = 1e33, 1e-33
 
 
@@ -40,12 +39,14 @@ def _probe_rows(width: int) -> Floats:
 
 
 def _answers(backend: Backend, held: object, row_count: int, emit: Emit) -> Results:
-    results = empty_results(backend.network, _INFERENCES, emit)
-    checksum = backend.run(held, 0, _INFERENCES, emit, results).checksum
+    # The whole device twice, so that every lane and block takes part, and then a partial tile.
+    count = min(2 * backend.full_load + row_count, _MAX_VALUES // backend.network.outputs)
+    results = empty_results(backend.network, count, emit)
+    checksum = backend.run(held, 0, count, emit, results).checksum
     distinct = results[:row_count]
     if results.tobytes() != np.resize(distinct, results.shape).tobytes():
         raise _mismatch(backend, "one row gave different results at different positions")
-    if checksum != expected_checksum(distinct, _INFERENCES):
+    if checksum != expected_checksum(distinct, count):
         raise _mismatch(backend, "its checksum does not match its results")
     return distinct
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _ROOT = 0
-_DATA, _ALARM = 1, 2  # message tags; an alarm is the last thing that a rank sends
+_DATA, _ALARM, _CLAIM = 1, 2, 3  # message tags; a rank sends no data after its alarm
 _GRACE_SECONDS = 3.0
 
 
@@ -145,15 +145,10 @@ class MpiWorld(World):
         self._status = status
         if self.is_root:
             say(message)
-            peers = set(range(1, self.size))
-            patience = _GRACE_SECONDS
+            peers, message = set(range(1, self.size)), ""
         else:
-            peers = {_ROOT}
-            # Staggered, so that one rank speaks for a root that is stuck, and not all of them.
-            patience = _GRACE_SECONDS + 0.5 * min(self.rank.bit_length(), 8)
-            message = f"{message} [rank {self.rank} on {self.host}]"
-        alarm = (status, "" if self.is_root else message)
-        sends = [self._comm.isend(alarm, peer, _ALARM) for peer in peers]
+            peers, message = {_ROOT}, f"{message} [rank {self.rank} on {self.host}]"
+        sends = [self._comm.isend((status, message), peer, _ALARM) for peer in peers]
 
         def all_stopped() -> bool:
             for tag in (_DATA, _ALARM):  # taking data too frees a rank that is sending it
@@ -161,13 +156,30 @@ class MpiWorld(World):
                     self._take(tag)
             return self._stopped >= peers and all(send.Test() for send in sends)
 
-        if not _poll(all_stopped, patience):
-            if not self.is_root:
-                say(message)
-                time.sleep(0.1)  # for the launcher to pass it on
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPICH would add a message of its own
-            self._comm.Abort(status)
-        return self._status
+        if _poll(all_stopped, _GRACE_SECONDS):
+            return self._status
+        if not self.is_root:
+            if self._yield_to_lower_ranks(all_stopped):
+                return self._status
+            say(message)
+            time.sleep(0.1)  # for the launcher to pass it on
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPICH would add a message of its own
+        self._comm.Abort(status)
+
+    def _yield_to_lower_ranks(self, all_stopped: Callable[[], bool]) -> bool:
+        """When the root is busy or stuck, only the lowest failed rank speaks for it.
+
+        Returns whether the root answered after all.
+        """
+        # Low ranks go first, so that few of thousands have to send a claim.
+        if _poll(all_stopped, 0.2 * self.rank.bit_length()):
+            return True
+        if not self._comm.iprobe(tag=_CLAIM):
+            higher = range(self.rank + 1, self.size)
+            self._claims = [self._comm.isend(None, rank, _CLAIM) for rank in higher]
+        if _poll(all_stopped, 1.0):
+            return True
+        return self._comm.iprobe(tag=_CLAIM) and _poll(all_stopped, _GRACE_SECONDS)
 
     def _take(self, tag: int) -> Any:
         envelope = self._new_status()

@@ -90,7 +90,8 @@ T read_argument(char** words) {
     void* data = std::malloc(bytes);
     if (std::fread(data, 1, bytes, file) != bytes) fail("cannot read ", words[1]);
     std::fclose(file);
-    if (!std::is_const_v<std::remove_pointer_t<T>>) outputs[output_count++] = {words[1], data, bytes};
+    if (!std::is_const_v<std::remove_pointer_t<T>>)
+      outputs[output_count++] = {words[1], data, bytes};
     return static_cast<T>(data);
   } else {
     return std::atoll(words[1]);

@@ -56,7 +56,7 @@ def test_the_kernels_compile_for_every_target_without_a_warning():
         assert "warning" not in log
 
 
-def test_no_plan_spills_on_sm_90():
+def test_the_contest_shape_and_the_widest_of_each_plan_do_not_spill_on_sm_90():
     shapes = [CONTEST_WIDTHS, (1, 1), (104, 104, 104), (128, 128), (208, 208), (9, 416), (9, 512)]
     sources = [read_source("layered.cu"), *(source_for(widths, "90") for widths in shapes)]
     for log in ask("compile", [(source, "90") for source in sources]):

@@ -58,6 +58,12 @@ def test_a_card_without_cupy_says_what_to_install(job):
     assert "cuda12 or cuda13 extra" in job.record()["ranks"][0]["fallback_reason"]
 
 
+def test_a_cache_folder_that_the_real_cupy_cannot_create(job):
+    a_driver = with_patch("import mpiinfer.devices.cards as c; c._has_cuda_driver = lambda: True")
+    job.run(*job.files(NETWORK, ROWS), env={"CUPY_CACHE_DIR": "/proc/none"}, program=a_driver)
+    assert "set CUPY_CACHE_DIR" in job.record()["ranks"][0]["fallback_reason"]
+
+
 def test_hidden_cards(job, machine):
     machine(cards=[])
     words = (*job.files(NETWORK, ROWS), "--device", "gpu")

@@ -92,6 +92,31 @@ def test_a_failure_while_another_rank_is_stuck(job, files, stuck):
     assert "ZeroDivisionError" in job.fail(*files, ENDLESS, status=1, ranks=3, program=program)
 
 
+@pytest.mark.parametrize("root_delay", [3.7, 999])
+def test_many_failures_while_the_root_is_busy(job, files, root_delay):
+    program = in_the_timed_pass(f"time.sleep({root_delay}) if rank < 4 else 1 / 0")
+    assert "ZeroDivisionError" in job.fail(*files, ENDLESS, status=1, ranks=8, program=program)
+
+
+def test_an_interrupt_while_the_ranks_join_up(job, files):
+    program = with_patch(
+        "import mpiinfer.job.world as world; meet = world._meet_on_host\n"
+        "def interrupted(*arguments):\n"
+        "    if rank == 1: os.kill(os.getpid(), 2)\n"
+        "    return meet(*arguments)\n"
+        "world._meet_on_host = interrupted"
+    )
+    assert "interrupted" in job.fail(*files, ENDLESS, status=1, ranks=2, program=program)
+
+
+def test_a_log_on_a_full_disk_keeps_the_results(job, files):
+    program = with_patch("os.dup2(os.open('/dev/full', os.O_WRONLY), 1)")
+    done = job.finish(job.start(*files, program=program))
+    (message,) = done.stderr.splitlines()
+    assert (done.returncode, job.read()[:9]) == (1, b"row,label")
+    assert "cannot print the report" in message
+
+
 def test_a_wrong_timed_result_fails_the_run(job, files):
     program = in_the_timed_pass("if rank == 1: done = Pass(done.checksum ^ 1, done.seconds)")
     message = job.fail(*files, 5, status=1, ranks=2, program=program)

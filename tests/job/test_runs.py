@@ -5,6 +5,7 @@ import string
 import numpy as np
 import pytest
 
+from mpiinfer.devices.cards import survey
 from tests.support.commands import MPIRUN, with_patch
 from tests.support.networks import assert_right, random_network, random_rows
 from tests.support.samples import CONTEST, sample_files
@@ -103,7 +104,8 @@ def test_help_and_version_come_once(job):
 def test_a_job_on_the_gpu(job, pytestconfig):
     is_real = pytestconfig.getoption("--gpu")
     iterations, gpus = (100_001, "real") if is_real else (7, "stand-in")
-    report = job.run(*BUNDLED, iterations, "--device", "gpu", ranks=MPIRUN and 2, gpus=gpus)
+    ranks = len(survey().cards) if MPIRUN else None  # an exclusive card takes just one
+    report = job.run(*BUNDLED, iterations, "--device", "gpu", ranks=ranks, gpus=gpus)
     assert job.read().decode() == ALPHABET_CSV
     for rank in job.record()["ranks"]:
         assert (rank["backend"], rank["kernel"]) == ("cuda", "fused CUDA")

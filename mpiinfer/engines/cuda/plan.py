@@ -8,7 +8,7 @@ from mpiinfer.devices.cards import Card
 from mpiinfer.engines.cuda.source import THREADS, read_source
 from mpiinfer.network import Dense, Floats, Network, dense_steps, ends_in_softmax
 
-MAX_FUSED_LAYERS = 32  # each is compiled on its own, so depth costs compile time
+MAX_FUSED_LAYERS = 16  # 16 layers compile in 4 s, and 32 in half a minute
 _WARPS = THREADS // 32
 _MAX_SUMS = 64  # a lane's accumulators
 _MAX_SUMS_FOR_TWO_BLOCKS = 52  # two blocks leave a thread 128 registers
