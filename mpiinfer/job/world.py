@@ -104,8 +104,7 @@ class MpiWorld(World):
                 f"started by a launcher, but MPI cannot be loaded ({describe(error)}); "
                 "load the cluster's MPI module, or install mpiinfer's mpich extra"
             ) from None
-        self._comm = MPI.COMM_WORLD
-        self._new_status = MPI.Status
+        self._mpi, self._comm = MPI, MPI.COMM_WORLD
         self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
         vendor, version = MPI.get_vendor()
         library = f"{vendor} {'.'.join(map(str, version))}"
@@ -119,6 +118,7 @@ class MpiWorld(World):
             self._comm, os.sched_getaffinity(0)
         )
         self._stopped: set[int] = set()  # the ranks whose alarm has come
+        self._is_outranked = False  # a lower rank has claimed to speak for the root
         self._status = 1
 
     def check(self) -> None:
@@ -151,40 +151,37 @@ class MpiWorld(World):
         sends = [self._comm.isend((status, message), peer, _ALARM) for peer in peers]
 
         def all_stopped() -> bool:
-            for tag in (_DATA, _ALARM):  # taking data too frees a rank that is sending it
-                while self._comm.iprobe(tag=tag):
-                    self._take(tag)
+            # Take everything, in order. That frees a rank that is sending, and a message left
+            # unread would make MPICH report a crash at exit.
+            while self._comm.iprobe():
+                self._take(self._mpi.ANY_TAG)
             return self._stopped >= peers and all(send.Test() for send in sends)
 
         if _poll(all_stopped, _GRACE_SECONDS):
             return self._status
-        if not self.is_root:
-            if self._yield_to_lower_ranks(all_stopped):
-                return self._status
+        if not self.is_root and self._must_speak_for_root(all_stopped):
             say(message)
-            time.sleep(0.1)  # for the launcher to pass it on
+        time.sleep(0.1)  # for the launcher to pass the message on
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPICH would add a message of its own
-        self._comm.Abort(status)
+        self._comm.Abort(self._status)
 
-    def _yield_to_lower_ranks(self, all_stopped: Callable[[], bool]) -> bool:
-        """When the root is busy or stuck, only the lowest failed rank speaks for it.
-
-        Returns whether the root answered after all.
-        """
+    def _must_speak_for_root(self, root_answered: Callable[[], bool]) -> bool:
+        """While the root is busy or stuck, the lowest rank that failed speaks for it."""
         # Low ranks go first, so that few of thousands have to send a claim.
-        if _poll(all_stopped, 0.2 * self.rank.bit_length()):
-            return True
-        if not self._comm.iprobe(tag=_CLAIM):
+        if _poll(root_answered, 0.2 * self.rank.bit_length()):
+            return False
+        if not self._is_outranked:
             higher = range(self.rank + 1, self.size)
             self._claims = [self._comm.isend(None, rank, _CLAIM) for rank in higher]
-        if _poll(all_stopped, 1.0):
-            return True
-        return self._comm.iprobe(tag=_CLAIM) and _poll(all_stopped, _GRACE_SECONDS)
+        if _poll(root_answered, 1.0):
+            return False
+        return not (self._is_outranked and _poll(root_answered, _GRACE_SECONDS))
 
     def _take(self, tag: int) -> Any:
-        envelope = self._new_status()
+        envelope = self._mpi.Status()
         value = self._comm.recv(tag=tag, status=envelope)
-        if tag == _ALARM:
+        self._is_outranked |= envelope.Get_tag() == _CLAIM
+        if envelope.Get_tag() == _ALARM:
             self._stopped.add(envelope.Get_source())
             if not self.is_root:
                 self._status = value[0]  # the root's choice, so that all ranks exit alike
