@@ -75,6 +75,8 @@ class Engine:
         array = np.asarray(rows)
         if array.dtype.kind not in "biuf":
             raise InputError(f"rows hold {array.dtype} values; pass real numbers")
+        if isinstance(rows, np.ma.MaskedArray):  # what lies under a mask is no data
+            array = np.where(rows.mask, np.nan, array)
         if array.ndim != 2 or array.shape[1] != network.inputs:
             raise InputError(
                 f"rows have shape {array.shape}, but the model takes (rows, {network.inputs})"

@@ -35,7 +35,11 @@ def read_lines(path: Path, max_mib: int) -> list[tuple[int, str]]:
 
 def split_values(line: str) -> list[str]:
     """A line uses one separator throughout, so that `0,5;1,5` is never read as four numbers."""
-    line = line.strip(PADDING).replace('"', "")
+    if line.count('"') > 2:  # cell by cell: a quoted "0,5" keeps its quotes, and is no number
+        line = re.sub(r'"[^"]*"', lambda cell: cell[0] if "," in cell[0] else cell[0][1:-1], line)
+    else:
+        line = line.replace('"', "")
+    line = line.strip(PADDING)
     separator = next((mark for mark in ";," if mark in line), None)
     return line.split(separator)
 

@@ -34,6 +34,9 @@ def test_rows_of_any_type_and_stride(device):
         assert engine.scores(same).tobytes() == scores.tobytes()
     assert engine.scores(rows[::-2]).tobytes() == scores[::-2].tobytes()
     assert (engine.scores(rows[:0]).shape, engine.classify(rows[:0]).shape) == ((0, 3), (0,))
+    masked = np.ma.array(rows)
+    masked[3, 3] = np.ma.masked
+    assert np.flatnonzero(engine.classify(masked) < 0).tolist() == [3]
     assert engine.classify(np.full((1, 33), 1e300)).tolist() == [-1]
 
 

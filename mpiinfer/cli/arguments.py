@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,6 +14,8 @@ from mpiinfer.job.options import Options
 from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 
 _BUNDLED_ITERATIONS = 100_000
+# A point only before an exponent: 100.000 may mean a hundred or a hundred thousand.
+_COUNT = re.compile(r"\d{1,30}|\d{1,3}([,_]\d{3}){1,9}|\d{1,9}(\.\d{1,9})?[eE]\+?\d\d?", re.ASCII)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -72,7 +75,11 @@ def _parser() -> _Parser:
 def parse(words: Sequence[str]) -> Options | str:
     """The job's options, or the text that --help or --version asks for."""
     parser = _parser()
-    given = parser.parse_intermixed_args(words)
+    given, extra = parser.parse_known_intermixed_args(words)
+    if extra and not extra[0].startswith("-"):
+        parser.error(f"too many arguments, from {extra[0]} on; INPUTS is one folder or one file")
+    if extra:
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
     if given.help:
         return parser.format_help()
     if given.version:
@@ -102,10 +109,8 @@ def parse(words: Sequence[str]) -> Options | str:
 
 def _count(name: str, text: str) -> int:
     """100000, 100,000, 100_000 and 1e5 are all the same count."""
-    match = re.fullmatch(
-        r"(\d{1,30}|\d{1,3}(?:[,_]\d{3}){1,9})(?:e(\d\d?))?", text.strip(), re.ASCII | re.IGNORECASE
-    )
-    count = int(match[1].replace(",", "")) * 10 ** int(match[2] or 0) if match else 0
-    if count < 1:
+    is_count = _COUNT.fullmatch(text.strip())
+    count = Fraction(re.sub("[,_]", "", text)) if is_count else Fraction(0)
+    if count < 1 or count.denominator > 1:
         raise InputError(f"{name} is {text[:40]!r}; give a whole number of at least 1")
-    return count
+    return int(count)

@@ -13,7 +13,7 @@ from mpiinfer.report.layout import printable
 from mpiinfer.stopwatch import Stopwatch
 
 _FAILED, _BAD_INPUT = 1, 2
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def main() -> int:
@@ -57,7 +57,8 @@ def _run(world: World, clock: Stopwatch) -> str:
 
 def _on_stop_signals(handler: "signal._HANDLER") -> None:
     for number in _STOP_SIGNALS:
-        signal.signal(number, handler)
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, handler)
 
 
 def _status_and_message(error: BaseException) -> tuple[int, str]:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,8 +29,8 @@ def check_outputs(results: Path, report: Path, inputs: Sequence[Path]) -> None:
                     raise InputError(f"{path}: not an ordinary file; {remedy}")
                 if any(path.samefile(read) for read in inputs if read.exists()):
                     raise InputError(f"{path}: it is one of the job's inputs; {remedy}")
-                if not os.access(path, os.W_OK):
-                    raise InputError(f"{path}: it is read-only; {remedy}")
+                if not _may_replace(path):
+                    raise InputError(f"{path}: it is read-only, or another user's; {remedy}")
             trial = _temporary_beside(path)
             trial.touch(exist_ok=False)
             trial.unlink()
@@ -64,6 +65,14 @@ def write_results(
         write_npy(file, blocks, source.count)
     else:
         write_csv(file, blocks, source.numbers, labels)
+
+
+def _may_replace(path: Path) -> bool:
+    """In a sticky folder such as /tmp, only an owner may replace even a writable file."""
+    folder = path.resolve().parent.stat()
+    owners = (0, path.stat().st_uid, folder.st_uid)
+    is_guarded = folder.st_mode & stat.S_ISVTX and os.geteuid() not in owners
+    return os.access(path, os.W_OK) and not is_guarded
 
 
 def _temporary_beside(path: Path) -> Path:

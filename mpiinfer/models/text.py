@@ -1,5 +1,6 @@
 """The text format: `name.weight:` and `name.bias:` lines, each followed by its values."""
 
+import itertools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,7 +36,7 @@ _Layers = dict[str, dict[str, _Section]]  # by layer name, then by "weight" or "
 def read_text_model(path: Path) -> Network:
     sections = _read_sections(path)
     layers: list[tuple[Floats, Floats]] = []
-    for name in _running_order(list(sections)):
+    for name in _running_order(sections):
         inputs = layers[-1][1].size if layers else None
         layers.append(_shape_layer(name, sections[name], inputs))
     return classifier(layers, default_labels(layers[-1][1].size))
@@ -84,11 +85,28 @@ def _open_section(layers: _Layers, name: str, kind: str, place: str) -> _Section
     return layer[kind]
 
 
-def _running_order(names: list[str]) -> list[str]:
-    """File order, unless names differ only in their numbers: sorted keys put fc10 before fc2."""
-    if len({re.sub(r"\d+", "#", name) for name in names}) > 1:
-        return names
-    return sorted(names, key=lambda name: [int(digits) for digits in re.findall(r"\d+", name)])
+def _running_order(layers: _Layers) -> list[str]:
+    """File order, which the numbers in the names must not contradict.
+
+    The exception is plainly sorted keys of one family, which put fc10 before fc2.
+    """
+
+    def family(name: str) -> str:
+        return re.sub(r"[0-9]+", "#", name)
+
+    def numbers(name: str) -> list[int]:
+        return [int(digits) for digits in re.findall(r"[0-9]+", name)]
+
+    names = list(layers)
+    if names == sorted(names) and len(set(map(family, names))) == 1:
+        return sorted(names, key=numbers)
+    for earlier, later in itertools.combinations(names, 2):
+        if family(earlier) == family(later) and numbers(earlier) > numbers(later):
+            raise InputError(
+                f"{next(iter(layers[later].values())).place}: {later} stands after {earlier}, so "
+                "the order is unclear; list the layers in running order, and number them upward"
+            )
+    return names
 
 
 def _shape_layer(

@@ -1,5 +1,6 @@
 """Plain text at 80 columns, the same in a terminal and in a batch log."""
 
+import re
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,6 +8,10 @@ from dataclasses import dataclass
 WIDTH = 80
 _LABEL_WIDTH = 11
 _GAP = "  "
+
+
+class _Wrapper(textwrap.TextWrapper):
+    wordsep_simple_re = re.compile(r"( +|(?<=/))")  # a long path breaks after a slash
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,12 @@ def printable(text: str) -> str:
 
 
 def field(label: str, text: str) -> list[str]:
-    return textwrap.wrap(
-        printable(text),
+    return _Wrapper(
         WIDTH,
         initial_indent=label.ljust(_LABEL_WIDTH),
         subsequent_indent=" " * _LABEL_WIDTH,
         break_on_hyphens=False,
-    )
+    ).wrap(printable(text))
 
 
 def table(key: Column, columns: Iterable[Column]) -> list[str]:

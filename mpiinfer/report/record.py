@@ -23,6 +23,10 @@ PHASES = (
     *("load", "read", "setup", "compile", "warmup", "copy_in", "verify", "copy_out"),
     *("inference", "wait", "gather", "write"),
 )
+_ONE_OUTPUT = (
+    "the model has one output, which softmax makes 1 for every row; "
+    "a classifier needs an output for each class"
+)
 
 
 def rank_record(
@@ -81,7 +85,7 @@ def job_record(
         "inference_seconds": inference_seconds,
         "inferences_per_second": _rate(inferences, inference_seconds),
         "imbalance": max(busy) * len(busy) / sum(busy) - 1 if sum(busy) else 0.0,
-        "notes": source.notes,
+        "notes": source.notes + [_ONE_OUTPUT] * (network.outputs == 1),
         "ranks": ranks,
     }
 

@@ -51,6 +51,7 @@ def test_how_a_tensor_was_saved_changes_nothing(tmp_path, text):
         ({"1out.txt": "x,2,3\n1,2,3"}, "line 1, value 1: 'x'"),
         ({"1out.txt": "hello"}, "'hello' is not a number"),
         ({"1out.txt": "1,,3"}, "value 2: it is empty"),
+        ({"1out.txt": '"1,5","2"'}, "decimal point"),
         ({"1out.txt": "1,5;2"}, "decimal point"),
         ({"1out.txt": "", "01out.txt": ""}, r"01out\.txt and 1out\.txt are both number 1"),
         ({"1out.txt": "", "2out (1).txt": ""}, r"2out \(1\)\.txt: not named like"),

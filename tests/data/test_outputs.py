@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpiinfer.data.csv import write_csv
-from mpiinfer.data.outputs import staged
-from mpiinfer.errors import OutputError
+from mpiinfer.data.outputs import check_outputs, staged
+from mpiinfer.errors import InputError, OutputError
 
 
 def as_csv(blocks, numbers, labels):
@@ -60,3 +60,13 @@ def test_a_link_and_the_permissions_survive(tmp_path):
         file.write(b"new")
     assert (link.is_symlink(), target.read_text()) == (True, "new")
     assert target.stat().st_mode & 0o777 == 0o600
+
+
+def test_another_users_file_in_a_sticky_folder_is_refused_before_the_work(tmp_path, monkeypatch):
+    results = tmp_path / "results.csv"
+    results.touch()
+    monkeypatch.setattr("os.geteuid", lambda: results.stat().st_uid + 1)
+    check_outputs(results, tmp_path / "report.json", [])
+    tmp_path.chmod(0o1777)
+    with pytest.raises(InputError, match="another user's"):
+        check_outputs(results, tmp_path / "report.json", [])

@@ -60,6 +60,29 @@ def test_a_bad_tensor_that_only_the_last_rank_reads(job, files):
     assert "2out.txt: holds 32 values, but the model takes 33" in message
 
 
+def test_swapped_arguments(job, files):
+    assert "give the weights file first" in job.fail(*reversed(files), status=2)
+
+
+def test_no_message_is_left_unread_when_one_arrives_as_the_root_stops(job, files):
+    late_data = with_patch(
+        "import mpiinfer.job.world as world\n"
+        "stop, take = world.MpiWorld.stop, world.MpiWorld._take\n"
+        "def checked(self, *arguments):\n"
+        "    if rank: time.sleep(0.2 * rank); self.send('late')\n"
+        "    status = stop(self, *arguments)\n"
+        "    assert not self._comm.iprobe()\n"
+        "    return status\n"
+        "world.MpiWorld.stop = checked\n"
+        "def slow_after_an_alarm(self, tag):\n"
+        "    value = take(self, tag)\n"
+        "    if not rank and self._stopped: time.sleep(0.4)\n"
+        "    return value\n"
+        "world.MpiWorld._take = slow_after_an_alarm"
+    )
+    job.fail(*files, "-o", "missing/results.csv", status=2, ranks=3, program=late_data)
+
+
 def test_a_truncated_model_on_every_rank(job, files):
     (job.folder / "model.txt").write_text(model_text(NETWORK)[:-400])
     assert "cut short" in job.fail(*files, status=2, ranks=4)
@@ -142,7 +165,9 @@ def test_a_killed_rank(job, files):
     assert job.read() == b"earlier"
 
 
-@pytest.mark.parametrize(("ranks", "number"), [(2, signal.SIGINT), (None, signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("ranks", "number"), [(2, signal.SIGINT), (None, signal.SIGTERM), (None, signal.SIGHUP)]
+)
 def test_an_interrupt(job, files, ranks, number):
     program = in_the_timed_pass("open('started', 'w').close()")
     process = job.start(*files, ENDLESS, ranks=ranks, program=program)

@@ -95,6 +95,10 @@ def test_memory_does_not_grow_with_iterations(job):
     assert many - few < 5_000  # KiB; one byte an inference would be 100,000
 
 
+def test_a_model_with_one_output_is_pointed_out(job):
+    assert "has one output" in job.run(*job.files(random_network((4, 1)), random_rows(2, 4)))
+
+
 def test_help_and_version_come_once(job):
     assert job.run("--help", ranks=2).count("usage:") == 1
     assert job.run("--version", ranks=2).count("mpiinfer") == 1

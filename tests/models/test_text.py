@@ -80,6 +80,8 @@ def test_how_it_was_saved_changes_nothing(load, text):
         (CLEAN.replace("8", "1e39"), "1e39 in fc2.weight is not a finite float32"),
         (CLEAN.replace(",6", ""), "line 1: fc1.weight has 5 values and fc1.bias has 2"),
         (CLEAN.replace("7,8", "7,8,9"), "line 5: .* takes 3 inputs, but the one before it gives 2"),
+        (CLEAN.replace("fc1", "fc3"), "line 5: fc2 stands after fc3, so the order is unclear"),
+        (CLEAN.replace("fc1", "fc10") + "out.weight:\n1\nout.bias:\n1", "fc2 stands after fc10"),
         (CLEAN + CLEAN, "line 9: fc1.weight appears twice"),
         (CLEAN + "bn.running_mean:\n1\n", "line 9, value 1: 'bn.running_mean:'"),
         (CLEAN.encode("utf-16"), "not UTF-8 text"),
