@@ -144,7 +144,9 @@ class MpiWorld(World):
     def stop(self, status: int, message: str, say: Callable[[str], None]) -> int:
         self._status = status
         if self.is_root:
-            say(message)
+            # Another rank may have spoken while the root was busy.
+            if not _poll(lambda: self._comm.iprobe(tag=_CLAIM), 0.01):
+                say(message)
             peers, message = set(range(1, self.size)), ""
         else:
             peers, message = {_ROOT}, f"{message} [rank {self.rank} on {self.host}]"
@@ -160,6 +162,7 @@ class MpiWorld(World):
         if _poll(all_stopped, _GRACE_SECONDS):
             return self._status
         if not self.is_root and self._must_speak_for_root(all_stopped):
+            sends.append(self._comm.isend(None, _ROOT, _CLAIM))
             say(message)
         time.sleep(0.1)  # for the launcher to pass the message on
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPICH would add a message of its own

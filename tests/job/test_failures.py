@@ -76,7 +76,8 @@ def test_no_message_is_left_unread_when_one_arrives_as_the_root_stops(job, files
         "world.MpiWorld.stop = checked\n"
         "def slow_after_an_alarm(self, tag):\n"
         "    value = take(self, tag)\n"
-        "    if not rank and self._stopped: time.sleep(0.4)\n"
+        "    for _ in range(40 if self._stopped and not rank else 0):\n"
+        "        time.sleep(0.01); self._comm.iprobe(tag=99)  # lets MPI make progress\n"
         "    return value\n"
         "world.MpiWorld._take = slow_after_an_alarm"
     )

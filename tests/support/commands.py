@@ -85,7 +85,8 @@ class Job:
         done = self.finish(self.start(*words, **options))
         assert (done.returncode, done.stdout) == (status, ""), done.stderr
         assert self.contents() == before
-        (message,) = done.stderr.splitlines()
+        message, *more = done.stderr.splitlines()
+        assert not more, done.stderr
         assert message.startswith("mpiinfer: ")
         return message
 
