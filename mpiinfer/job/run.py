@@ -9,18 +9,19 @@ import numpy as np
 
 from mpiinfer.data import RowSource, open_rows
 from mpiinfer.data.outputs import check_outputs, staged, write_results
-from mpiinfer.devices.host import fair_threads, memory_bytes
+from mpiinfer.devices.host import fair_threads
 from mpiinfer.engines.backend import Backend, Results, count_invalid, empty_results
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.engines.placement import place
-from mpiinfer.errors import DeviceError, InputError
+from mpiinfer.errors import DeviceError
 from mpiinfer.job.options import Options
 from mpiinfer.job.passes import timed_pass, untimed_pass
-from mpiinfer.job.shares import MAX_INFERENCES, Share, even_shares
+from mpiinfer.job.preflight import check_agreement, check_size
+from mpiinfer.job.shares import Share, even_shares
 from mpiinfer.job.world import World
 from mpiinfer.models import load
 from mpiinfer.models.labels import read_labels
-from mpiinfer.network import Floats, Network, fingerprint
+from mpiinfer.network import Floats
 from mpiinfer.report.record import Record, job_record, rank_record, to_json
 from mpiinfer.stopwatch import Stopwatch
 
@@ -43,13 +44,13 @@ def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
         source = open_rows(options.inputs, network.inputs)
         shares = even_shares(world.size, source.count, options.iterations)
         share = shares[world.rank]
-        _check_size(options, world, network, source, share)
+        check_size(options, world, network, source, share)
         if world.is_root:
             read = [options.model, *source.files, options.labels]
             check_outputs(options.output, options.report, [path for path in read if path])
         rows = _read_share(source, share, network.inputs)
     with clock.phase("wait"):
-        _check_agreement(options, world, network, source)
+        check_agreement(options, world, network, source)
 
     with clock.phase("setup"):
         threads = options.threads or fair_threads(
@@ -88,46 +89,11 @@ def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
     return record
 
 
-def _check_size(
-    options: Options, world: World, network: Network, source: RowSource, share: Share
-) -> None:
-    if source.count * options.iterations > MAX_INFERENCES:
-        raise InputError(
-            f"{options.iterations:,} iterations of {source.count:,} rows is past the limit of "
-            f"{MAX_INFERENCES:,} inferences; use fewer iterations"
-        )
-    copies = (not source.is_mapped) + (len(share.row_ranges) > 1)
-    row_values = copies * network.inputs + (network.outputs if options.emit == "scores" else 1)
-    needed = 4 * row_values * share.distinct_rows * len(world.cores_by_local_rank)
-    if needed > memory_bytes():
-        raise InputError(
-            f"{options.inputs}: the ranks on {world.host} need {needed / 2**30:,.1f} GiB for rows "
-            f"and results, but it has {memory_bytes() / 2**30:,.1f} GiB; split the inputs"
-        )
-
-
 def _read_share(source: RowSource, share: Share, width: int) -> Floats:
     parts = [source.read(start, stop) for start, stop in share.row_ranges]
     if len(parts) == 1:
         return parts[0]
     return np.concatenate(parts) if parts else np.empty((0, width), np.float32)
-
-
-def _check_agreement(options: Options, world: World, network: Network, source: RowSource) -> None:
-    """Also the point where bad input on any rank stops all, before a device is claimed."""
-    view = {
-        f"{options.model}: different weights": fingerprint(network),
-        f"{options.inputs}: a different number of rows": source.count,
-        "different arguments": (options.iterations, options.emit),
-    }
-    for rank, (host, values) in enumerate(world.gather((world.host, list(view.values())))):
-        for (difference, own), theirs in zip(view.items(), values, strict=True):
-            if theirs != own:
-                raise InputError(
-                    f"{difference} on rank {rank} ({host}) than on rank 0 ({world.host}); "
-                    "give every rank the same files and arguments"
-                )
-    world.wait_for_root()
 
 
 def _compute(

@@ -96,7 +96,9 @@ def test_ranks_that_see_different_weights(job, files):
 
 
 def test_rows_past_the_memory_of_the_host(job, files):
-    small_host = with_patch("import mpiinfer.job.run as run; run.memory_bytes = lambda: 8")
+    small_host = with_patch(
+        "from mpiinfer.job import preflight; preflight.memory_bytes = lambda: 8"
+    )
     assert "split the inputs" in job.fail(*files, status=2, program=small_host)
 
 
