@@ -1,5 +1,7 @@
 """Failures whose text is written for the user."""
 
+from pathlib import Path
+
 
 class InputError(ValueError):
     """Bad usage or bad input. The message names the place and the remedy."""
@@ -11,6 +13,10 @@ class DeviceError(RuntimeError):
 
 class OutputError(Exception):
     """Finished work could not be written."""
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path}: cannot read it ({error.strerror}); check the path")
 
 
 def describe(error: BaseException) -> str:

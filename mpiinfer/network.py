@@ -66,6 +66,11 @@ def dense_steps(network: Network) -> list[Dense]:
     return [step for step in network.steps if isinstance(step, Dense)]
 
 
+def layer_widths(network: Network) -> list[int]:
+    """The input's width, then each dense step's."""
+    return [network.inputs, *(step.outputs for step in dense_steps(network))]
+
+
 def ends_in_softmax(network: Network) -> bool:
     return isinstance(network.steps[-1], Softmax)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpiinfer.errors import InputError
+from mpiinfer.errors import InputError, unreadable
 from mpiinfer.network import Floats
 
 # Spreadsheets pad short lines with separators, and may put quotes around cells.
@@ -22,7 +22,7 @@ def read_lines(path: Path, max_mib: int) -> list[tuple[int, str]]:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(limit + 1)  # a pipe or a device reports no size
     except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}); check the path") from None
+        raise unreadable(path, error) from None
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path}: not UTF-8 text (at byte {error.start}); give a text file saved as UTF-8"

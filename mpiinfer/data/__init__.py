@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mpiinfer.data.npy import NpyRows
 from mpiinfer.data.tensors import TensorFolder
-from mpiinfer.errors import InputError
+from mpiinfer.errors import InputError, unreadable
 
 RowSource = TensorFolder | NpyRows
 
@@ -18,5 +18,5 @@ def open_rows(path: Path, width: int) -> RowSource:
             return NpyRows(path, width)
         path.stat()
     except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}); check the path") from None
+        raise unreadable(path, error) from None
     raise InputError(f"{path}: inputs must be a folder of NNout.txt files, or a 2-D .npy file")

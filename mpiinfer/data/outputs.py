@@ -4,7 +4,7 @@ import os
 import secrets
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,7 +27,7 @@ def check_outputs(results: Path, report: Path, inputs: Sequence[Path]) -> None:
             if path.exists():
                 if not path.is_file():
                     raise InputError(f"{path}: not an ordinary file; {remedy}")
-                if any(path.samefile(read) for read in inputs if read.exists()):
+                if _is_among(path, inputs):
                     raise InputError(f"{path}: it is one of the job's inputs; {remedy}")
                 if not _may_replace(path):
                     raise InputError(f"{path}: it is read-only, or another user's; {remedy}")
@@ -65,6 +65,16 @@ def write_results(
         write_npy(file, blocks, source.count)
     else:
         write_csv(file, blocks, source.numbers, labels)
+
+
+def _is_among(path: Path, others: Sequence[Path]) -> bool:
+    """One stat a file: a folder may hold very many tensors, on a slow file system."""
+    own = path.stat()
+    for other in others:
+        with suppress(OSError):  # reading it reports that, with its own name
+            if os.path.samestat(own, other.stat()):
+                return True
+    return False
 
 
 def _may_replace(path: Path) -> bool:

@@ -21,8 +21,7 @@ def untimed_pass(
     most = _MAX_STORED_VALUES // (backend.network.outputs if emit == "scores" else 1)
     for start, count in _slices(rows, backend.full_load, most, check):
         done = backend.run(held, start, count, emit, results[start : start + count])
-        if backend.kind == "cuda":
-            clock.seconds["copy_out"] += done.copy_seconds
+        clock.seconds["copy_out"] += done.copy_seconds
     return results
 
 

@@ -14,7 +14,7 @@ from mpiinfer.engines.placement import Placement
 from mpiinfer.job.options import Options
 from mpiinfer.job.shares import Share
 from mpiinfer.job.world import World
-from mpiinfer.network import Network, dense_steps, multiply_adds
+from mpiinfer.network import Network, layer_widths, multiply_adds
 
 Record = dict[str, Any]
 
@@ -70,7 +70,7 @@ def job_record(
         "model": str(options.model),
         "input_path": str(options.inputs),
         "results_path": str(options.output),
-        "widths": [network.inputs, *(step.outputs for step in dense_steps(network))],
+        "widths": layer_widths(network),
         "multiply_adds": multiply_adds(network),
         "precision": options.precision,
         "emit": options.emit,

@@ -11,7 +11,7 @@ import numpy as np
 from mpiinfer.devices.cards import Card
 from mpiinfer.engines.cuda.plan import Plan, fused_source, pack_weights, resident_blocks
 from mpiinfer.engines.cuda.source import THREADS, read_source
-from mpiinfer.network import Network, dense_steps, ends_in_softmax
+from mpiinfer.network import Network, dense_steps, ends_in_softmax, layer_widths
 
 _BATCH_FLOATS = 2**26  # of all a layered batch's buffers together
 _FEATURE_BLOCKS = 16
@@ -68,7 +68,7 @@ class LayeredLauncher:
             (step, cupy.asarray(step.weight), cupy.asarray(step.bias))
             for step in dense_steps(network)
         ]
-        widths = [network.inputs, *(step.outputs for step in dense_steps(network))]
+        widths = layer_widths(network)
         blocks = min(card.multiprocessors, _BATCH_FLOATS // (sum(widths) * THREADS))
         self.name = "cuBLAS, layer by layer"
         self.full_load = max(blocks, 1) * THREADS
