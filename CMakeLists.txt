@@ -32,6 +32,6 @@ endif()
 
 install(TARGETS _mpiinfer_cpu LIBRARY DESTINATION .)
 install(DIRECTORY kernels/cuda DESTINATION mpiinfer/kernels)
-install(FILES kernels/checksum.h DESTINATION mpiinfer/kernels)
+install(FILES kernels/checksum.h kernels/steps.h DESTINATION mpiinfer/kernels)
 install(DIRECTORY weights/tensors DESTINATION mpiinfer/weights)
 install(FILES weights/weights_and_biases.txt DESTINATION mpiinfer/weights)

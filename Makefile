@@ -35,7 +35,7 @@ test: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 	$(ONE_THREAD) $(PYTHON) -m pytest $(ARGS)
 
 test-gpu: $(call environment,dev $(CUDA))
-	$(PYTHON) -m pytest --gpu -m gpu tests/engines tests/job tests/test_api.py $(ARGS)
+	$(PYTHON) -m pytest --gpu -m gpu tests/engines tests/job tests/models tests/test_api*.py $(ARGS)
 
 bench: $(call environment,bench)
 	$(ONE_THREAD) $(PYTHON) -m tests.benchmarks.cpu
@@ -53,7 +53,7 @@ lint: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 clean:
 	rm -rf .venv build dist
 
-BUILD_INPUTS := pyproject.toml CMakeLists.txt kernels/checksum.h $(wildcard kernels/cpu/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard kernels/*.h kernels/cpu/*)
 
 define install
 	test -x $(PYTHON) || $(BASE_PYTHON) -m venv .venv

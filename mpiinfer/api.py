@@ -2,13 +2,14 @@
 
 import numbers
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
+from mpiinfer.arrays import check_out, host_out, host_rows, is_on_gpu, shape_problem
 from mpiinfer.devices.host import MAX_THREADS
-from mpiinfer.engines.backend import Emit, Results, as_kernel_rows, empty_results
+from mpiinfer.engines.backend import Backend, Emit, as_kernel_rows, require_classes, result_layout
 from mpiinfer.engines.placement import Placement, place
 from mpiinfer.errors import InputError
 from mpiinfer.job.world import local_rank_in
@@ -17,6 +18,8 @@ from mpiinfer.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+    from mpiinfer.engines.cuda.backend import CudaBackend
 
 _BATCH_VALUES = 2**24  # bounds the memory that conversion and a GPU's copies take
 
@@ -61,29 +64,51 @@ class Engine:
         """Why device "auto" took the CPU, if it did."""
         return self._placement.fallback_reason
 
-    def classify(self, rows: ArrayLike) -> NDArray[np.int32]:
-        """Each row's class index, or -1 where its input or output is not finite."""
-        return self._run(rows, "labels")
+    def classify(self, rows: Any, *, out: Any = None) -> Any:
+        """Each row's int32 class index, or -1 where its input or output is not finite.
 
-    def scores(self, rows: ArrayLike) -> NDArray[np.float32]:
-        """The outputs, shaped (rows, outputs). A row that is not finite gets NaN throughout."""
-        return self._run(rows, "scores")
+        Rows on the host give a NumPy array. Rows on the GPU give an array there, without waiting.
+        """
+        require_classes(self._placement.backend.network, "the model", "call scores")
+        return self._run(rows, "labels", out)
 
-    def _run(self, rows: ArrayLike, emit: Emit) -> Results:
+    def scores(self, rows: Any, *, out: Any = None) -> Any:
+        """The float32 outputs, shaped (rows, outputs). A row that is not finite gets all NaN."""
+        return self._run(rows, "scores", out)
+
+    def _run(self, rows: Any, emit: Emit, out: Any) -> Any:
         backend = self._placement.backend
-        network = backend.network
-        array = np.asarray(rows)
-        if array.dtype.kind not in "biuf":
-            raise InputError(f"rows hold {array.dtype} values; pass real numbers")
-        if isinstance(rows, np.ma.MaskedArray):  # what lies under a mask is no data
-            array = np.where(rows.mask, np.nan, array)
-        if array.ndim != 2 or array.shape[1] != network.inputs:
+        network, on_gpu = backend.network, is_on_gpu(rows)
+        if out is not None and is_on_gpu(out) != on_gpu:
+            raise InputError("only one of rows and out is on a GPU; put both in one place")
+        rows = rows if on_gpu else host_rows(rows)
+        if problem := shape_problem(rows.shape, network.inputs, network.row_shape):
+            raise InputError(f"rows have {problem}")
+        if not on_gpu:
+            return _run_from_host(backend, rows, emit, out)
+        if backend.kind != "cuda":
             raise InputError(
-                f"rows have shape {array.shape}, but the model takes (rows, {network.inputs})"
+                "rows are on a GPU, but this engine runs on the CPU; "
+                "copy them to the host, or make an engine with device='gpu'"
             )
-        results = empty_results(network, len(array), emit)
-        size = _BATCH_VALUES // max(network.inputs, network.outputs)
-        for start in range(0, len(array), size):
-            batch = as_kernel_rows(array[start : start + size])
-            backend.run(backend.hold(batch), 0, len(batch), emit, results[start : start + size])
-        return results
+        from mpiinfer.engines.cuda.arrays import run_on_card
+
+        return run_on_card(cast("CudaBackend", backend), rows, emit, out)
+
+
+def _run_from_host(backend: Backend, rows: NDArray[Any], emit: Emit, out: Any) -> Any:
+    network = backend.network
+    shape, dtype = result_layout(network, len(rows), emit)
+    results = target = np.empty(shape, dtype) if out is None else host_out(out)
+    check_out(target, shape, dtype)
+    if not (target.flags.c_contiguous and target.flags.aligned) or np.may_share_memory(
+        rows, target
+    ):
+        results = np.empty(shape, dtype)
+    size = _BATCH_VALUES // max(network.inputs, network.outputs)
+    for start in range(0, len(rows), size):
+        batch = as_kernel_rows(rows[start : start + size])
+        backend.run(backend.hold(batch), 0, len(batch), emit, results[start : start + size])
+    if results is not target:
+        target[...] = results
+    return target if out is None else out

@@ -6,10 +6,12 @@ i + 1, and the last buffer is the output.
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from mpiinfer.steps import Dense, Softmax, Step
 
 Floats = NDArray[np.float32]
 
@@ -18,35 +20,14 @@ MAX_LAYERS = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Dense:
-    source: int
-    weight: Floats  # (outputs, inputs), finite
-    bias: Floats
-    activation: Literal["relu"] | None
-
-    @property
-    def inputs(self) -> int:
-        return int(self.weight.shape[1])
-
-    @property
-    def outputs(self) -> int:
-        return int(self.weight.shape[0])
-
-
-@dataclass(frozen=True)
-class Softmax:
-    source: int
-    outputs: int
-
-
-Step = Dense | Softmax
-
-
-@dataclass(frozen=True, eq=False)
 class Network:
     inputs: int
     steps: tuple[Step, ...] = field(repr=False)
-    labels: tuple[str, ...]
+    labels: tuple[str, ...]  # a name for each column of the deciding buffer
+    class_buffer: int | None = field(default=None, repr=False)  # only a classifier has one
+    output_names: tuple[str, ...] = field(default=(), repr=False)
+    row_shape: tuple[int, ...] = field(default=(), repr=False)  # where the file states it
+    notes: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def outputs(self) -> int:
@@ -59,11 +40,21 @@ def classifier(layers: list[tuple[Floats, Floats]], labels: tuple[str, ...]) -> 
         Dense(index, weight, bias, "relu" if index < len(layers) - 1 else None)
         for index, (weight, bias) in enumerate(layers)
     ]
-    return Network(dense[0].inputs, (*dense, Softmax(len(dense), dense[-1].outputs)), labels)
+    steps: tuple[Step, ...] = (*dense, Softmax(len(dense), dense[-1].outputs))
+    return Network(dense[0].inputs, steps, labels, len(dense), labels)
+
+
+def deciding_buffer(network: Network) -> int:
+    """A row's label is the place of this buffer's largest value. Later steps are for scores."""
+    return network.class_buffer or len(network.steps)
 
 
 def dense_steps(network: Network) -> list[Dense]:
     return [step for step in network.steps if isinstance(step, Dense)]
+
+
+def buffer_widths(network: Network) -> list[int]:
+    return [network.inputs, *(step.outputs for step in network.steps)]
 
 
 def layer_widths(network: Network) -> list[int]:
@@ -71,19 +62,16 @@ def layer_widths(network: Network) -> list[int]:
     return [network.inputs, *(step.outputs for step in dense_steps(network))]
 
 
-def ends_in_softmax(network: Network) -> bool:
-    return isinstance(network.steps[-1], Softmax)
-
-
 def multiply_adds(network: Network) -> int:
     return sum(step.weight.size for step in dense_steps(network))
 
 
 def fingerprint(network: Network) -> str:
-    digest = hashlib.sha256()
-    for step in dense_steps(network):
-        digest.update(repr((step.source, step.weight.shape, step.activation)).encode())
-        digest.update(step.weight.tobytes() + step.bias.tobytes())
+    digest = hashlib.sha256(repr(network.class_buffer).encode())
+    for step in network.steps:
+        digest.update(type(step).__name__.encode())
+        for value in vars(step).values():
+            digest.update(value.tobytes() if isinstance(value, np.ndarray) else b"%a" % (value,))
     return digest.hexdigest()
 
 
@@ -94,11 +82,5 @@ def reference_buffers(
     with np.errstate(all="ignore"):
         buffers = [rows.astype(dtype)]
         for step in network.steps:
-            values = buffers[step.source]
-            if isinstance(step, Dense):
-                values = values @ step.weight.T.astype(dtype) + step.bias
-                buffers.append(np.maximum(values, 0) if step.activation == "relu" else values)
-            else:
-                powers = np.exp(values - values.max(axis=1, keepdims=True))
-                buffers.append(powers / powers.sum(axis=1, keepdims=True))
+            buffers.append(step.evaluate(buffers))
     return buffers

@@ -1,9 +1,10 @@
-// The Python module. It checks every size, because the kernel checks none.
+// The Python module. It checks the sizes of rows and results, because the kernel checks none.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
 #include <stdexcept>
 
 #include "runner.h"
@@ -41,20 +42,18 @@ std::vector<std::string> variant_names() {
   return names;
 }
 
-void construct(Runner* runner, const std::string& name) {
+void construct(Runner* runner, const std::string& name, int inputs, int label_steps,
+               nb::bytes records, FloatArray<1> constants) {
+  std::vector<Step> steps(records.size() / sizeof(Step));
+  require(records.size() == steps.size() * sizeof(Step), "the steps are of another release");
+  require(label_steps >= 1 && size_t(label_steps) <= steps.size(), "label_steps is out of range");
+  std::memcpy(steps.data(), records.c_str(), records.size());
   for (const Variant* variant : supported_variants())
     if (name == variant->name) {
-      new (runner) Runner(*variant);
+      new (runner) Runner(*variant, inputs, label_steps, steps, constants.data(), constants.size());
       return;
     }
   throw std::invalid_argument("this processor cannot run the " + name + " kernel");
-}
-
-void add_dense(Runner& runner, int source, int target, FloatArray<2> weight, FloatArray<1> bias,
-               bool relu) {
-  require(weight.size() > 0 && weight.shape(0) == bias.shape(0), "weight and bias do not match");
-  runner.add_dense(weight.shape(1), weight.shape(0), source, target, weight.data(), bias.data(),
-                   relu);
 }
 
 Checksum run(const Runner& runner, FloatArray<2> rows, int64_t first, int64_t count,
@@ -80,8 +79,6 @@ NB_MODULE(_mpiinfer_cpu, module) {
   module.def("variants", variant_names);
   nb::class_<Runner>(module, "Runner")
       .def("__init__", construct)
-      .def("add_dense", add_dense)
-      .def("add_softmax", &Runner::add_softmax)
       .def("run", run, nb::arg("rows").noconvert(), nb::arg("first"), nb::arg("count"),
            nb::arg("want_scores"), nb::arg("results").noconvert().none(), nb::arg("threads"));
 }

@@ -4,22 +4,17 @@
 #include <cstdint>
 
 #include "../checksum.h"
+#include "../steps.h"
 
 namespace mpiinfer {
 
-enum class Operation { dense, dense_relu, softmax };
-
-// `source` and `target` are offsets into a tile's scratch space, counted in features.
-struct Step {
-  Operation operation;
-  int inputs, outputs;
-  int source, target;
-  const float* packed;  // for each block of outputs: its biases, then its weights [input][output]
-};
-
+// A dense step's constants are, for each block of outputs, its biases and then its weights
+// [input][output].
 struct Program {
-  const Step* steps;  // the input is at offset 0, and the last step's target is the output
-  int step_count;
+  int inputs;  // at offset 0
+  const Step* steps;
+  int step_count;  // the last one's target holds the result
+  const float* constants;
 };
 
 // Inference i reads row (first + i) % row_count and, unless null, writes result i.

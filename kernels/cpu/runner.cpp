@@ -12,6 +12,7 @@ namespace {
 
 // About 0.1 ms of work: worth starting a thread for, and small enough to even out the end.
 constexpr int64_t MULTIPLY_ADDS_PER_PIECE = 8'000'000;
+constexpr int MULTIPLY_ADDS_PER_FUNCTION = 16;
 constexpr std::align_val_t CACHE_LINE{64};
 
 struct AlignedDelete {
@@ -30,36 +31,40 @@ struct Workspace {
 
 }  // namespace
 
-void Runner::add(const Step& step) {
-  steps_.push_back(step);
-  scratch_features_ =
-      std::max({scratch_features_, step.source + step.inputs, step.target + step.outputs});
-}
-
-void Runner::add_dense(int inputs, int outputs, int source, int target, const float* weight,
-                       const float* bias, bool relu) {
-  std::vector<float>& packed = packed_.emplace_back();
-  packed.reserve(size_t(outputs) * (inputs + 1));
-  for (int first = 0, block; first < outputs; first += block) {
-    block = next_block(outputs - first, variant_.max_block);
-    packed.insert(packed.end(), bias + first, bias + first + block);
-    for (int k = 0; k < inputs; ++k)
-      for (int j = first; j < first + block; ++j) packed.push_back(weight[size_t(j) * inputs + k]);
+Runner::Runner(const Variant& variant, int inputs, int label_steps, std::vector<Step> steps,
+               const float* constants, size_t constant_count)
+    : variant_(variant),
+      inputs_(inputs),
+      label_steps_(label_steps),
+      steps_(std::move(steps)),
+      constants_(constants, constants + constant_count),
+      scratch_features_(inputs) {
+  for (const Step& step : steps_) {
+    scratch_features_ = std::max(scratch_features_, step.target + step.outputs);
+    const bool is_dense = step.operation == Operation::dense;
+    if (is_dense) pack_dense(step, constants + step.constants);
+    cost_ += int64_t(step.outputs) * (is_dense ? step.inputs + 1 : 1);
+    if (step.function > Function::relu) cost_ += step.outputs * MULTIPLY_ADDS_PER_FUNCTION;
   }
-  multiply_adds_ += packed.size();
-  add({relu ? Operation::dense_relu : Operation::dense, inputs, outputs, source, target,
-       packed.data()});
 }
 
-void Runner::add_softmax(int width, int source, int target) {
-  add({Operation::softmax, width, width, source, target, nullptr});
+void Runner::pack_dense(const Step& step, const float* bias) {
+  const float* weight = bias + step.outputs;
+  float* packed = constants_.data() + step.constants;
+  for (int first = 0, block; first < step.outputs; first += block) {
+    block = next_block(step.outputs - first, variant_.max_block);
+    packed = std::copy_n(bias + first, block, packed);
+    for (int k = 0; k < step.inputs; ++k)
+      for (int j = first; j < first + block; ++j) *packed++ = weight[size_t(j) * step.inputs + k];
+  }
 }
 
 Checksum Runner::run(const Work& work, int threads) const {
   if (work.count == 0) return 0;
-  const Program program{steps_.data(), int(steps_.size())};
+  const int step_count = work.want_scores ? int(steps_.size()) : label_steps_;
+  const Program program{inputs_, steps_.data(), step_count, constants_.data()};
   const int64_t tile_rows = variant_.tile_rows;
-  const int64_t piece = (MULTIPLY_ADDS_PER_PIECE / (multiply_adds_ * tile_rows) + 1) * tile_rows;
+  const int64_t piece = (MULTIPLY_ADDS_PER_PIECE / (cost_ * tile_rows) + 1) * tile_rows;
   const int64_t result_bytes = 4 * int64_t(work.want_scores ? outputs() : 1);
   threads = int(std::clamp<int64_t>(work.count / piece, 1, threads));
 

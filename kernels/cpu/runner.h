@@ -1,6 +1,7 @@
 // Packs a network for one variant of the kernel, and shares work out among threads.
 #pragma once
 
+#include <cstddef>
 #include <vector>
 
 #include "program.h"
@@ -9,26 +10,24 @@ namespace mpiinfer {
 
 class Runner {
  public:
-  explicit Runner(const Variant& variant) : variant_(variant) {}
-  Runner(const Runner&) = delete;  // the steps point into packed_
+  // A dense step's constants come as its biases, then its weights [output][input].
+  // Labels need only the first `label_steps` steps.
+  Runner(const Variant& variant, int inputs, int label_steps, std::vector<Step> steps,
+         const float* constants, size_t constant_count);
 
-  // `weight` is row-major (outputs, inputs).
-  void add_dense(int inputs, int outputs, int source, int target, const float* weight,
-                 const float* bias, bool relu);
-  void add_softmax(int width, int source, int target);
-
-  int inputs() const { return steps_.at(0).inputs; }
-  int outputs() const { return steps_.at(steps_.size() - 1).outputs; }
+  int inputs() const { return inputs_; }
+  int outputs() const { return steps_.back().outputs; }
   Checksum run(const Work& work, int threads) const;
 
  private:
-  void add(const Step& step);
+  void pack_dense(const Step& step, const float* bias);
 
   const Variant& variant_;
+  int inputs_, label_steps_;
   std::vector<Step> steps_;
-  std::vector<std::vector<float>> packed_;
-  int scratch_features_ = 0;
-  int64_t multiply_adds_ = 0;
+  std::vector<float> constants_;
+  int scratch_features_;
+  int64_t cost_ = 0;  // of a row, in multiply-adds
 };
 
 }  // namespace mpiinfer

@@ -29,15 +29,22 @@ constexpr int LANES = 4, VECTORS = 2, MAX_BLOCK = 5;
 
 typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), may_alias));
+
+constexpr int TILE_ROWS = VECTORS * LANES;
+typedef Floats Feature[VECTORS];  // one feature of every row in the tile
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
+// larger, smaller: what a NaN gives differs between sets, so no caller may rely on it.
 // load_quads: four floats from each of rows[0], rows[4], ..., side by side.
 // zip_low, zip_high: interleave the low or high halves of each group of four lanes.
 #if defined(VARIANT_avx512)
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE Floats positive_part(Floats a) { return _mm512_max_ps(a, Floats{}); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+INLINE Floats square_root(Floats a) { return _mm512_sqrt_ps(a); }
 INLINE bool any_bit(Ints a) { return _mm512_test_epi32_mask((__m512i)a, (__m512i)a) != 0; }
 INLINE Floats zip_low(Floats a, Floats b) { return _mm512_unpacklo_ps(a, b); }
 INLINE Floats zip_high(Floats a, Floats b) { return _mm512_unpackhi_ps(a, b); }
@@ -51,7 +58,9 @@ INLINE Floats load_quads(const float* const* rows, int column) {
 #elif defined(VARIANT_avx2)
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Floats positive_part(Floats a) { return _mm256_max_ps(a, Floats{}); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE Floats square_root(Floats a) { return _mm256_sqrt_ps(a); }
 INLINE bool any_bit(Ints a) { return !_mm256_testz_si256((__m256i)a, (__m256i)a); }
 INLINE Floats zip_low(Floats a, Floats b) { return _mm256_unpacklo_ps(a, b); }
 INLINE Floats zip_high(Floats a, Floats b) { return _mm256_unpackhi_ps(a, b); }
@@ -64,11 +73,18 @@ INLINE Floats load_quads(const float* const* rows, int column) {
 
 #if defined(VARIANT_neon)
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-INLINE Floats positive_part(Floats a) { return vmaxq_f32(a, Floats{}); }
+INLINE Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return vminq_f32(a, b); }
+INLINE Floats square_root(Floats a) { return vsqrtq_f32(a); }
 INLINE bool any_bit(Ints a) { return vmaxvq_u32((uint32x4_t)a) != 0; }
 #else
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
-INLINE Floats positive_part(Floats a) { return a > 0 ? a : Floats{}; }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+INLINE Floats square_root(Floats a) {
+  for (int lane = 0; lane < LANES; ++lane) a[lane] = __builtin_sqrtf(a[lane]);
+  return a;
+}
 INLINE bool any_bit(Ints a) { return (a[0] | a[1] | a[2] | a[3]) != 0; }
 #endif
 INLINE Floats zip_low(Floats a, Floats b) { return Floats{a[0], b[0], a[1], b[1]}; }

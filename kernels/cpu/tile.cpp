@@ -5,14 +5,12 @@
 // not depend on its neighbours.
 #include "activations.h"
 #include "program.h"
+#include "row_steps.h"
 #include "simd.h"
 
 namespace {
 
 using namespace mpiinfer;
-
-constexpr int TILE_ROWS = VECTORS * LANES;
-typedef Floats Feature[VECTORS];  // one feature of every row in the tile
 
 // Fetches the next tile's rows a little at a time, while this tile's arithmetic hides the wait.
 class Prefetcher {
@@ -90,18 +88,18 @@ INLINE void dense_block(const float* packed, const Feature* in, const uint32_t* 
 
 // Runs every block of BLOCK outputs, then hands the rest to the next smaller size.
 template <int BLOCK>
-void dense_blocks(const Step& step, int done, const Feature* in, const uint32_t* live,
-                  int live_count, Feature* out, Prefetcher& prefetcher) {
-  const bool apply_relu = step.operation == Operation::dense_relu;
+void dense_blocks(const Step& step, const float* constants, int done, const Feature* in,
+                  const uint32_t* live, int live_count, Feature* out, Prefetcher& prefetcher) {
+  const bool apply_relu = step.function == Function::relu;
   while (done < step.outputs && next_block(step.outputs - done, MAX_BLOCK) == BLOCK) {
     prefetcher.advance();
-    const float* packed = step.packed + size_t(done) * (step.inputs + 1);
+    const float* packed = constants + size_t(done) * (step.inputs + 1);
     dense_block<BLOCK>(packed, in, live, live_count, apply_relu, out + done);
     done += BLOCK;
   }
   if constexpr (BLOCK > 1)
     if (done < step.outputs)
-      dense_blocks<BLOCK - 1>(step, done, in, live, live_count, out, prefetcher);
+      dense_blocks<BLOCK - 1>(step, constants, done, in, live, live_count, out, prefetcher);
 }
 
 struct Winner {
@@ -111,37 +109,22 @@ struct Winner {
 
 Winner find_winner(const Feature* values, int width) {
   Winner winner;
-  Feature poison;
+  Feature bad;
   UNROLL for (int v = 0; v < VECTORS; ++v) {
     winner.value[v] = values[0][v];
     winner.label[v] = Ints{};
-    poison[v] = values[0][v] * 0.0f;
+    bad[v] = values[0][v] * 0.0f;
   }
   for (int j = 1; j < width; ++j) {
     UNROLL for (int v = 0; v < VECTORS; ++v) {
       const Floats value = values[j][v];
       winner.label[v] = value > winner.value[v] ? Ints{} + j : winner.label[v];
       winner.value[v] = value > winner.value[v] ? value : winner.value[v];
-      poison[v] = multiply_add(value, Floats{}, poison[v]);
+      bad[v] = multiply_add(value, Floats{}, bad[v]);
     }
   }
-  UNROLL for (int v = 0; v < VECTORS; ++v) winner.label[v] |= poison[v] != 0.0f;
+  UNROLL for (int v = 0; v < VECTORS; ++v) winner.label[v] |= bad[v] != 0.0f;
   return winner;
-}
-
-void softmax(const Feature* in, int width, Feature* out) {
-  const Winner winner = find_winner(in, width);
-  for (int v = 0; v < VECTORS; ++v) {
-    Floats total = {}, lost = {};  // compensated: a wide layer has many terms far below 1
-    for (int j = 0; j < width; ++j) {
-      out[j][v] = exp_nonpositive(in[j][v] - winner.value[v]);
-      const Floats term = out[j][v] - lost, sum = total + term;
-      lost = (sum - total) - term;
-      total = sum;
-    }
-    const Floats scale = winner.label[v] < 0 ? splat(__builtin_nanf("")) : 1.0f / total;
-    for (int j = 0; j < width; ++j) out[j][v] *= scale;
-  }
 }
 
 // Adding 0 turns -0 into 0, the one difference that skipped terms can make.
@@ -171,10 +154,8 @@ Checksum emit(const void* tile, int width, const int64_t* row_numbers, int count
 
 Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
   Feature* features = reinterpret_cast<Feature*>(scratch.features);
-  const int inputs = program.steps[0].inputs;
+  const int inputs = program.inputs;
   const Step* last = program.steps + program.step_count - 1;
-  // Softmax keeps the order of its inputs, so a label does not need it.
-  if (!work.want_scores && last->operation == Operation::softmax) --last;
   Feature* output = features + last->target;
   const int result_words = work.want_scores ? last->outputs : 1;
 
@@ -194,14 +175,17 @@ Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
     Prefetcher prefetcher(work.rows + next_row * inputs, inputs);
 
     for (const Step* step = program.steps; step <= last; ++step) {
+      const float* constants = program.constants + step->constants;
+      if (step->operation != Operation::dense) {
+        run_row_step(*step, constants, features);
+        continue;
+      }
       const Feature* in = features + step->source;
       Feature* out = features + step->target;
-      if (step->operation == Operation::softmax) {
-        softmax(in, step->outputs, out);
-      } else {
-        const int live_count = list_live(in, step->inputs, scratch.live);
-        dense_blocks<MAX_BLOCK>(*step, 0, in, scratch.live, live_count, out, prefetcher);
-      }
+      const int live_count = list_live(in, step->inputs, scratch.live);
+      dense_blocks<MAX_BLOCK>(*step, constants, 0, in, scratch.live, live_count, out, prefetcher);
+      // The sums leave no registers for the other functions, so those take a pass of their own.
+      if (step->function > Function::relu) activate(*step, out, out);
     }
 
     const Winner winner = find_winner(output, last->outputs);

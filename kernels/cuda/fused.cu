@@ -1,179 +1,84 @@
 // The whole network in one kernel, for a tile of rows at a time.
 //
-// A tile's activations sit in shared memory as [feature][row]. The eight warps split a layer's
-// outputs, and a lane holds ROWS_PER_LANE rows of its warp's outputs in registers, so each layer
-// can overwrite its own input. Weights, and the first layer's inputs, stream through two stages:
-// the next chunk is copied while this one is used.
-//
-// mpiinfer/engines/cuda/plan.py packs the weights, and defines ROWS_PER_LANE, STAGE_FLOATS,
-// MIN_BLOCKS, OUTPUTS, SOFTMAX and LAYERS above this text.
+// mpiinfer/engines/cuda/plan.py defines the settings in capitals above this text. STREAMED_STEPS
+// is 1 if the rows stream straight into a dense step, 2 if they are scaled on the way, and 0 if
+// the tile holds them whole.
 #include "hardware.cuh"
 #include "rows.cuh"
 
-constexpr int WARPS = THREADS / 32;
-constexpr int TILE_ROWS = 32 * ROWS_PER_LANE;
-constexpr int PITCH = TILE_ROWS + 4;  // eight features of four rows then fill all 32 banks
-
-template <int COUNT>
-struct alignas(4 * COUNT) Floats {
-  float at[COUNT];
+struct DensePlan {
+  int groups, chunk, next_dense;
 };
 
-// Packed weights are one line for each input, then a line of biases. A line has a slot for each
-// warp, padded to 16 bytes. The last chunk is the lines left over, and the biases.
-template <int INPUTS_, int OUTPUTS_, bool RELU_, int CHUNK_>
-struct Layer {
-  static constexpr int IN = INPUTS_, OUT = OUTPUTS_, CHUNK = CHUNK_;
-  static constexpr bool RELU = RELU_;
-  static constexpr int PER_WARP = (OUT + WARPS - 1) / WARPS;
-  static constexpr int SLOT = (PER_WARP + 3) / 4 * 4;
-  static constexpr int LINE = SLOT * WARPS;
-  static constexpr int FULL_CHUNKS = IN / CHUNK, LEFT_OVER = IN % CHUNK;
-  static_assert(CHUNK * LINE <= STAGE_FLOATS, "a chunk must fit its stage");
-};
+constexpr Step STEPS[] = {STEP_LIST};
+constexpr DensePlan PLANS[] = {PLAN_LIST};
+constexpr int STEP_COUNT = sizeof STEPS / sizeof(Step);
 
-struct Tile {
-  float* stages;
-  float* activations;
-  const float* next_weights;
-  int stage;                             // holds the chunk that is used next
-  const float* own_rows[ROWS_PER_LANE];  // the input rows that this thread copies from
-};
+#include "tile.cuh"
+#include "dense.cuh"
 
-template <class L>
-__device__ __forceinline__ void copy_weights(Tile& tile, int chunk, int stage) {
-  const int floats = (chunk < L::FULL_CHUNKS ? L::CHUNK : L::LEFT_OVER + 1) * L::LINE;
-#pragma unroll
-  for (int start = 0; start < L::CHUNK * L::LINE; start += 4 * THREADS) {
-    const int at = start + 4 * threadIdx.x;
-    if (at < floats)
-      start_copy<16>(tile.stages + stage * STAGE_FLOATS + at, tile.next_weights + at);
-  }
-  tile.next_weights += floats;
-}
-
-// The activations are free until the first layer ends, so its inputs take turns in two parts.
-template <class L>
-__device__ __forceinline__ float* input_chunk(const Tile& tile, int chunk) {
-  return tile.activations + (chunk & 1) * L::CHUNK * PITCH;
-}
-
-template <class L>
-__device__ __forceinline__ void copy_inputs(const Tile& tile, int chunk) {
-  const int columns = chunk < L::FULL_CHUNKS ? L::CHUNK : L::LEFT_OVER;
-#pragma unroll
-  for (int start = 0; start < L::CHUNK; start += 8) {
-    const int column = start + threadIdx.x % 8;
-    if (column < columns) {
-#pragma unroll
-      for (int r = 0; r < ROWS_PER_LANE; ++r)
-        start_copy<4>(input_chunk<L>(tile, chunk) + column * PITCH + 32 * r + threadIdx.x / 8,
-                      tile.own_rows[r] + chunk * L::CHUNK + column);
-    }
-  }
-}
-
-template <class L>
-__device__ __forceinline__ void add_line(const float* line, const Floats<ROWS_PER_LANE>& x,
-                                         float (&sums)[L::PER_WARP][ROWS_PER_LANE]) {
-#pragma unroll
-  for (int quad = 0; quad < L::SLOT; quad += 4) {
-    const Floats<4> weights = *(const Floats<4>*)(line + quad);
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      if (quad + j < L::PER_WARP) {
-#pragma unroll
-        for (int r = 0; r < ROWS_PER_LANE; ++r)
-          sums[quad + j][r] = fmaf(x.at[r], weights.at[j], sums[quad + j][r]);
-      }
-    }
-  }
-}
-
-// Returns the line after the last one used.
-template <class L, bool FIRST, int LINES>
-__device__ __forceinline__ const float* add_chunk(const Tile& tile, int chunk,
-                                                  float (&sums)[L::PER_WARP][ROWS_PER_LANE]) {
-  const float* line = tile.stages + tile.stage * STAGE_FLOATS + threadIdx.x / 32 * L::SLOT;
-  const float* x =
-      FIRST ? input_chunk<L>(tile, chunk) : tile.activations + chunk * L::CHUNK * PITCH;
-  x += threadIdx.x % 32 * ROWS_PER_LANE;
-#pragma unroll 4
-  for (int k = 0; k < LINES; ++k)
-    add_line<L>(line + k * L::LINE, *(const Floats<ROWS_PER_LANE>*)(x + k * PITCH), sums);
-  return line + LINES * L::LINE;
-}
-
-template <class Next, class... Later>
-__device__ __forceinline__ void copy_first_weights(Tile& tile, int stage) {
-  copy_weights<Next>(tile, 0, stage);
-}
-
-// Runs layer L, whose first chunk is already on its way, and then the layers after it.
-template <bool FIRST, class L, class... Later>
-__device__ __forceinline__ void run_layers(Tile& tile) {
-  float sums[L::PER_WARP][ROWS_PER_LANE] = {};
+template <int INDEX>
+__device__ __forceinline__ void run_steps(Tile& tile, bool want_scores) {
+  constexpr Step step = STEPS[INDEX];
+  if constexpr (step.operation == Operation::dense) {
+    run_dense<INDEX>(tile);
+  } else {
+    __syncthreads();  // the step before is complete
+    constexpr int PARTS = THREADS > TILE_ROWS ? THREADS / TILE_ROWS : 1;
 #pragma unroll 1
-  for (int chunk = 0; chunk < L::FULL_CHUNKS; ++chunk) {
-    finish_copies();
-    __syncthreads();  // this chunk has landed, and the one before it is done with
-    copy_weights<L>(tile, chunk + 1, tile.stage ^ 1);
-    if constexpr (FIRST) copy_inputs<L>(tile, chunk + 1);
-    add_chunk<L, FIRST, L::CHUNK>(tile, chunk, sums);
-    tile.stage ^= 1;
+    for (int row = threadIdx.x % TILE_ROWS; row < TILE_ROWS; row += THREADS)
+      run_row_step(step, tile.constants, Row<int>{feature_at(0) + row, PITCH},
+                   threadIdx.x / TILE_ROWS, PARTS);
   }
-  finish_copies();
-  __syncthreads();  // the same, for the last chunk
-  if constexpr (sizeof...(Later) > 0) copy_first_weights<Later...>(tile, tile.stage ^ 1);
-  const float* biases = add_chunk<L, FIRST, L::LEFT_OVER>(tile, L::FULL_CHUNKS, sums);
-  Floats<ROWS_PER_LANE> values;
-#pragma unroll
-  for (int r = 0; r < ROWS_PER_LANE; ++r) values.at[r] = 1.0f;
-  add_line<L>(biases, values, sums);
-  tile.stage ^= 1;
-
-  __syncthreads();  // no warp still reads what is overwritten next
-#pragma unroll
-  for (int j = 0; j < L::PER_WARP; ++j) {
-    const int output = threadIdx.x / 32 * L::PER_WARP + j;
-#pragma unroll
-    for (int r = 0; r < ROWS_PER_LANE; ++r) values.at[r] = L::RELU ? relu(sums[j][r]) : sums[j][r];
-    if (output < L::OUT)
-      ((Floats<ROWS_PER_LANE>*)(tile.activations + output * PITCH))[threadIdx.x % 32] = values;
-  }
-  if constexpr (sizeof...(Later) > 0) run_layers<false, Later...>(tile);
+  if constexpr (INDEX + 1 < STEP_COUNT)
+    if (INDEX + 1 != LABEL_STEPS || want_scores) run_steps<INDEX + 1>(tile, want_scores);
 }
 
-// Lanes past the end of the work go round to real rows too, and their results are dropped.
-template <class L, class... Later>
-__device__ __forceinline__ void run_tile(const float* weights, const float* rows,
-                                         long long row_count, long long first) {
-  Tile tile = {shared_memory(), shared_memory() + 2 * STAGE_FLOATS, weights, 0, {}};
-#pragma unroll
-  for (int r = 0; r < ROWS_PER_LANE; ++r)
-    tile.own_rows[r] = rows + (first + 32 * r + threadIdx.x / 8) % row_count * L::IN;
-  copy_weights<L>(tile, 0, 0);
-  copy_inputs<L>(tile, 0);
-  run_layers<true, L, Later...>(tile);
+__device__ __forceinline__ void run_tile(Tile& tile, bool want_scores) {
+  if constexpr (STREAMED_STEPS == 0) {
+#pragma unroll 1
+    for (int first = 0; first < INPUTS; first += 8) copy_inputs<8>(tile, first, INPUTS - first, first);
+  }
+  if constexpr (FIRST_DENSE >= 0) copy_chunk<Layer<FIRST_DENSE < 0 ? 0 : FIRST_DENSE>>(tile, 0, tile.stage);
+  if constexpr (STREAMED_STEPS == 0) finish_copies();
+  run_steps<STREAMED_STEPS == 2>(tile, want_scores);
+  finish_copies();  // a label may not have needed the weights that were fetched last
+}
+
+// Neighbours write neighbouring words, whichever row those belong to.
+__device__ __forceinline__ void store_scores(int rows, unsigned* results) {
+  constexpr Step last = STEPS[STEP_COUNT - 1];
+  __syncthreads();  // invalid rows are marked
+  for (int at = threadIdx.x; at < rows * last.outputs; at += THREADS)
+    results[at] = __float_as_uint(feature_at(last.target + at % last.outputs)[at / last.outputs]);
 }
 
 // Inference i reads row (first + i) % row_count. Its term is added to one of THREADS `checksums`.
+// Threads past the end of the work go round to real rows too, and their results are dropped.
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
-    fused(const float* weights, const float* rows, long long row_count, long long first,
+    fused(const float* constants, const float* rows, long long row_count, long long first,
           long long count, int want_scores, int store, unsigned* results, Checksum* checksums) {
+  constexpr Step deciding = STEPS[LABEL_STEPS - 1], last = STEPS[STEP_COUNT - 1];
+  Tile tile = {constants, rows, rows + row_count * INPUTS, rows,
+               int(ROWS_A_COPY % row_count) * INPUTS, 0};
   Checksum checksum = 0;
   for (long long start = (long long)blockIdx.x * TILE_ROWS; start < count;
        start += (long long)gridDim.x * TILE_ROWS) {
-    run_tile<LAYERS>(weights, rows, row_count, first + start);
+    tile.own_row = rows + (first + start + threadIdx.x / 8) % row_count * INPUTS;
+    run_tile(tile, want_scores);
     __syncthreads();  // the outputs are all there
-    const long long index = start + threadIdx.x;
-    if (threadIdx.x < TILE_ROWS && index < count) {
-      float* outputs = shared_memory() + 2 * STAGE_FLOATS + threadIdx.x;
-      const Checksum digest = finish_row(outputs, PITCH, OUTPUTS, SOFTMAX, want_scores,
-                                         store ? results : nullptr, index);
-      checksum += checksum_term((first + index) % row_count, digest);
+    const int used = count - start < TILE_ROWS ? int(count - start) : TILE_ROWS;
+#pragma unroll 1
+    for (int row = threadIdx.x; row < used; row += THREADS) {
+      const Row<int> values = {feature_at(0) + row, PITCH};
+      unsigned* result = store ? results + start + row : nullptr;
+      const Checksum digest =
+          want_scores ? finish_scores(values.from(last.target), last.outputs)
+                      : finish_label(values.from(deciding.target), deciding.outputs, result);
+      checksum += checksum_term((first + start + row) % row_count, digest);
     }
+    if (want_scores && store) store_scores(used, results + start * last.outputs);
     __syncthreads();  // the outputs are done with, so the next inputs may land on them
   }
-  if (threadIdx.x < TILE_ROWS) atomicAdd(checksums + threadIdx.x, checksum);
+  atomicAdd(checksums + threadIdx.x, checksum);
 }

@@ -2,31 +2,44 @@
 // and each thread takes one row.
 #include "rows.cuh"
 
+constexpr int THREADS = 256;
+
 __device__ __forceinline__ int row_in_batch() { return blockIdx.x * THREADS + threadIdx.x; }
+
+__device__ __forceinline__ Row<long long> own_row(float* features) {
+  return {features + row_in_batch(), (long long)gridDim.x * THREADS};
+}
 
 // Fills the whole batch, going round the rows, so that cuBLAS always sees the same shapes.
 extern "C" __global__ void gather(const float* rows, long long row_count, long long first,
-                                  int width, float* values, long long batch) {
+                                  int width, float* features) {
   const float* row = rows + (first + row_in_batch()) % row_count * width;
-  for (int k = blockIdx.y; k < width; k += gridDim.y) values[k * batch + row_in_batch()] = row[k];
+  for (int k = blockIdx.y; k < width; k += gridDim.y) own_row(features)[k] = row[k];
 }
 
-extern "C" __global__ void activate(const float* biases, int width, int apply_relu, float* values,
-                                    long long batch) {
-  for (int j = blockIdx.y; j < width; j += gridDim.y) {
-    const float sum = values[j * batch + row_in_batch()] + biases[j];
-    values[j * batch + row_in_batch()] = apply_relu ? relu(sum) : sum;
-  }
+// Of a dense step, this does what follows the product. Its constants are its biases.
+extern "C" __global__ void run_step(const float* constants, const int* steps, int index,
+                                    float* features) {
+  const Step step = ((const Step*)steps)[index];
+  if (step.operation != Operation::dense)
+    return run_row_step(step, constants, own_row(features), blockIdx.y, gridDim.y);
+  const Row<long long> sums = own_row(features).from(step.target);
+  for (int j = blockIdx.y; j < step.outputs; j += gridDim.y)
+    sums[j] = activate(step, sums[j] + constants[step.constants + j]);
 }
 
-// The batch holds inferences `start` onward; the other arguments are as in fused.cu.
-extern "C" __global__ void finish(float* values, long long batch, int width, int softmax,
-                                  long long start, long long row_count, long long first,
-                                  long long count, int want_scores, int store, unsigned* results,
+// The batch holds inferences `start` onward; the arguments after that are as in fused.cu.
+extern "C" __global__ void finish(float* features, int offset, int width, long long start,
+                                  long long row_count, long long first, long long count,
+                                  int want_scores, int store, unsigned* results,
                                   Checksum* checksums) {
   const long long index = start + row_in_batch();
   if (index >= count) return;
-  const Checksum digest = finish_row(values + row_in_batch(), batch, width, softmax, want_scores,
-                                     store ? results : nullptr, index);
+  const Row<long long> values = own_row(features).from(offset);
+  const Checksum digest = want_scores
+                              ? finish_scores(values, width)
+                              : finish_label(values, width, store ? results + index : nullptr);
+  if (want_scores && store)
+    for (int j = 0; j < width; ++j) results[index * width + j] = __float_as_uint(values[j]);
   atomicAdd(checksums + threadIdx.x, checksum_term((first + index) % row_count, digest));
 }

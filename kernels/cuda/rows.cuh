@@ -1,48 +1,186 @@
 // What the fused and the layer-by-layer kernels both do to one row.
 #include "../checksum.h"
+#include "../steps.h"
 
-constexpr int THREADS = 256;
+// A row's features, `stride` floats apart.
+template <class Index>
+struct Row {
+  float* first;
+  Index stride;
 
-// 0 * x turns an infinity into NaN, so neither a bad input nor an overflow can hide behind
-// the clamp: the row's outputs are then NaN, and one check at the end finds it.
-__device__ __forceinline__ float relu(float x) { return fmaf(x, 0.0f, fmaxf(x, 0.0f)); }
+  __device__ __forceinline__ float& operator[](int feature) const { return first[feature * stride]; }
+  __device__ __forceinline__ Row from(int feature) const { return {&(*this)[feature], stride}; }
+};
 
-// Turns the last layer's values, `stride` floats apart, into the row's label or scores. Stores
-// them as result number `index` unless `results` is null, and returns their digest.
-__device__ __forceinline__ Checksum finish_row(float* values, long long stride, int width,
-                                               bool softmax, bool want_scores, unsigned* results,
-                                               long long index) {
-  int label = 0;
-  float best = values[0], poison = 0.0f;
+__device__ __forceinline__ float poison(float x) { return x - x; }  // see steps.h
+
+__device__ __forceinline__ float sigmoid(float x) {
+  const float power = expf(-fabsf(x));
+  return __fdividef(x < 0.0f ? power : 1.0f, 1.0f + power);
+}
+
+// The CPU kernel's fit of the normal distribution's tail, at half the cost of erff.
+__device__ __forceinline__ float gelu(float x) {
+  const float size = fminf(fabsf(x), 8.0f);
+  float power = fmaf(2.42360602e-5f, size, -6.91794732e-4f);
+  power = fmaf(fmaf(power, size, 7.82920606e-3f), size, -5.30333519e-2f);
+  power = fmaf(fmaf(power, size, -0.459039211f), size, -1.15112209f);
+  return fmaf(-size, exp2f(fmaf(power, size, -1.0f)), fmaxf(x, 0.0f));
+}
+
+__device__ __forceinline__ float curve(Function function, float x, float a, float b) {
+  switch (function) {
+    case Function::relu: return fmaxf(x, 0.0f);
+    case Function::leaky_relu: return x > 0.0f ? x : a * x;
+    case Function::elu: return x > 0.0f ? x : a * expm1f(x);
+    case Function::clip: return fminf(fmaxf(x, a), b);
+    case Function::tanh: return tanhf(x);
+    case Function::sigmoid: return sigmoid(x);
+    case Function::gelu: return gelu(x);
+    case Function::gelu_tanh: return x * sigmoid(x * fmaf(x * x, 7.13548163e-2f, 1.59576912f));
+    case Function::silu: return x * sigmoid(x);
+    case Function::softplus: return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x)));
+    case Function::sin: return sinf(x);
+    case Function::cos: return cosf(x);
+    case Function::exp: return expf(x);
+    case Function::log: return logf(x);
+    case Function::erf: return erff(x);
+    case Function::sqrt: return sqrtf(x);
+    case Function::abs: return fabsf(x);
+    case Function::reciprocal: return 1.0f / x;
+    case Function::positive: return x > 0.0f ? 1.0f : 0.0f;
+    default: return x;
+  }
+}
+
+__device__ __forceinline__ float activate(const Step& step, float x) {
+  if (step.function == Function::none) return x;
+  return fmaf(x, 0.0f, curve(step.function, x, step.a, step.b));
+}
+
+__device__ __forceinline__ float scale(const Step& step, const float* constants, int j, float x) {
+  const float* own = constants + step.constants + j;
+  return fmaf(x - own[0], own[step.outputs], own[2 * step.outputs]);
+}
+
+template <class Index>
+__device__ __forceinline__ float one_output(const Step& step, const float* constants,
+                                            const Row<Index>& row, int j) {
+  if (step.operation == Operation::pick) return row[__float_as_uint(constants[step.constants + j])];
+  const float x = row[step.source + (step.inputs > 1 ? j : 0)];
+  if (step.operation == Operation::activate) return activate(step, x);
+  if (step.operation == Operation::scale) return scale(step, constants, j, x);
+  const float y = row[step.other + (step.other_inputs > 1 ? j : 0)];
+  switch (step.operation) {
+    case Operation::add: return x + y;
+    case Operation::subtract: return x - y;
+    case Operation::multiply: return x * y;
+    case Operation::divide: return x / y + poison(y);
+    case Operation::maximum: return fmaxf(x, y) + (poison(x) + poison(y));
+    case Operation::minimum: return fminf(x, y) + (poison(x) + poison(y));
+    default: return (x != 0.0f ? y : 0.0f) + poison(x);  // mask
+  }
+}
+
+// Compensated, a group at a time: a wide row has many terms far below their total.
+template <class Term>
+__device__ __forceinline__ float sum_of(int width, Term term) {
+  float total = 0.0f, lost = 0.0f;
+#pragma unroll 1
+  for (int start = 0; start < width; start += 8) {
+    float group = -lost;
+#pragma unroll
+    for (int j = start; j < start + 8; ++j) group += j < width ? term(j) : 0.0f;
+    const float sum = total + group;
+    lost = (sum - total) - group;
+    total = sum;
+  }
+  return total;
+}
+
+// `label` is -1 if any value is NaN or infinite, and the result is then NaN.
+template <class Index>
+__device__ __forceinline__ float largest(const Row<Index>& in, int width, int& label) {
+  float best = in[0], bad = 0.0f;
+  label = 0;
+#pragma unroll 8
   for (int j = 0; j < width; ++j) {
-    const float value = values[j * stride];
-    poison = fmaf(value, 0.0f, poison);
+    const float value = in[j];
+    bad = fmaf(value, 0.0f, bad);
     if (value > best) best = value, label = j;
   }
-  const bool valid = poison == 0.0f;
-  if (!want_scores) {  // softmax keeps the order of its inputs, so a label does not need it
-    const unsigned word = valid ? label : -1;
-    if (results) results[index] = word;
-    return digest_word(0, word);
-  }
+  if (bad != 0.0f) label = -1;
+  return best + bad;
+}
 
-  float scale = 1.0f;
-  if (softmax) {
-    float total = 0.0f, lost = 0.0f;  // compensated: a wide layer has many terms far below 1
-    for (int j = 0; j < width; ++j) {
-      const float power = expf(values[j * stride] - best);
-      values[j * stride] = power;
-      const float term = power - lost, sum = total + term;
-      lost = (sum - total) - term;
-      total = sum;
-    }
-    scale = __fdividef(1.0f, total);
+template <class Index>
+__device__ __forceinline__ void run_whole_row(const Step& step, const Row<Index>& row) {
+  const Row<Index> in = row.from(step.source), out = row.from(step.target);
+  const int width = step.inputs;
+  int label;
+  float centre = 0.0f, factor = 1.0f, shift = 0.0f;
+  if (step.operation == Operation::sum || step.operation == Operation::normalise) {
+    const float total = sum_of(width, [&](int j) { return in[j]; });
+    if (step.operation == Operation::sum) return void(out[0] = total);
+    centre = total / width;
+    const float squares = sum_of(width, [&](int j) { return (in[j] - centre) * (in[j] - centre); });
+    factor = rsqrtf(squares / width + step.a) + poison(squares);
+  } else {
+    centre = largest(in, width, label);
+    if (step.operation == Operation::largest) return void(out[0] = centre);
+    const float total = sum_of(width, [&](int j) { return expf(in[j] - centre); });
+    if (step.operation == Operation::softmax) factor = __fdividef(1.0f, total);
+    if (step.operation == Operation::log_softmax) shift = -logf(total);
   }
-  Checksum digest = 0;
+#pragma unroll 4
   for (int j = 0; j < width; ++j) {
-    const unsigned word = valid ? __float_as_uint(values[j * stride] * scale) : 0x7FC00000u;
-    if (results) results[index * width + j] = word;
-    digest = digest_word(digest, word);
+    const float gap = in[j] - centre;
+    out[j] = fmaf(step.operation == Operation::softmax ? expf(gap) : gap, factor, shift);
+  }
+}
+
+// Any step but a dense one. `parts` threads share the row, and this one is number `part`.
+template <class Index>
+__device__ __forceinline__ void run_row_step(const Step& step, const float* constants,
+                                             const Row<Index>& row, int part, int parts) {
+  if (step.operation >= Operation::sum) {
+    if (part == 0) run_whole_row(step, row);
+    return;
+  }
+  // All of a group are read before any is written, or each load would wait for the last store.
+  constexpr int GROUP = 4;
+#pragma unroll 1
+  for (int start = part * GROUP; start < step.outputs; start += parts * GROUP) {
+    float values[GROUP];
+#pragma unroll
+    for (int j = 0; j < GROUP; ++j)
+      if (start + j < step.outputs) values[j] = one_output(step, constants, row, start + j);
+#pragma unroll
+    for (int j = 0; j < GROUP; ++j)
+      if (start + j < step.outputs) row[step.target + start + j] = values[j];
+  }
+}
+
+// The digest of a row's label, which is stored at `result` unless that is null.
+template <class Index>
+__device__ __forceinline__ Checksum finish_label(const Row<Index>& values, int width,
+                                                 unsigned* result) {
+  int label;
+  largest(values, width, label);
+  if (result) *result = label;
+  return digest_word(0, label);
+}
+
+// The digest of a row's scores. If any is NaN or infinite, all become NaN.
+template <class Index>
+__device__ __forceinline__ Checksum finish_scores(const Row<Index>& values, int width) {
+  int label;
+  largest(values, width, label);
+  Checksum digest = 0;
+#pragma unroll 4
+  for (int j = 0; j < width; ++j) {
+    if (label < 0) values[j] = __uint_as_float(0x7FC00000u);
+    digest = digest_word(digest, __float_as_uint(values[j]));
   }
   return digest;
 }

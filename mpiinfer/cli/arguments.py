@@ -10,7 +10,7 @@ from typing import NoReturn
 import mpiinfer
 from mpiinfer.devices.host import MAX_THREADS
 from mpiinfer.errors import InputError
-from mpiinfer.job.options import Options
+from mpiinfer.job.options import Inspection, ModelOptions, Options
 from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 
 _BUNDLED_ITERATIONS = 100_000
@@ -26,15 +26,16 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> _Parser:
     parser = _Parser(
         prog="mpiinfer",
-        usage="[mpirun -np N] python -m mpiinfer [MODEL INPUTS [ITERATIONS]] [options]",
+        usage="[mpirun -np N] python -m mpiinfer [MODEL INPUTS [ITERATIONS]] [options]\n"
+        "       mpiinfer inspect MODEL [--activation NAME] [--layers LIST] [--layout LAYOUT]",
         description="Run a small dense network over many rows, on every GPU of an MPI job. With "
         f"no files, time the bundled letter model for {_BUNDLED_ITERATIONS:,} iterations.",
         add_help=False,
         allow_abbrev=False,  # an abbreviation would break when a later option shares it
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", nargs="?", type=Path, help="weights as text")
-    add("inputs", metavar="INPUTS", nargs="?", type=Path, help="folder of NNout.txt, or a 2-D .npy")
+    add("model", metavar="MODEL", nargs="?", type=Path, help=".onnx, .safetensors, .npz, or text")
+    add("inputs", metavar="INPUTS", nargs="?", type=Path, help="folder of NNout.txt, or a .npy")
     add("iterations", metavar="ITERATIONS", nargs="?", help="passes over the inputs (default 1)")
     add(
         "-o",
@@ -54,8 +55,7 @@ def _parser() -> _Parser:
         "--emit",
         type=str.lower,
         choices=("labels", "scores"),
-        default="labels",
-        help="each row's class (default), or all its probabilities",
+        help="each row's class (default for a classifier), or the model's own outputs",
     )
     add(
         "--device",
@@ -67,13 +67,47 @@ def _parser() -> _Parser:
     add("--precision", type=str.lower, choices=("fp32",), default="fp32", help="the arithmetic")
     add("--threads", metavar="N", help="CPU threads a rank (default: its share of the cores)")
     add("--labels", metavar="FILE", type=Path, help="class names, one a line")
+    _add_model_options(parser)
     add("--version", action="store_true", help="show the version")
     add("-h", "--help", action="store_true", help="show this text")
     return parser
 
 
-def parse(words: Sequence[str]) -> Options | str:
-    """The job's options, or the text that --help or --version asks for."""
+def _add_model_options(parser: _Parser) -> None:
+    add = parser.add_argument_group("for .safetensors and .npz, which hold no graph").add_argument
+    add("--activation", metavar="NAME", help="the function between layers: relu, tanh, gelu, ...")
+    add("--layers", metavar="LIST", help="the layers in running order, such as fc1,bn1,fc2,softmax")
+    add(
+        "--layout",
+        type=str.lower,
+        choices=("out-in", "in-out"),
+        help="the axes of a weight: PyTorch has out-in, scikit-learn and Keras in-out",
+    )
+
+
+def _model_options(given: argparse.Namespace) -> ModelOptions:
+    return ModelOptions(given.activation, given.layers, given.layout)
+
+
+def _parse_inspection(words: Sequence[str]) -> Inspection | str:
+    parser = _Parser(
+        prog="mpiinfer inspect",
+        description="Show a model's steps, size and labels, and the kernel that would run it.",
+        add_help=False,
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", type=Path, help="the model's file")
+    _add_model_options(parser)
+    if {"-h", "--help"} & set(words):
+        return parser.format_help()
+    given = parser.parse_args(words)
+    return Inspection(given.model, _model_options(given))
+
+
+def parse(words: Sequence[str]) -> Options | Inspection | str:
+    """What to do, or the text that --help or --version asks for."""
+    if words and words[0] == "inspect" and not Path("inspect").is_file():
+        return _parse_inspection(words[1:])
     parser = _parser()
     given, extra = parser.parse_known_intermixed_args(words)
     if extra and not extra[0].startswith("-"):
@@ -104,6 +138,7 @@ def parse(words: Sequence[str]) -> Options | str:
         precision=given.precision,
         threads=threads,
         labels=given.labels,
+        model_options=_model_options(given),
     )
 
 

@@ -8,6 +8,7 @@ import time
 from mpiinfer.cli.arguments import parse
 from mpiinfer.errors import InputError, describe
 from mpiinfer.job import launcher
+from mpiinfer.job.options import Inspection
 from mpiinfer.job.world import JobStopped, LaunchError, World, join_world
 from mpiinfer.report.layout import printable
 from mpiinfer.stopwatch import Stopwatch
@@ -48,6 +49,12 @@ def _run(world: World, clock: Stopwatch) -> str:
     options = parse(sys.argv[1:])
     if isinstance(options, str):
         return options
+    if isinstance(options, Inspection):
+        from mpiinfer.cli.inspect import inspect_model
+
+        text = inspect_model(options.model, options.model_options) if world.is_root else ""
+        world.wait_for_root()
+        return text
     with clock.phase("setup"):  # NumPy loads here, after its threads are limited
         from mpiinfer.job.run import run_job
         from mpiinfer.report.text import render

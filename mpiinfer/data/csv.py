@@ -13,7 +13,10 @@ _SIGNED_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
 def write_csv(
     file: BinaryIO, blocks: Iterable[Results], numbers: Sequence[int] | None, labels: Sequence[str]
 ) -> None:
-    """`numbers` are the rows' image numbers; without them rows count from 0."""
+    """`numbers` are the rows' image numbers; without them rows count from 0.
+
+    `labels` name the classes, or the columns of scores.
+    """
     cells = [_text_cell(label) for label in labels]
     if numbers is None:
         key, label_header, endings = "row", ",label", [f",{cell}\n" for cell in [*cells, ""]]
@@ -42,8 +45,8 @@ def write_csv(
 
 def _text_cell(text: str) -> str:
     """Quoted where CSV needs it, and marked as text where a spreadsheet would run it."""
-    if text.startswith(("=", "+", "-", "@")) and not _SIGNED_NUMBER.fullmatch(text):
+    if text.startswith(("=", "+", "-", "@", "\t", "\r")) and not _SIGNED_NUMBER.fullmatch(text):
         text = "'" + text
-    if any(mark in text for mark in ',;"\t'):
+    if any(mark in text for mark in ',;"\t\r\n'):
         return '"' + text.replace('"', '""') + '"'
     return text

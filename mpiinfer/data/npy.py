@@ -7,13 +7,14 @@ from typing import BinaryIO
 
 import numpy as np
 
+from mpiinfer.arrays import shape_problem
 from mpiinfer.engines.backend import Results, as_kernel_rows
 from mpiinfer.errors import InputError
 from mpiinfer.network import Floats
 
 
 class NpyRows:
-    def __init__(self, path: Path, width: int) -> None:
+    def __init__(self, path: Path, width: int, row_shape: tuple[int, ...] = ()) -> None:
         try:
             array = np.lib.format.open_memmap(path, mode="r")  # never unpickles
         except OSError:
@@ -25,16 +26,8 @@ class NpyRows:
             ) from None
         if array.dtype.kind not in "biuf":
             raise InputError(f"{path}: holds {array.dtype} values; save real numbers")
-        if array.ndim != 2:
-            raise InputError(
-                f"{path}: has shape {array.shape}; save a 2-D array, such as "
-                f"array.reshape(-1, {width})"
-            )
-        if array.shape[1] != width:
-            raise InputError(
-                f"{path}: rows hold {array.shape[1]} values, but the model takes {width}; "
-                f"save an array of shape (rows, {width})"
-            )
+        if problem := shape_problem(array.shape, width, row_shape):
+            raise InputError(f"{path}: has {problem}")
         if not len(array):
             raise InputError(f"{path}: holds no rows; save at least one")
         self.numbers: list[int] | None = None
@@ -43,7 +36,11 @@ class NpyRows:
         self.is_mapped = array.dtype == np.float32 and array.flags.c_contiguous
         self.notes = []
         if not np.can_cast(array.dtype, np.float32):
-            self.notes.append(f"{path}: {array.dtype.name} values were rounded to float32")
+            self.notes.append(
+                f"{path}: {array.dtype.name} values were rounded to float32, and computed in fp32"
+            )
+        elif array.dtype.name == "float16":
+            self.notes.append(f"{path}: float16 values are computed in fp32")
         self._array = np.asarray(array)
 
     def read(self, start: int, stop: int) -> Floats:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from mpiinfer.errors import InputError
 from mpiinfer.network import Floats, Network
 
 Emit = Literal["labels", "scores"]
@@ -33,10 +34,24 @@ class Backend(Protocol):
         """Compute `count` inferences, going round the held rows from row `first`."""
 
 
-def empty_results(network: Network, count: int, emit: Emit) -> Results:
+def result_layout(
+    network: Network, count: int, emit: Emit
+) -> tuple[tuple[int, ...], np.dtype[Any]]:
     if emit == "labels":
-        return np.empty(count, np.int32)
-    return np.empty((count, network.outputs), np.float32)
+        return (count,), np.dtype(np.int32)
+    return (count, network.outputs), np.dtype(np.float32)
+
+
+def empty_results(network: Network, count: int, emit: Emit) -> Results:
+    return np.empty(*result_layout(network, count, emit))
+
+
+def require_classes(network: Network, name: str, remedy: str) -> None:
+    if not network.class_buffer and network.outputs == 1:
+        raise InputError(
+            f"{name} has one output, so every row would get the same label; "
+            f"{remedy}, and compare them with your threshold"
+        )
 
 
 def count_invalid(results: Results) -> int:
@@ -44,6 +59,6 @@ def count_invalid(results: Results) -> int:
 
 
 def as_kernel_rows(rows: NDArray[Any]) -> Floats:
-    """Values past the range of float32 become infinite, and their rows invalid."""
+    """Flat rows. Values past the range of float32 become infinite, and their rows invalid."""
     with np.errstate(over="ignore"):
-        return np.require(rows, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
+        return np.require(rows, np.float32, ["C_CONTIGUOUS", "ALIGNED"]).reshape(len(rows), -1)

@@ -3,9 +3,12 @@
 import time
 from typing import Literal
 
+import numpy as np
+
 from mpiinfer.engines.backend import Emit, Pass, Results
+from mpiinfer.engines.program import Program, buffer_offsets, lower
 from mpiinfer.errors import DeviceError
-from mpiinfer.network import Dense, Floats, Network
+from mpiinfer.network import Floats, Network, deciding_buffer
 
 
 class CpuBackend:
@@ -25,15 +28,14 @@ class CpuBackend:
         self.kernel = f"fused {variant}"
         self.full_load = 64 * threads
         self._threads = threads
-        self._runner = _mpiinfer_cpu.Runner(variant)
-        offsets = buffer_offsets(network)
-        for step, target in zip(network.steps, offsets[1:], strict=True):
-            source = offsets[step.source]
-            if isinstance(step, Dense):
-                relu = step.activation == "relu"
-                self._runner.add_dense(source, target, step.weight, step.bias, relu)
-            else:
-                self._runner.add_softmax(step.outputs, source, target)
+        program = cpu_program(network)
+        self._runner = _mpiinfer_cpu.Runner(
+            variant,
+            network.inputs,
+            deciding_buffer(network),
+            program.steps.tobytes(),
+            program.constants,
+        )
 
     def hold(self, rows: Floats) -> Floats:
         return rows
@@ -44,17 +46,6 @@ class CpuBackend:
         return Pass(checksum, time.perf_counter() - start)
 
 
-def buffer_offsets(network: Network) -> list[int]:
-    """Place each buffer in the lowest gap that no live buffer uses, to keep a tile in cache."""
-    widths = [network.inputs, *(step.outputs for step in network.steps)]
-    last_reader = {step.source: index for index, step in enumerate(network.steps)}
-    offsets = [0]
-    for index, step in enumerate(network.steps):
-        live = [buffer for buffer in range(index + 1) if last_reader.get(buffer, -1) >= index]
-        offset = 0
-        for buffer in sorted(live, key=offsets.__getitem__):
-            if offset + step.outputs <= offsets[buffer]:
-                break
-            offset = offsets[buffer] + widths[buffer]
-        offsets.append(offset)
-    return offsets
+def cpu_program(network: Network) -> Program:
+    """The runner packs each dense step again, for its instruction set."""
+    return lower(network, buffer_offsets(network), lambda step: np.append(step.bias, step.weight))

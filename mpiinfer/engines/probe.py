@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from mpiinfer.activations import ACTIVATIONS, Array
 from mpiinfer.engines.backend import Backend, Emit, Results, empty_results
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.errors import DeviceError
-from mpiinfer.network import Floats, Network, ends_in_softmax, reference_buffers
+from mpiinfer.network import Floats, Network, deciding_buffer, reference_buffers
+from mpiinfer.steps import Softmax
 
 TOLERANCE = 2e-5
 # Softmax hides errors when it saturates, and ReLU when it is off, so no one scale will do.
@@ -13,6 +15,9 @@ _SCALES = (0.01, 1.0, 100.0)
 _ROWS_A_SCALE = 15
 _MAX_VALUES = 2**24
 _NEAR_OVERFLOW, _NEAR_UNDERFLOW = 1e33, 1e-33
+_CURVES = set(ACTIVATIONS) - {"relu", "leaky_relu", "clip", "abs", "positive"}
+_CURVE_ERROR = 5e-8
+_FLUSHED = 2e-38  # the kernels may take anything smaller as 0
 
 
 def probe(backend: Backend) -> None:
@@ -54,19 +59,47 @@ def _answers(backend: Backend, held: object, row_count: int, emit: Emit) -> Resu
 def _agrees(network: Network, rows: Floats, scores: Results, labels: Results) -> bool:
     """Whether the answers are as near to float64 as fp32 rounding allows."""
     exact = reference_buffers(network, rows)
-    if not all(np.abs(buffer).max() < _NEAR_OVERFLOW for buffer in exact):
-        return True  # rows of this scale are beyond fp32 in this model, and prove nothing
-    has_softmax = ends_in_softmax(network)
-    logits, expected = exact[-1 - has_softmax], exact[-1]
-    # An ill-conditioned model is not the device's fault: allow for NumPy's own fp32 error.
-    noise = np.abs(reference_buffers(network, rows, np.float32)[-1 - has_softmax] - logits).max()
-    slack = TOLERANCE * np.abs(logits).max() + 32 * noise + _NEAR_UNDERFLOW
-    allowed = slack
-    if has_softmax:
-        allowed = expected * np.expm1(2 * slack) + TOLERANCE * expected.max() if slack < 1 else 1
-    may_win = logits >= logits.max(axis=1, keepdims=True) - 2 * slack
-    chosen = labels[:, None] == np.arange(network.outputs)
-    return bool((np.abs(scores - expected) <= allowed).all() and (may_win & chosen).any(1).all())
+    rough = _rough_buffers(network, rows)
+    # A row that is beyond fp32 in this model, or outside its domain, proves nothing.
+    telling = np.all([np.abs(b).max(axis=1) < _NEAR_OVERFLOW for b in (*exact, *rough)], axis=0)
+    if not telling.any():
+        return True
+
+    def slack(buffer: int) -> float:
+        # An ill-conditioned model is not the device's fault: allow for NumPy's own fp32 error.
+        values = exact[buffer][telling]
+        noise = np.abs(rough[buffer][telling] - values).max()
+        return float(TOLERANCE * np.abs(values).max() + 32 * noise + _NEAR_UNDERFLOW)
+
+    last, expected = network.steps[-1], exact[-1][telling]
+    allowed: float | Array = slack(-1)
+    if isinstance(last, Softmax):  # its error follows from that of its inputs
+        spread = 2 * slack(last.source)
+        if last.is_log:
+            allowed += spread
+        else:
+            allowed = expected * np.expm1(spread) + TOLERANCE * expected.max() if spread < 2 else 1
+    deciding = deciding_buffer(network)
+    values = exact[deciding][telling]
+    may_win = values >= values.max(axis=1, keepdims=True) - 2 * slack(deciding)
+    chosen = labels[telling, None] == np.arange(values.shape[1])
+    is_near = np.abs(scores[telling] - expected) <= allowed
+    return bool(is_near.all() and (may_win & chosen).any(axis=1).all())
+
+
+def _rough_buffers(network: Network, rows: Floats) -> list[Array]:
+    """In fp32, and with each curve a little off, as the kernels' polynomials are."""
+    rng = np.random.default_rng(0)
+    buffers = [rows]
+    with np.errstate(all="ignore"):
+        for step in network.steps:
+            values = step.evaluate(buffers)
+            if getattr(step, "activation", None) in _CURVES:
+                error = _CURVE_ERROR * rng.standard_normal(values.shape, np.float32)
+                is_absolute = getattr(step, "activation", None) in ("gelu", "erf")
+                values = values + error * np.maximum(np.abs(values), is_absolute)
+            buffers.append(values * (np.abs(values) > _FLUSHED))
+    return buffers
 
 
 def _mismatch(backend: Backend, what: str) -> DeviceError:

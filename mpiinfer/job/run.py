@@ -3,14 +3,22 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from mpiinfer.data import RowSource, open_rows
 from mpiinfer.data.outputs import check_outputs, staged, write_results
 from mpiinfer.devices.host import fair_threads
-from mpiinfer.engines.backend import Backend, Results, count_invalid, empty_results
+from mpiinfer.engines.backend import (
+    Backend,
+    Emit,
+    Results,
+    count_invalid,
+    empty_results,
+    require_classes,
+)
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.engines.placement import place
 from mpiinfer.errors import DeviceError
@@ -19,9 +27,9 @@ from mpiinfer.job.passes import timed_pass, untimed_pass
 from mpiinfer.job.preflight import check_agreement, check_size
 from mpiinfer.job.shares import Share, even_shares
 from mpiinfer.job.world import World
-from mpiinfer.models import load
+from mpiinfer.models import read_model
 from mpiinfer.models.labels import read_labels
-from mpiinfer.network import Floats
+from mpiinfer.network import Floats, Network
 from mpiinfer.report.record import Record, job_record, rank_record, to_json
 from mpiinfer.stopwatch import Stopwatch
 
@@ -38,15 +46,18 @@ class _Outcome:
 def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
     """Returns the timing record on the root, once it and the results are on disk."""
     with clock.phase("load"):
-        network = load(options.model)
-        labels = read_labels(options.labels, network.outputs) if options.labels else network.labels
+        network = read_model(options.model, *astuple(options.model_options))
+        emit = _emit(options, network)
+        options = replace(options, emit=emit)
+        labels = network.labels if emit == "labels" else network.output_names
+        labels = read_labels(options.labels, len(labels)) if options.labels else labels
     with clock.phase("read"):
-        source = open_rows(options.inputs, network.inputs)
+        source = open_rows(options.inputs, network.inputs, network.row_shape)
         shares = even_shares(world.size, source.count, options.iterations)
         share = shares[world.rank]
         check_size(options, world, network, source, share)
         if world.is_root:
-            read = [options.model, *source.files, options.labels]
+            read = [options.model, Path(f"{options.model}.data"), *source.files, options.labels]
             check_outputs(options.output, options.report, [path for path in read if path])
         rows = _read_share(source, share, network.inputs)
     with clock.phase("wait"):
@@ -57,7 +68,7 @@ def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
             os.sched_getaffinity(0), world.cores_by_local_rank
         )
         placement = place(network, options.device, threads, world.local_rank, clock)
-    outcome = _compute(placement.backend, rows, share, options, world, clock)
+    outcome = _compute(placement.backend, rows, share, emit, world, clock)
     with clock.phase("wait"):
         _check_verdicts(world, outcome, placement.backend)
 
@@ -89,6 +100,14 @@ def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
     return record
 
 
+def _emit(options: Options, network: Network) -> Emit:
+    has_classes = network.class_buffer or (options.labels and network.outputs > 1)
+    emit = options.emit or ("labels" if has_classes else "scores")
+    if emit == "labels":
+        require_classes(network, f"{options.model}: it", "use --emit scores")
+    return emit
+
+
 def _read_share(source: RowSource, share: Share, width: int) -> Floats:
     parts = [source.read(start, stop) for start, stop in share.row_ranges]
     if len(parts) == 1:
@@ -97,9 +116,8 @@ def _read_share(source: RowSource, share: Share, width: int) -> Floats:
 
 
 def _compute(
-    backend: Backend, rows: Floats, share: Share, options: Options, world: World, clock: Stopwatch
+    backend: Backend, rows: Floats, share: Share, emit: Emit, world: World, clock: Stopwatch
 ) -> _Outcome:
-    emit = options.emit
     held, results = None, empty_results(backend.network, 0, emit)
     if len(rows):
         with clock.phase("copy_in" if backend.kind == "cuda" else "read"):

@@ -1,28 +1,97 @@
 """Model files in, networks out."""
 
 import os
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
-from mpiinfer.errors import InputError
+from mpiinfer.errors import InputError, unreadable
+from mpiinfer.models.limits import Refusal, require_small_file
+from mpiinfer.models.notes import ASSUMED
 from mpiinfer.models.text import read_text_model
 from mpiinfer.network import Network
 
-_OTHER_FORMATS = {".onnx", ".safetensors", ".npz", ".pt", ".pth", ".pkl", ".h5", ".keras"}
+_FROM_TORCH = 'torch.onnx.export(model.eval(), (example_rows,), "model.onnx")'
+_FROM_SKLEARN = 'onnx.save(skl2onnx.to_onnx(model, example_rows.astype("float32")), "model.onnx")'
+_FROM_KERAS = 'model.export("model.onnx", format="onnx")'
+_PICKLE = "a pickle can run code, so it is never opened; load it yourself, and export it with"
+_NEVER_OPENED = {
+    **dict.fromkeys((".pt", ".pth", ".ckpt", ".pt2"), f"{_PICKLE} {_FROM_TORCH}"),
+    **dict.fromkeys(
+        (".pkl", ".pickle", ".joblib"),
+        f"{_PICKLE} {_FROM_SKLEARN}, or from PyTorch {_FROM_TORCH}",
+    ),
+    **dict.fromkeys(
+        (".keras", ".h5", ".hdf5"),
+        f"Keras's own files cannot be read; load it, and export it with {_FROM_KERAS}",
+    ),
+}
 
 
-def load(path: str | os.PathLike[str], *, activation: str | None = None) -> Network:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    activation: str | None = None,
+    layers: Sequence[str] | None = None,
+    layout: str | None = None,
+) -> Network:
     """Read a model file. Raises `InputError` if it is not a valid model.
 
-    `activation` names the function between layers. Text weights always use "relu".
+    The options are for safetensors and `.npz` files, which hold no graph: the function between
+    layers, the layers' names in running order, and "out-in" or "in-out" for their weights.
     """
-    path = Path(path)
-    if os.path.isdir(path) or path.suffix.lower() == ".npy":  # noqa: PTH112 (this never raises)
+    network = read_model(Path(path), activation, layers, layout)
+    for note in network.notes:
+        if note.startswith(ASSUMED):
+            warnings.warn(f"{path}: {note}", stacklevel=2)
+    return network
+
+
+def read_model(
+    path: Path, activation: str | None, layers: Sequence[str] | None, layout: str | None
+) -> Network:
+    suffix = path.suffix.lower()
+    if os.path.isdir(path) or suffix == ".npy":  # noqa: PTH112 (this never raises)
         raise InputError(f"{path}: this looks like inputs; give the weights file first, as MODEL")
-    if path.suffix.lower() in _OTHER_FORMATS:
-        raise InputError(
-            f"{path}: {path.suffix} files cannot be read as models; save the weights as text, "
-            "with 'name.weight:' and 'name.bias:' lines, each followed by its values"
-        )
-    if activation is not None and activation.lower() != "relu":
-        raise InputError(f"{path}: text weights use relu, not {activation!r}; leave activation out")
-    return read_text_model(path)
+    try:
+        if suffix in _NEVER_OPENED:
+            raise Refusal(_NEVER_OPENED[suffix])
+        if path.name.lower().endswith(".onnx.data"):
+            raise Refusal(f"this holds only weights; give {path.stem} as MODEL")
+        if suffix in (".safetensors", ".npz"):
+            return _read_stack(path, activation, layers, layout)
+        if layers is not None or layout is not None:
+            raise Refusal("--layers and --layout are for safetensors and .npz; leave them out")
+        if suffix == ".onnx":
+            return _read_onnx(path, activation)
+        if activation is not None and activation.lower() != "relu":
+            raise Refusal(f"text weights use relu, not {activation!r}; leave activation out")
+        return read_text_model(path)
+    except Refusal as refusal:
+        raise InputError(f"{path}: {refusal}") from None
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _read_onnx(path: Path, activation: str | None) -> Network:
+    if activation is not None:
+        raise Refusal("an ONNX file names its own activations; leave --activation out")
+    require_small_file(path)
+    from mpiinfer.models.onnx import read_onnx_model
+
+    return read_onnx_model(path)
+
+
+def _read_stack(
+    path: Path, activation: str | None, layers: Sequence[str] | None, layout: str | None
+) -> Network:
+    from mpiinfer.models.stack import build_stack
+    from mpiinfer.models.stack.files import read_npz, read_safetensors
+
+    if layout not in (None, "out-in", "in-out"):
+        raise Refusal(f"--layout is {layout!r}; give out-in or in-out")
+    if isinstance(layers, str):
+        layers = [name.strip() for name in layers.split(",") if name.strip()]
+    require_small_file(path)
+    arrays = read_npz(path) if path.suffix.lower() == ".npz" else read_safetensors(path)
+    return build_stack(arrays, activation, layers, layout)  # type: ignore[arg-type]

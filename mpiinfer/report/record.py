@@ -15,6 +15,7 @@ from mpiinfer.job.options import Options
 from mpiinfer.job.shares import Share
 from mpiinfer.job.world import World
 from mpiinfer.network import Network, layer_widths, multiply_adds
+from mpiinfer.steps import Softmax
 
 Record = dict[str, Any]
 
@@ -64,6 +65,7 @@ def job_record(
     inferences = sum(rank["inferences"] for rank in ranks)
     inference_seconds = max(rank["seconds_from_barrier"] for rank in ranks)
     busy = [rank["seconds"]["inference"] for rank in ranks if rank["inferences"]]
+    is_always_1 = network.outputs == 1 and isinstance(network.steps[-1], Softmax)
     used, detected = _count_gpus(ranks)
     return {
         "schema": SCHEMA,
@@ -85,7 +87,7 @@ def job_record(
         "inference_seconds": inference_seconds,
         "inferences_per_second": _rate(inferences, inference_seconds),
         "imbalance": max(busy) * len(busy) / sum(busy) - 1 if sum(busy) else 0.0,
-        "notes": source.notes + [_ONE_OUTPUT] * (network.outputs == 1),
+        "notes": [*network.notes, *source.notes, *[_ONE_OUTPUT] * is_always_1],
         "ranks": ranks,
     }
 

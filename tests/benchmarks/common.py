@@ -9,6 +9,7 @@ import numpy as np
 import mpiinfer
 from mpiinfer.data import open_rows
 from mpiinfer.network import dense_steps, reference_buffers
+from tests.support.graphs import plain_graph, residual_graph
 from tests.support.networks import CONTEST_WIDTHS, random_network
 from tests.support.samples import sample_files
 
@@ -22,6 +23,21 @@ def cases(row_count):
         yield title, network, np.resize(rows, (row_count, network.inputs))
     rows = np.random.default_rng(1).standard_normal((row_count, CONTEST_WIDTHS[0]), np.float32)
     yield "random", random_network(CONTEST_WIDTHS), rows
+
+
+def exported_graphs():
+    """(title, graph), with seeded random weights."""
+    fp32 = {"dtype": np.float32}
+    yield "3-20-20-3, tanh", plain_graph((3, 20, 20, 3), "Tanh", **fp32)
+    yield "five 64-wide ReLU layers", plain_graph((*[64] * 6, 10), "Relu", **fp32)
+    yield "64-wide residual LayerNorm-GELU", residual_graph(16, 64, 3, 4, **fp32)
+    yield "three 512-wide GELU layers", plain_graph((64, 512, 512, 512, 10), "Gelu", **fp32)
+
+
+def require_right_scores(name, network, rows, scores):
+    exact = reference_buffers(network, rows[:500])[-1]
+    if not np.abs(np.array(scores[:500].tolist()) - exact).max() <= 2e-5 * np.abs(exact).max():
+        raise SystemExit(f"{name} gave wrong scores")
 
 
 def require_right_labels(name, network, rows, labels):
@@ -51,7 +67,7 @@ def print_rates(title, row_count, seconds, peer):
     print(f"\n{title:42}{'M rows/s':>10}{'x peer':>8}")
     for name, times in seconds.items():
         rate = row_count / statistics.median(times) / 1e6
-        print(f"  {name:40}{rate:10.2f}{median_ratio(seconds[peer], times):8.2f}")
+        print(f"  {name:40}{rate:10.3f}{median_ratio(seconds[peer], times):8.2f}")
 
 
 def layer_by_layer(network, xp):

@@ -23,7 +23,7 @@ static struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
 
 namespace shim {
 
-constexpr int FINISHED = -1, MAX_THREADS = 1024, MAX_COPIES = 64, STACK_BYTES = 32768;
+constexpr int FINISHED = -1, MAX_THREADS = 256, MAX_COPIES = 1024, STACK_BYTES = 32768;
 
 struct Fiber {
   ucontext_t context;
@@ -70,6 +70,7 @@ static void run_block(void (*thread_body)(), unsigned threads, const char* order
 template <class T> constexpr const char* numpy_types = nullptr;
 template <> constexpr const char* numpy_types<int> = " int32 ";
 template <> constexpr const char* numpy_types<long long> = " int64 ";
+template <> constexpr const char* numpy_types<const int*> = " int32[] ";
 template <> constexpr const char* numpy_types<const float*> = " float32[] ";
 template <> constexpr const char* numpy_types<float*> = " float32[] ";
 template <> constexpr const char* numpy_types<unsigned*> = " int32[] float32[] ";
@@ -160,9 +161,6 @@ static void finish_copies() {
 
 static void atomicAdd(unsigned long long* sum, unsigned long long term) { *sum += term; }
 static float __fdividef(float a, float b) { return a / b; }
-
-static unsigned __float_as_uint(float value) {
-  unsigned bits;
-  std::memcpy(&bits, &value, sizeof bits);
-  return bits;
-}
+static float rsqrtf(float x) { return 1 / std::sqrt(x); }
+static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 import mpiinfer
 from mpiinfer.data import open_rows
-from mpiinfer.devices.cards import survey
 from mpiinfer.engines.backend import empty_results
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.engines.cpu import CpuBackend
 from mpiinfer.engines.probe import probe
 from mpiinfer.network import Network
+from tests.support.backends import compute, cuda_backend
 from tests.support.networks import (
     CONTEST_WIDTHS,
     assert_right,
@@ -24,27 +24,7 @@ from tests.support.networks import (
 from tests.support.samples import sample_files
 
 SMALL = (33, 20, 3)
-TOO_WIDE_TO_FUSE = (7, 600, 3)
-
-
-def cuda_backend(network):
-    from mpiinfer.engines.cuda.backend import CudaBackend
-
-    return CudaBackend(network, survey().cards[0])
-
-
-@pytest.fixture(params=[*_mpiinfer_cpu.variants(), pytest.param("cuda", marks=pytest.mark.gpu)])
-def make_backend(request):
-    if request.param == "cuda":
-        return cuda_backend
-    return lambda network: CpuBackend(network, threads=2, variant=request.param)
-
-
-def compute(backend, rows, emit):
-    results = empty_results(backend.network, len(rows), emit)
-    done = backend.run(backend.hold(rows), 0, len(rows), emit, results)
-    assert done.checksum == expected_checksum(results, len(rows))
-    return results
+TOO_WIDE_TO_FUSE = (7, 1100, 3)
 
 
 def assert_backend_right(backend, rows):

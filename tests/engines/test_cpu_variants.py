@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 
 import mpiinfer
-from mpiinfer.engines.cpu import buffer_offsets
-from mpiinfer.network import Dense
+from mpiinfer.activations import ACTIVATIONS
+from mpiinfer.engines.cpu import cpu_program
+from mpiinfer.network import Network, deciding_buffer, reference_buffers
+from mpiinfer.steps import Activate, Pick
+from tests.support.graphs import assert_close, random_graph
 from tests.support.networks import CONTEST_WIDTHS, assert_right, random_network, random_rows
 from tests.support.samples import ROOT
 
@@ -45,16 +48,21 @@ def toolchain(variant, folder):
 
 
 def request_for(network, rows):
-    offsets = buffer_offsets(network)
-    parts = [np.int32([len(network.steps), len(rows)])]
-    for step, target in zip(network.steps, offsets[1:], strict=True):
-        places = [step.outputs, offsets[step.source], target]
-        if isinstance(step, Dense):
-            parts += [np.int32([step.inputs, *places, bool(step.activation)])]
-            parts += [step.weight, step.bias]
-        else:
-            parts += [np.int32([0, *places, 0])]
-    return b"".join(part.tobytes() for part in [*parts, rows])
+    program = cpu_program(network)
+    sizes = len(program.steps), len(program.constants), len(rows)
+    counts = np.int32([network.inputs, deciding_buffer(network), *sizes])
+    return b"".join(part.tobytes() for part in (counts, program.steps, program.constants, rows))
+
+
+def every_function():
+    """Side by side, on the positive and the negative."""
+    names = list(ACTIVATIONS)
+    steps = [Activate(0, 1, "abs")]
+    steps += [Activate(int(name in ("log", "sqrt")), 1, name, (0.25, 3.0)) for name in names]
+    steps += [
+        Pick(tuple(range(2, len(steps) + 1)), np.arange(len(names)), np.zeros(len(names), int))
+    ]
+    return Network(1, tuple(steps), tuple(names))
 
 
 @pytest.mark.parametrize("variant", ["baseline", "avx2", "avx512", "neon"])
@@ -69,10 +77,8 @@ def test_variant_is_right_and_keeps_within_its_memory(variant, tmp_path):
     defines = [f"-DVARIANT={variant}", f"-DVARIANT_{variant}"]
     subprocess.run([*compiler, *flags, *defines, *sources, "-o", tmp_path / "run"], check=True)
 
-    shapes = [CONTEST_WIDTHS, (1, 1), (3, 2), (4, 13, 7), tuple(range(5, 27))]
-    for widths, count in zip(shapes, (701, 1, 33, 64, 95), strict=True):
-        network, rows = random_network(widths), random_rows(count + 1, widths[0], zeros=0.9)
-        rows[-1, -1] = -np.inf
+    def run(network, rows):
+        rows = np.vstack([rows, np.full(network.inputs, -np.inf)], dtype=np.float32)
         output = subprocess.run(
             [*emulator, tmp_path / "run"],
             input=request_for(network, rows),
@@ -82,7 +88,19 @@ def test_variant_is_right_and_keeps_within_its_memory(variant, tmp_path):
         ).stdout
         scores = np.frombuffer(output[: -4 * len(rows)], np.float32).reshape(len(rows), -1)
         labels = np.frombuffer(output[-4 * len(rows) :], np.int32)
-        assert_right(network, rows[:-1], scores=scores[:-1], labels=labels[:-1])
         assert labels[-1] == -1
-        if variant != "baseline" and HAS_AVX2:  # all that have FMA sum in the same order
+        if variant != "baseline" and HAS_AVX2:  # all that have FMA round in the same way
             assert scores.tobytes() == mpiinfer.Engine(network, "cpu").scores(rows).tobytes()
+        return scores[:-1], labels[:-1]
+
+    shapes = [CONTEST_WIDTHS, (1, 1), (3, 2), (4, 13, 7), tuple(range(5, 27))]
+    for widths, count in zip(shapes, (701, 1, 33, 64, 95), strict=True):
+        network, rows = random_network(widths), random_rows(count, widths[0], zeros=0.9)
+        scores, labels = run(network, rows)
+        assert_right(network, rows, scores=scores, labels=labels)
+    for graph in (random_graph(seed, 20, 30) for seed in range(8)):
+        rows = graph.rows(40)
+        assert_close(run(graph.network(), rows)[0], graph.answers(rows))
+    network, rows = every_function(), np.r_[-20:20:400j, -1e5, -3e7].astype(np.float32)[:, None]
+    exact = reference_buffers(network, rows)[-1]
+    np.testing.assert_allclose(run(network, rows)[0], exact, rtol=1e-6, atol=3e-7)

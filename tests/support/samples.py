@@ -13,3 +13,10 @@ CONTEST = Path(_REFERENCE_DATA).resolve() / "contest" if _REFERENCE_DATA else No
 def sample_files():
     contest = {"contest": (CONTEST / BUNDLED_MODEL.name, CONTEST / "tensors")} if CONTEST else {}
     return {**contest, "bundled": (BUNDLED_MODEL, BUNDLED_INPUTS)}
+
+
+def exported_models():
+    """Folders with a model, `inputs.npy`, `expected.npy` and `case.json`."""
+    return (
+        sorted(path.parent for path in CONTEST.parent.glob("models/*/case.json")) if CONTEST else []
+    )

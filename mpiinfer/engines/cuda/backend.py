@@ -1,7 +1,9 @@
 """A network on one card: copies, launches and event timing."""
 
+import contextlib
 import threading
 import time
+import weakref
 from typing import Any, Literal
 
 import cupy
@@ -25,15 +27,19 @@ class CudaBackend:
         self._launcher = (
             FusedLauncher(network, card, plan) if plan else LayeredLauncher(network, card)
         )
-        self._card = card
+        self.card = card
         self._one_caller = threading.Lock()  # the layered launcher's buffers are shared
+        self._unread_checksums = cupy.zeros(THREADS, np.uint64)
+        # Queued work may outlive this object, and CuPy's pool would hand its weights out again.
+        in_use = (self._launcher, self._unread_checksums)
+        weakref.finalize(self, _await_card, cupy.cuda.Device(card.index), in_use).atexit = False
         self.network = network
         self.device = str(card)
         self.kernel = self._launcher.name
         self.full_load = self._launcher.full_load
 
     def hold(self, rows: Floats) -> Any:
-        claim(self._card)
+        claim(self.card)
         try:
             held = cupy.empty(rows.shape, np.float32)
         except MemoryError:
@@ -46,19 +52,11 @@ class CudaBackend:
         return held
 
     def run(self, held: Any, first: int, count: int, emit: Emit, out: Results | None) -> Pass:
-        claim(self._card)  # the current device is a thread's own
+        claim(self.card)  # the current device is a thread's own
         # With nothing to store, the kernel still needs some array as that argument.
         results = cupy.empty(1, np.int32) if out is None else cupy.empty(out.shape, out.dtype)
         checksums = cupy.zeros(THREADS, np.uint64)
-        work = Work(
-            row_count=np.int64(held.shape[0]),
-            first=np.int64(first),
-            inferences=np.int64(count),
-            want_scores=np.int32(emit == "scores"),
-            store=np.int32(out is not None),
-            results=results,
-            checksums=checksums,
-        )
+        work = _work(held, first, count, emit, out is not None, results, checksums)
         started, ended = cupy.cuda.Event(), cupy.cuda.Event()
         with self._one_caller:
             started.record()
@@ -71,3 +69,28 @@ class CudaBackend:
             results.get(out=out)
         copy_seconds = time.perf_counter() - copy_start
         return Pass(checksum, cupy.cuda.get_elapsed_time(started, ended) / 1000, copy_seconds)
+
+    def enqueue(self, rows: Any, emit: Emit, results: Any) -> None:
+        """Queue each row once on the current stream. Both arrays are C-contiguous, on this card."""
+        with self._one_caller:
+            work = _work(rows, 0, rows.shape[0], emit, True, results, self._unread_checksums)
+            self._launcher.launch(rows, work)
+
+
+def _work(
+    rows: Any, first: int, count: int, emit: Emit, store: bool, results: Any, checksums: Any
+) -> Work:
+    return Work(
+        row_count=np.int64(rows.shape[0]),
+        first=np.int64(first),
+        inferences=np.int64(count),
+        want_scores=np.int32(emit == "scores"),
+        store=np.int32(store),
+        results=results,
+        checksums=checksums,
+    )
+
+
+def _await_card(device: Any, _in_use: object) -> None:
+    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # a failed card runs nothing
+        device.synchronize()

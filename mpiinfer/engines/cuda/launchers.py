@@ -9,9 +9,11 @@ import cupy
 import numpy as np
 
 from mpiinfer.devices.cards import Card
-from mpiinfer.engines.cuda.plan import Plan, fused_source, pack_weights, resident_blocks
-from mpiinfer.engines.cuda.source import THREADS, read_source
-from mpiinfer.network import Network, dense_steps, ends_in_softmax, layer_widths
+from mpiinfer.engines.cuda.plan import Plan, fused_program, fused_source, resident_blocks
+from mpiinfer.engines.cuda.source import FUSED, LAYERED, THREADS, read_source
+from mpiinfer.engines.program import buffer_offsets, lower, tile_features
+from mpiinfer.network import Network, deciding_buffer, dense_steps
+from mpiinfer.steps import Dense
 
 _BATCH_FLOATS = 2**26  # of all a layered batch's buffers together
 _FEATURE_BLOCKS = 16
@@ -41,16 +43,16 @@ class FusedLauncher:
         self._kernel = _compile(fused_source(network, plan), "fused")
         self._kernel.max_dynamic_shared_size_bytes = plan.shared_bytes
         self._blocks = resident_blocks(plan, card, self._kernel.num_regs)
-        self._weights = cupy.asarray(pack_weights(network))
-        self.name = "fused CUDA"
-        self.full_load = self._blocks * plan.tile_rows
+        self._constants = cupy.asarray(fused_program(network, plan).constants)
+        self.name = FUSED
+        self.full_load = self._blocks * plan.shape.tile_rows
 
     def launch(self, rows: Any, work: Work) -> None:
-        tiles = -(-int(work.inferences) // self._plan.tile_rows)
+        tiles = -(-int(work.inferences) // self._plan.shape.tile_rows)
         self._kernel(
             (min(tiles, self._blocks),),
-            (THREADS,),
-            (self._weights, rows, *work),
+            (self._plan.shape.threads,),
+            (self._constants, rows, *work),
             shared_mem=self._plan.shared_bytes,
         )
 
@@ -60,36 +62,41 @@ class LayeredLauncher:
 
     def __init__(self, network: Network, card: Card) -> None:
         source = read_source("layered.cu")
-        self._gather, self._activate, self._finish = (
-            _compile(source, name) for name in ("gather", "activate", "finish")
+        self._gather, self._run_step, self._finish = (
+            _compile(source, name) for name in ("gather", "run_step", "finish")
         )
         self._network = network
-        self._layers = [
-            (step, cupy.asarray(step.weight), cupy.asarray(step.bias))
-            for step in dense_steps(network)
-        ]
-        widths = layer_widths(network)
-        blocks = min(card.multiprocessors, _BATCH_FLOATS // (sum(widths) * THREADS))
-        self.name = "cuBLAS, layer by layer"
+        self._offsets = buffer_offsets(network)
+        program = lower(network, self._offsets, lambda layer: layer.bias)
+        self._steps = cupy.asarray(program.steps.view(np.int32))
+        self._constants = cupy.asarray(program.constants)
+        self._weights = {step: cupy.asarray(step.weight) for step in dense_steps(network)}
+        features = tile_features(network, self._offsets)
+        blocks = min(card.multiprocessors, _BATCH_FLOATS // (features * THREADS))
+        self.name = LAYERED
         self.full_load = max(blocks, 1) * THREADS
-        self._buffers = [cupy.empty((width, self.full_load), np.float32) for width in widths]
+        self._features = cupy.empty((features, self.full_load), np.float32)
+        self._features_free = cupy.cuda.Event(disable_timing=True)
 
     def launch(self, rows: Any, work: Work) -> None:
-        batch, buffers = np.int64(self.full_load), self._buffers
+        network, features, offsets = self._network, self._features, self._offsets
         by_row, block = (self.full_load // THREADS,), (THREADS,)
         by_feature = (*by_row, _FEATURE_BLOCKS)
-        inputs, outputs = np.int32(self._network.inputs), np.int32(self._network.outputs)
-        softmax = np.int32(ends_in_softmax(self._network))
+        steps = network.steps if work.want_scores else network.steps[: deciding_buffer(network)]
+        result = np.int32(offsets[len(steps)]), np.int32(steps[-1].outputs)
+        cupy.cuda.get_current_stream().wait_event(self._features_free)  # callers' streams differ
         for start in map(np.int64, range(0, work.inferences, self.full_load)):
-            self._gather(
-                by_feature,
-                block,
-                (rows, work.row_count, work.first + start, inputs, buffers[0], batch),
-            )
-            for (step, weight, bias), target in zip(self._layers, buffers[1:], strict=True):
-                cupy.matmul(weight, buffers[step.source], out=target)
-                relu = np.int32(step.activation == "relu")
-                self._activate(
-                    by_feature, block, (bias, np.int32(step.outputs), relu, target, batch)
-                )
-            self._finish(by_row, block, (buffers[-1], batch, outputs, softmax, start, *work))
+            place = work.row_count, work.first + start, np.int32(network.inputs)
+            self._gather(by_feature, block, (rows, *place, features))
+            for index, (step, target) in enumerate(zip(steps, offsets[1:], strict=False)):
+                if isinstance(step, Dense):
+                    source = offsets[step.source]
+                    cupy.matmul(
+                        self._weights[step],
+                        features[source : source + step.inputs],
+                        out=features[target : target + step.outputs],
+                    )
+                arguments = (self._constants, self._steps, np.int32(index), features)
+                self._run_step(by_feature, block, arguments)
+            self._finish(by_row, block, (features, *result, start, *work))
+        self._features_free.record()

@@ -1,110 +1,170 @@
-"""Fit the fused kernel to a network and a card. fused.cu explains the layout."""
+"""Fit the fused kernel to a network and a card. kernels/cuda/dense.cuh explains the layout."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from mpiinfer.devices.cards import Card
-from mpiinfer.engines.cuda.source import THREADS, read_source
-from mpiinfer.network import Dense, Floats, Network, dense_steps, ends_in_softmax
+from mpiinfer.engines.cuda.source import read_source
+from mpiinfer.engines.program import Program, buffer_offsets, lower, tile_features
+from mpiinfer.network import Floats, Network, deciding_buffer, dense_steps
+from mpiinfer.steps import Dense, Scale
 
 MAX_FUSED_LAYERS = 16  # 16 layers compile in 4 s, and 32 in half a minute
-_WARPS = THREADS // 32
-_MAX_SUMS = 64  # a lane's accumulators
-_MAX_SUMS_FOR_TWO_BLOCKS = 52  # two blocks leave a thread 128 registers
+MAX_FUSED_STEPS = 128
 _INPUT_CHUNK = 32
-_STAGE_FLOATS = (4096, 2048, 1024)
+_MIN_CHUNK = 8  # a barrier every few lines would cost more than cuBLAS does
 _RESERVED_BYTES = 1024  # the driver's own shared memory in each block
 _REGISTERS = 65_536  # a multiprocessor's
+_SPARE_REGISTERS = 56  # a thread needs these beside its sums
+_MAX_SUMS = 128
+
+
+@dataclass(frozen=True)
+class Shape:
+    threads: int
+    tile_rows: int
+    blocks: int  # on a multiprocessor
+
+
+# Fastest first.
+SHAPES = (
+    *(Shape(128, 128, 3), Shape(128, 128, 2), Shape(128, 64, 2)),
+    *(Shape(256, 64, 1), Shape(256, 32, 1)),
+)
+STAGE_FLOATS = (8192, 4096, 2048, 1024)
 
 
 @dataclass(frozen=True)
 class Plan:
-    rows_per_lane: int
+    shape: Shape
     stage_floats: int
-    chunks: tuple[int, ...]  # for each layer, the inputs whose weights are staged at once
+    splits: dict[
+        Dense, tuple[int, int]
+    ]  # groups of threads; inputs whose weights are staged at once
+    streamed_steps: int
+    offsets: list[int]
     shared_bytes: int
-    min_blocks: int
-
-    @property
-    def tile_rows(self) -> int:
-        return 32 * self.rows_per_lane
 
 
 def make_plan(network: Network, card: Card) -> Plan | None:
     """The best plan that fits the card, or None if the network cannot be fused on it."""
-    layers = dense_steps(network)
-    if len(layers) > MAX_FUSED_LAYERS:
+    if len(dense_steps(network)) > MAX_FUSED_LAYERS or len(network.steps) > MAX_FUSED_STEPS:
         return None
-    widest = max(layer.outputs for layer in layers)
-    for rows_per_lane in (4, 2, 1):
-        sums = _per_warp(widest) * rows_per_lane
-        if sums > _MAX_SUMS:
-            continue
-        plans = []
-        for stage_floats in _STAGE_FLOATS:
-            chunks = [stage_floats // _line_floats(layer.outputs) for layer in layers]
-            if min(chunks) < 8:  # a barrier every few lines would cost more than cuBLAS does
-                continue
-            chunks[0] = min(chunks[0] // 8 * 8, _INPUT_CHUNK)
-            activations = max(widest, 2 * chunks[0]) * (32 * rows_per_lane + 4)
-            shared = 4 * (2 * stage_floats + activations)
-            two_blocks = _blocks_that_fit(shared, card) >= 2 and sums <= _MAX_SUMS_FOR_TWO_BLOCKS
-            if shared <= card.shared_per_block:
-                plans.append(
-                    Plan(rows_per_lane, stage_floats, tuple(chunks), shared, 1 + two_blocks)
-                )
-        if plans:
-            # A second block works while the first waits at a barrier.
-            return max(plans, key=lambda plan: (plan.min_blocks, plan.stage_floats))
-    return None
+    plans = (plan_for(network, shape, floats) for shape in SHAPES for floats in STAGE_FLOATS)
+    return next((plan for plan in plans if plan and _fits(plan, card)), None)
+
+
+def plan_for(network: Network, shape: Shape, stage_floats: int) -> Plan | None:
+    streamed = _streamed_steps(network)
+    offsets = buffer_offsets(network, dense_in_place=True, unheld=streamed)
+    features = tile_features(network, offsets, streamed)
+    splits: dict[Dense, tuple[int, int]] = {}
+    for layer in dense_steps(network):
+        groups = _best_groups(layer.outputs, shape)
+        if groups is None:
+            return None
+        chunk = min(stage_floats // _line_floats(layer.outputs, groups), layer.inputs + _MIN_CHUNK)
+        if streamed and not splits:
+            chunk = min(chunk // 8 * 8, _INPUT_CHUNK)
+            features = max(features, min(2 * chunk, layer.inputs))
+        if chunk < _MIN_CHUNK:
+            return None
+        splits[layer] = (groups, chunk)
+    shared_bytes = 4 * (2 * stage_floats + features * (shape.tile_rows + 4))
+    return Plan(shape, stage_floats, splits, streamed, offsets, shared_bytes)
+
+
+def _streamed_steps(network: Network) -> int:
+    """Rows that only a dense step reads, scaled or not, need no room, and may have any width."""
+    readers = Counter(source for step in network.steps for source in step.sources)
+    readers[deciding_buffer(network)] += 1
+    for buffer, step in enumerate(network.steps[:2]):
+        if step.sources != (buffer,) or readers[buffer] > 1:
+            break
+        if not isinstance(step, Scale):
+            return buffer + 1 if isinstance(step, Dense) else 0
+    return 0
+
+
+def _best_groups(outputs: int, shape: Shape) -> int | None:
+    """The split with the fewest cycles for each input, among those whose sums fit in registers."""
+    registers = _REGISTERS // (shape.threads * shape.blocks) // 8 * 8
+    costs = {}
+    for rows in (8, 4, 2, 1):
+        groups = shape.threads * rows // shape.tile_rows
+        each = -(-outputs // max(groups, 1))
+        if groups and rows * each <= min(registers - _SPARE_REGISTERS, _MAX_SUMS):
+            loads = -(-rows // 4) + -(-each // 4)
+            costs[groups] = rows * each + LOAD_COST * loads
+    return min(costs, key=costs.__getitem__, default=None)
+
+
+LOAD_COST = 3
+
+
+def _fits(plan: Plan, card: Card) -> bool:
+    has_room = _blocks_that_fit(plan.shared_bytes, card) >= plan.shape.blocks
+    return has_room and plan.shared_bytes <= card.shared_per_block
 
 
 def resident_blocks(plan: Plan, card: Card, registers_per_thread: int) -> int:
     """The size of the persistent grid: as many blocks as the card runs at once."""
-    allocated = -(-registers_per_thread // 8) * 8 * THREADS
+    allocated = -(-registers_per_thread // 8) * 8 * plan.shape.threads
     each = min(
         _blocks_that_fit(plan.shared_bytes, card),
         _REGISTERS // allocated,
-        card.threads_per_multiprocessor // THREADS,
+        card.threads_per_multiprocessor // plan.shape.threads,
     )
     return card.multiprocessors * max(each, 1)
 
 
+def fused_program(network: Network, plan: Plan) -> Program:
+    return lower(network, plan.offsets, lambda layer: _pack(layer, plan.splits[layer][0]))
+
+
 def fused_source(network: Network, plan: Plan) -> str:
-    layers = ", ".join(
-        f"Layer<{layer.inputs}, {layer.outputs}, {int(layer.activation == 'relu')}, {chunk}>"
-        for layer, chunk in zip(dense_steps(network), plan.chunks, strict=True)
+    dense = [index for index, step in enumerate(network.steps) if isinstance(step, Dense)]
+    following = dict(zip(dense, [*dense[1:], 0], strict=False))
+    steps = (
+        f"{{Operation({operation}), Function({function}), {', '.join(map(str, numbers))}, "
+        f"{a!r}f, {b!r}f}}"
+        for operation, function, *numbers, a, b in fused_program(network, plan).steps.tolist()
+    )
+    plans = (
+        "{{{}, {}, {}}}".format(*plan.splits[step], following[at])
+        if isinstance(step, Dense)
+        else "{}"
+        for at, step in enumerate(network.steps)
     )
     settings = {
-        "ROWS_PER_LANE": plan.rows_per_lane,
+        "THREADS": plan.shape.threads,
+        "TILE_ROWS": plan.shape.tile_rows,
+        "MIN_BLOCKS": plan.shape.blocks,
         "STAGE_FLOATS": plan.stage_floats,
-        "MIN_BLOCKS": plan.min_blocks,
-        "OUTPUTS": network.outputs,
-        "SOFTMAX": int(ends_in_softmax(network)),
-        "LAYERS": layers,
+        "INPUTS": network.inputs,
+        "STREAMED_STEPS": plan.streamed_steps,
+        "LABEL_STEPS": deciding_buffer(network),
+        "FIRST_DENSE": dense[0] if dense else -1,
+        "STEP_LIST": ", ".join(steps),
+        "PLAN_LIST": ", ".join(plans),
     }
     defines = "".join(f"#define {name} {value}\n" for name, value in settings.items())
     return defines + read_source("fused.cu")
 
 
-def pack_weights(network: Network) -> Floats:
-    return np.concatenate([_pack_layer(layer).ravel() for layer in dense_steps(network)])
-
-
-def _pack_layer(layer: Dense) -> Floats:
-    warp, place = np.divmod(np.arange(layer.outputs), _per_warp(layer.outputs))
-    lines = np.zeros((layer.inputs + 1, _line_floats(layer.outputs)), np.float32)
-    lines[:, warp * (lines.shape[1] // _WARPS) + place] = np.vstack([layer.weight.T, layer.bias])
+def _pack(layer: Dense, groups: int) -> Floats:
+    group, place = np.divmod(np.arange(layer.outputs), -(-layer.outputs // groups))
+    lines = np.zeros((layer.inputs + 1, _line_floats(layer.outputs, groups)), np.float32)
+    lines[:, (place // 4 * groups + group) * 4 + place % 4] = np.vstack(
+        [layer.weight.T, layer.bias]
+    )
     return lines
 
 
-def _per_warp(outputs: int) -> int:
-    return -(-outputs // _WARPS)
-
-
-def _line_floats(outputs: int) -> int:
-    return -(-_per_warp(outputs) // 4) * 4 * _WARPS
+def _line_floats(outputs: int, groups: int) -> int:
+    return -(-outputs // (4 * groups)) * 4 * groups
 
 
 def _blocks_that_fit(shared_bytes: int, card: Card) -> int:

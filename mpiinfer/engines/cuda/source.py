@@ -5,7 +5,8 @@ from pathlib import Path
 
 from mpiinfer.resources import KERNELS
 
-THREADS = 256  # a block's, as in rows.cuh
+THREADS = 256  # a block's in layered.cu, and the most in a fused plan
+FUSED, LAYERED = "fused CUDA", "cuBLAS, layer by layer"
 
 
 def read_source(name: str) -> str:

@@ -37,11 +37,36 @@ class ndarray:
     def shape(self):
         return self._values.shape
 
+    @property
+    def dtype(self):
+        return self._values.dtype
+
+    @property
+    def flags(self):
+        return self._values.flags
+
+    @property
+    def T(self):
+        return ndarray._of(self._on_current_device().T)
+
+    def __len__(self):
+        return len(self._values)
+
+    def __dlpack_device__(self):
+        return 2, self._device
+
+    def __getitem__(self, key):
+        assert type(key) is slice
+        return ndarray._of(self._on_current_device()[key])
+
+    def reshape(self, *shape):
+        return ndarray._of(self._on_current_device().reshape(shape))
+
     def set(self, arr):
         self._on_current_device()[...] = self._matching(arr)
 
     def get(self, *, out=None):
-        out = _np.empty_like(self._values) if out is None else self._matching(out)
+        out = _np.empty(self.shape, self.dtype) if out is None else self._matching(out)
         out[...] = self._on_current_device()
         return out
 
@@ -61,10 +86,25 @@ def asarray(a):
     return ndarray._of(a.copy())
 
 
+def ascontiguousarray(a, dtype):
+    return ndarray._of(_np.ascontiguousarray(a._on_current_device(), dtype))
+
+
+def copyto(dst, src):
+    _np.copyto(dst._on_current_device(), src._on_current_device(), "no")
+
+
+def may_share_memory(a, b):
+    return _np.may_share_memory(a._values, b._values)
+
+
+def from_dlpack(array):
+    return array.__dlpack__()
+
+
 def matmul(x1, x2, *, out):
-    assert out is not x1
-    assert out is not x2
     left, right, product = (array._on_current_device() for array in (x1, x2, out))
+    assert not _np.shares_memory(product, right)
     assert left.dtype == right.dtype == product.dtype == _np.float32
     # Summed in float64, so that the host's BLAS gives equal rows equal results.
     with _np.errstate(all="ignore"):
@@ -103,6 +143,7 @@ class RawKernel:
         for argument in args:
             assert isinstance(argument, ndarray | _np.generic), f"untyped argument {argument!r}"
         values = [arg._on_current_device() if isinstance(arg, ndarray) else arg for arg in args]
+        assert all(value.flags.c_contiguous for value in values), "a kernel ignores strides"
         if _machine.current_card()["fault"] == "answers":
             values[0] = values[0] * _np.float32(1.001)
         (threads,) = block

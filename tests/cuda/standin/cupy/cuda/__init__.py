@@ -14,13 +14,22 @@ class Device:
             raise runtime.CUDARuntimeError(46)
         _machine.thread.device = self._index
 
+    def synchronize(self):
+        pass
+
 
 class Stream:
+    def wait_event(self, event):
+        assert type(event) is Event
+
     def synchronize(self):
         _machine.current_device()
 
 
 class Event:
+    def __init__(self, *, disable_timing=False):
+        self._is_timed = not disable_timing
+
     def record(self):
         _machine.current_device()
         self._time, self._reached = _time.perf_counter(), False
@@ -34,5 +43,6 @@ def get_current_stream():
 
 
 def get_elapsed_time(start_event, end_event):
+    assert start_event._is_timed
     assert end_event._reached, "cudaErrorNotReady"
     return 1000 * (end_event._time - start_event._time)

@@ -1,0 +1,34 @@
+// A network's steps as the CPU and CUDA kernels get them. mpiinfer/engines/program.py writes
+// them, and mpiinfer/steps.py says what each one computes.
+//
+// Every step turns a NaN or an infinity in its input into one in its output, so that one check
+// at the end finds a bad input or an overflow. Where a function could hide one, `x - x` is
+// added: that is 0 for a finite x, and NaN for any other.
+#ifndef MPIINFER_STEPS_H
+#define MPIINFER_STEPS_H
+
+enum class Operation : int {
+  dense, activate, scale, pick,
+  add, subtract, multiply, divide, maximum, minimum, mask,
+  sum, largest, softmax, log_softmax, normalise,  // these need the whole row
+};
+
+enum class Function : int {
+  none, relu, leaky_relu, elu, clip, tanh, sigmoid, gelu, gelu_tanh, silu, softplus,
+  sin, cos, exp, log, erf, sqrt, abs, reciprocal, positive,
+};
+
+// `source`, `other` and `target` are offsets into a tile, counted in features.
+struct Step {
+  Operation operation;
+  Function function;
+  int inputs, source;
+  int other_inputs, other;  // the second operand; one of 1 input serves every output
+  int outputs, target;
+  // Where its constants start. Scale: centres, factors, shifts. Pick: each output's offset, as
+  // an int. Dense: whatever layout that kernel packs.
+  int constants;
+  float a, b;  // a function's parameters, or the epsilon of normalise
+};
+
+#endif

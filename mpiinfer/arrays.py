@@ -1,0 +1,61 @@
+"""What a caller may pass as rows, and as `out`."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.errors import InputError
+
+_DLPACK_CUDA = (2, 13)  # device memory, and managed memory
+
+
+def shape_problem(shape: Sequence[int], width: int, row_shape: Sequence[int] = ()) -> str | None:
+    """Axes after the first are flattened, in C order. `row_shape` is the model's, if known."""
+    own, expected = ([size for size in sizes if size != 1] for sizes in (shape[1:], row_shape))
+    wanted = ", ".join(map(str, row_shape or [width]))
+    mismatch = f"shape {tuple(shape)}, but the model takes (rows, {wanted})"
+    if not shape or (len(shape) == 1 and width > 1):
+        return f"{mismatch}; give a 2-D array, such as array.reshape(-1, {width})"
+    if math.prod(own) != width:
+        return f"{mismatch}; rows hold {math.prod(own)} values, and must hold {width}"
+    if len(own) > 1 and len(expected) > 1 and own != expected:  # channels last, say, for first
+        return f"{mismatch}; transpose its axes to that order"
+    return None
+
+
+def is_on_gpu(array: Any) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_CUDA
+
+
+def torch_of(array: Any) -> Any:
+    """The torch module, if the array is one of its tensors. It is never imported here."""
+    torch = sys.modules.get("torch")
+    return torch if torch and isinstance(array, torch.Tensor) else None
+
+
+def host_rows(rows: Any) -> NDArray[Any]:
+    if torch := torch_of(rows):
+        rows = rows.detach()
+        rows = rows.float() if rows.dtype == torch.bfloat16 else rows
+    array = np.asarray(rows)
+    if array.dtype.kind not in "biuf" and "float" not in array.dtype.name:  # as in bfloat16
+        raise InputError(f"rows hold {array.dtype} values; pass real numbers")
+    if isinstance(rows, np.ma.MaskedArray):  # what lies under a mask is no data
+        return np.where(rows.mask, np.nan, array)
+    return array
+
+
+def host_out(out: Any) -> NDArray[Any]:
+    array = out.detach().numpy() if torch_of(out) else out
+    if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        raise InputError(f"out is a {type(out).__name__} that cannot be written; pass an array")
+    return array
+
+
+def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if (out.shape, out.dtype) != (shape, dtype):
+        raise InputError(f"out is {out.dtype} of shape {out.shape}; pass {dtype} of shape {shape}")

@@ -1,0 +1,74 @@
+"""A caller's GPU arrays: taken by DLPack, and used on the caller's own stream."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import cupy
+import numpy as np
+
+from mpiinfer.arrays import check_out, torch_of
+from mpiinfer.devices.cards import claim
+from mpiinfer.engines.backend import Emit, result_layout
+from mpiinfer.engines.cuda.backend import CudaBackend
+from mpiinfer.errors import InputError
+
+
+def run_on_card(backend: CudaBackend, rows: Any, emit: Emit, out: Any) -> Any:
+    """Returns `out`, or else an array of PyTorch's for its rows and of CuPy's for any other."""
+    for name, array in (("rows", rows), ("out", out)):
+        if array is not None and (index := array.__dlpack_device__()[1]) != backend.card.index:
+            raise InputError(f"{name} is on GPU {index}; move it to the engine's {backend.device}")
+    claim(backend.card)
+    shape, dtype = result_layout(backend.network, rows.shape[0], emit)
+    torch = torch_of(rows)
+    with _callers_stream(rows):
+        source = _as_cupy(rows)
+        if source.dtype.kind not in "biuf" and source.dtype.name != "bfloat16":
+            raise InputError(f"rows hold {source.dtype} values; pass real numbers")
+        if out is None and torch:
+            out = torch.empty(shape, dtype=getattr(torch, dtype.name), device=rows.device)
+        elif out is None:
+            out = cupy.empty(shape, dtype)
+        target = _as_cupy(out, must_share=True)
+        check_out(target, shape, dtype)
+        if rows.shape[0]:
+            source = cupy.ascontiguousarray(source, np.float32).reshape(rows.shape[0], -1)
+            is_direct = target.flags.c_contiguous and not cupy.may_share_memory(source, target)
+            results = target if is_direct else cupy.empty(shape, dtype)
+            backend.enqueue(source, emit, results)
+            if not is_direct:
+                cupy.copyto(target, results)
+        # Any other library, or a second one, has a stream of its own that knows nothing of ours.
+        if not all(torch_of(a) if torch else isinstance(a, cupy.ndarray) for a in (rows, out)):
+            cupy.cuda.get_current_stream().synchronize()
+    return out
+
+
+def _as_cupy(array: Any, must_share: bool = False) -> Any:
+    if isinstance(array, cupy.ndarray):
+        return array
+    if torch_of(array):
+        array = array.detach()
+        if array.is_floating_point() and not must_share:
+            array = array.float()  # PyTorch has float types that CuPy lacks
+    return cupy.from_dlpack(array)
+
+
+@dataclass(frozen=True)
+class _ForeignStream:
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:  # PyTorch's streams lack this in older releases
+        return 0, self.handle
+
+
+@contextmanager
+def _callers_stream(rows: Any) -> Iterator[None]:
+    if torch := torch_of(rows):
+        handle = torch.cuda.current_stream(rows.device).cuda_stream
+        with cupy.cuda.Stream.from_external(_ForeignStream(handle)):
+            yield
+    else:
+        yield

@@ -1,0 +1,185 @@
+"""Builds a network from arithmetic on *cells*.
+
+A cell is a whole number that names one value of a row: its buffer and its column. Slicing,
+joining and reshaping arrays of cells costs no step until a result is needed in one piece.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mpiinfer.activations import Array
+from mpiinfer.models.fusion import fuse, prune
+from mpiinfer.models.limits import MAX_STEPS, MAX_VALUES, MAX_WEIGHTS, Refusal, require_within
+from mpiinfer.network import MAX_LAYERS, MAX_WIDTH, Network
+from mpiinfer.steps import Activate, Combine, Dense, Pick, Reduce, Scale, Softmax, Step
+
+_FLOAT32 = np.finfo(np.float32)
+
+
+class Builder:
+    def __init__(self, inputs: int) -> None:
+        require_within(inputs, MAX_WIDTH, "values in a row")
+        self.input = np.arange(inputs)
+        self._steps: list[Step] = []
+        self._widths = [inputs]
+        self._picked: dict[bytes, int] = {}
+        self._layers = self._weights = self._values = 0
+
+    def activate(self, cells: Array, name: str, a: float = 0.0, b: float = 0.0) -> Array:
+        step = Activate(self._buffer(cells), cells.size, name, (a, b))
+        return self._add(step).reshape(cells.shape)
+
+    def scale(
+        self, cells: Array, centre: ArrayLike = 0, factor: ArrayLike = 1, shift: ArrayLike = 0
+    ) -> Array:
+        cells, *constants = np.broadcast_arrays(cells, centre, factor, shift)
+        source = self._buffer(cells)
+        centre, factor, shift = (values.astype(np.float64).ravel() for values in constants)
+        if not (centre.any() or shift.any() or (factor != 1).any()):
+            return cells
+        return self._add(Scale(source, centre, factor, shift)).reshape(cells.shape)
+
+    def constant(self, values: Array) -> Array:
+        return self.scale(self.input[0], factor=0, shift=values)
+
+    def combine(self, operation: str, left: Array, right: Array) -> Array:
+        shape = np.broadcast_shapes(left.shape, right.shape)
+        sources = tuple(
+            self._buffer(cells if cells.size == 1 else np.broadcast_to(cells, shape))
+            for cells in (left, right)
+        )
+        return self._add(Combine(sources, int(np.prod(shape)), operation)).reshape(shape)
+
+    def along_last_axis(self, cells: Array, make_step: Callable[[int, int], Step]) -> Array:
+        """`make_step` takes a buffer and its width."""
+        width = cells.shape[-1]
+        lines = [
+            self._add(make_step(self._buffer(line), width)) for line in cells.reshape(-1, width)
+        ]
+        return np.reshape(lines, (*cells.shape[:-1], -1))
+
+    def dense(self, cells: Array, weight: Array) -> Array:
+        bias = np.zeros(len(weight))
+        return self.along_last_axis(cells, lambda source, _: Dense(source, weight, bias))
+
+    def finish(self, output: Array, classes: Array | None = None) -> Network:
+        """`classes` are the cells whose largest gives the label. Columns get numbers for names."""
+        results = [self._buffer(output)] + ([] if classes is None else [self._buffer(classes)])
+        steps, results = fuse(self._steps, results)
+        inputs = len(self.input)
+        if not _shows_every_input(steps, inputs, results):
+            steps, results = _with_input_check(steps, inputs, results)
+        steps, results = _in_running_order(steps, inputs, results)
+
+        last = steps[-1]
+        class_buffer = len(steps) if isinstance(last, Softmax) else None
+        class_buffer = results[1] if classes is not None else class_buffer
+        if class_buffer and isinstance(deciding := steps[class_buffer - 1], Softmax):
+            class_buffer = deciding.source or class_buffer  # softmax keeps the order of its inputs
+        labels, names = (
+            tuple(map(str, range(steps[buffer - 1].outputs)))
+            for buffer in (class_buffer or len(steps), len(steps))
+        )
+        return Network(inputs, tuple(map(_in_float32, steps)), labels, class_buffer, names)
+
+    def _buffer(self, cells: Array) -> int:
+        require_within(cells.size, MAX_WIDTH, "values in one step")
+        buffers, columns = np.divmod(cells.ravel(), MAX_WIDTH)
+        first = int(buffers[0])
+        if (buffers == first).all() and np.array_equal(columns, np.arange(self._widths[first])):
+            return first
+        key = cells.tobytes()
+        if key not in self._picked:
+            sources, choices = np.unique(buffers, return_inverse=True)
+            self._add(Pick(tuple(sources.tolist()), choices, columns))
+            self._picked[key] = len(self._steps)
+        return self._picked[key]
+
+    def _add(self, step: Step) -> Array:
+        require_within(step.outputs, MAX_WIDTH, "values in one step")
+        if isinstance(step, Dense):
+            self._layers += 1
+            self._weights += step.weight.size
+        self._values += step.outputs
+        self._steps.append(step)
+        self._widths.append(step.outputs)
+        require_within(self._layers, MAX_LAYERS, "dense layers")
+        require_within(self._weights, MAX_WEIGHTS, "weights")
+        require_within(len(self._steps), MAX_STEPS, "steps")
+        require_within(self._values, MAX_VALUES, "values over all steps")
+        return len(self._steps) * MAX_WIDTH + np.arange(step.outputs)
+
+
+def _shows_every_input(steps: list[Step], inputs: int, results: list[int]) -> bool:
+    """Whether a NaN in any input column is sure to reach each result."""
+    widths = [inputs, *(step.outputs for step in steps)]
+    for result in results:
+        shown = [np.full(width, buffer == result) for buffer, width in enumerate(widths)]
+        for buffer, step in reversed(list(enumerate(steps, 1))):
+            if isinstance(step, Pick):
+                for choice, source in enumerate(step.sources):
+                    shown[source][step.columns[shown[buffer] & (step.choices == choice)]] = True
+                continue
+            is_mask = isinstance(step, Combine) and step.operation == "mask"
+            for source in step.sources[: 1 if is_mask else 2]:
+                by_column = isinstance(step, Activate | Scale | Combine) and widths[source] > 1
+                shown[source] |= shown[buffer] if by_column else shown[buffer].any()
+        if not shown[0].all():
+            return False
+    return True
+
+
+def _with_input_check(
+    steps: list[Step], inputs: int, results: list[int]
+) -> tuple[list[Step], list[int]]:
+    """Adds 0 times every input to each input, so that one bad column spoils them all."""
+    zeros = np.zeros(inputs)
+    check: list[Step] = [
+        Scale(0, zeros, zeros, zeros),
+        Reduce(1, "sum"),
+        Combine((0, 2), inputs, "add"),
+    ]
+    numbers = {buffer: buffer + len(check) for buffer in range(len(steps) + 1)}
+    return [*check, *(step.renumbered(numbers) for step in steps)], [numbers[r] for r in results]
+
+
+def _in_running_order(
+    steps: list[Step], inputs: int, results: list[int]
+) -> tuple[list[Step], list[int]]:
+    """Each result comes from a step, and the output from the last."""
+    steps, results = list(steps), list(results)
+    for index in reversed(range(len(results))):
+        buffer = results[index]
+        if buffer == 0 or (index == 0 and buffer < len(steps)):
+            width = steps[buffer - 1].outputs if buffer else inputs
+            steps.append(Pick((buffer,), np.zeros(width, int), np.arange(width)))
+            results[index] = len(steps)
+    return prune(steps, results)
+
+
+def _in_float32(step: Step) -> Step:
+    if isinstance(step, Dense | Activate):
+        with np.errstate(over="ignore"):
+            a, b = np.clip(step.parameters, _FLOAT32.min, _FLOAT32.max).astype(np.float32).tolist()
+        step = replace(step, parameters=(a, b))
+    if isinstance(step, Dense):
+        return replace(step, weight=_float32(step.weight), bias=_float32(step.bias))
+    if isinstance(step, Scale):
+        if ((step.factor != 0) & (np.abs(step.factor) < _FLOAT32.tiny)).any():
+            raise Refusal("it scales by less than float32 can hold; export it in other units")
+        return Scale(step.source, *map(_float32, (step.centre, step.factor, step.shift)))
+    return step
+
+
+def _float32(values: Array) -> Array:
+    with np.errstate(over="ignore"):
+        values = np.ascontiguousarray(values, np.float32)
+    if not np.isfinite(values).all():
+        raise Refusal(
+            "its constants do not stay finite in float32; check it for a division by 0, "
+            "or export it in other units"
+        )
+    return values

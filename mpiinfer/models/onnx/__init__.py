@@ -1,0 +1,158 @@
+"""ONNX files: the graph's inputs, side by side, are a row, and so are its outputs."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
+
+from mpiinfer.errors import describe
+from mpiinfer.models.builder import Builder
+from mpiinfer.models.limits import MAX_WEIGHTS, Refusal, require_small_file, require_within
+from mpiinfer.models.notes import precision_notes
+from mpiinfer.models.onnx.graph import Walk, needed_nodes, require_supported
+from mpiinfer.models.onnx.plumbing import FLOAT_TYPES
+from mpiinfer.models.onnx.values import Classes, Rows
+from mpiinfer.network import Network, fingerprint
+
+# Stand-ins for a batch of any size. They are prime, so that no width is mistaken for them.
+_SOME_BATCH, _OTHER_BATCH = 1009, 1013
+
+
+def read_onnx_model(path: Path) -> Network:
+    model = _parse(path)
+    require_supported(needed_nodes(model.graph))
+    _check_stored_tensors(model.graph, path)
+    network, may_count_rows = _convert(model, path, _SOME_BATCH)
+    if may_count_rows and fingerprint(network) != fingerprint(
+        _convert(model, path, _OTHER_BATCH)[0]
+    ):
+        raise Refusal(
+            "it mixes rows, by computing with their number (Shape); "
+            "export a model whose answer for a row depends on that row alone"
+        )
+    return network
+
+
+def _parse(path: Path) -> ModelProto:
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+        if model.functions:
+            from onnx.inliner import inline_local_functions
+
+            model = inline_local_functions(model)
+    except OSError:
+        raise
+    except Exception as error:  # protobuf's own, or the inliner's
+        raise Refusal(f"not a whole ONNX file ({describe(error)}); export it again") from None
+    if not (model.graph.output and model.opset_import):
+        raise Refusal("not a whole ONNX file (it has no outputs or no opset); export it again")
+    if not all(isinstance(text, str) for text in _texts(model.graph)):
+        raise Refusal("not a whole ONNX file (a name in it is not UTF-8); export it again")
+    return model
+
+
+def _texts(graph: GraphProto) -> Iterator[str]:
+    """protobuf hands over a damaged one as bytes."""
+    yield from (value.name for value in (*graph.input, *graph.output))
+    yield from (text for node in graph.node for text in (node.op_type, node.domain))
+    yield from (entry.value for tensor in graph.initializer for entry in tensor.external_data)
+
+
+def _check_stored_tensors(graph: GraphProto, path: Path) -> None:
+    require_within(sum(math.prod(t.dims) for t in graph.initializer), MAX_WEIGHTS, "weights")
+    entries = (entry for tensor in graph.initializer for entry in tensor.external_data)
+    for name in {entry.value for entry in entries if entry.key == "location"}:
+        if not os.path.isfile(path.parent / name):  # noqa: PTH113 (this never raises)
+            raise Refusal(f"its weights are in {name[:200]!r}; put that file beside it")
+        require_small_file(path.parent / name)
+
+
+def _convert(model: ModelProto, path: Path, any_batch: int) -> tuple[Network, bool]:
+    graph = model.graph
+    stored = {tensor.name for tensor in graph.initializer}  # old files list weights as inputs
+    inputs = [value for value in graph.input if value.name not in stored]
+    batches, shapes = zip(*map(_batch_and_shape, inputs), strict=True) if inputs else ((), ())
+    if len(set(batches)) != 1:
+        raise Refusal(
+            f"its inputs are not one batch of rows: {[value.name[:60] for value in inputs[:6]]}; "
+            "export constants as constants (from TensorFlow, use Rescaling for Normalization)"
+        )
+    sizes = [math.prod(shape) for shape in shapes]
+    builder = Builder(sum(sizes))
+    types = [value.type.tensor_type.elem_type for value in inputs]
+    known = {}
+    for value, shape, kind, cells in zip(
+        inputs,
+        shapes,
+        types,
+        np.split(builder.input, np.cumsum(sizes[:-1], dtype=int)),
+        strict=True,
+    ):
+        has_batch = len(value.type.tensor_type.shape.dim) > len(shape)
+        cells = cells.reshape((1,) * has_batch + shape)
+        known[value.name] = Rows(cells, 0 if has_batch else None, kind in FLOAT_TYPES)
+
+    opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
+    walk = Walk(builder, opset, batches[0] or any_batch, str(path.parent))
+    names = [output.name for output in graph.output]
+    network = _finish(builder, dict(zip(names, walk.run(graph, known), strict=True)))
+    notes = precision_notes(walk.float_types | {FLOAT_TYPES.get(t, "float32") for t in types})
+    if len(inputs) > 1:
+        notes.append(f"a row holds the model's inputs side by side: {', '.join(known)}")
+    row_shape = shapes[0] if len(inputs) == 1 else ()
+    network = replace(network, row_shape=row_shape, notes=(*notes, *network.notes))
+    return network, walk.has_read_a_shape and not batches[0]
+
+
+def _batch_and_shape(value: ValueInfoProto) -> tuple[int, tuple[int, ...]]:
+    """The fixed batch size, or 0; and the shape of one row."""
+    tensor = value.type.tensor_type
+    sizes = [max(dimension.dim_value, 0) for dimension in tensor.shape.dim]
+    if tensor.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
+        raise Refusal(f"input {value.name[:60]!r} is not numbers; export a model that takes floats")
+    if not tensor.HasField("shape") or 0 in sizes[1:]:
+        raise Refusal(
+            f"input {value.name[:60]!r} has no fixed width; export it with only its first axis free"
+        )
+    if len(sizes) < 2 and 0 not in sizes:  # traced on a single row
+        return 1, tuple(sizes)
+    return sizes[0], tuple(sizes[1:])
+
+
+def _finish(builder: Builder, outputs: dict[str, Any]) -> Network:
+    classes = [value for value in outputs.values() if isinstance(value, Classes)]
+    rows = {name: value for name, value in outputs.items() if isinstance(value, Rows)}
+    scores = {name: value for name, value in rows.items() if value.is_float} or rows
+    if len(classes) > 1:
+        raise Refusal("it has several ArgMax outputs; export the scores instead")
+    if not (scores or classes):
+        raise Refusal("none of its outputs depends on its input; export it again")
+    scores = scores or {"score": Rows(classes[0].cells, None)}
+    cells = [
+        (value.cells if value.axis is None else np.moveaxis(value.cells, value.axis, 0)).ravel()
+        for value in scores.values()
+    ]
+    if not all(part.size for part in cells):
+        raise Refusal("an output holds no values; export the model without it")
+    network = builder.finish(np.concatenate(cells), classes[0].cells if classes else None)
+    labels = tuple(map(str, classes[0].names.tolist())) if classes else network.labels
+    names = tuple(column for pair in scores.items() for column in _column_names(*pair))
+    if not network.class_buffer:
+        labels = names if len(scores) > 1 else labels
+    elif len(scores) == 1 and len(labels) == len(names):
+        names = labels
+    left_out = [name for name in rows if name not in scores]
+    notes = [f"outputs that are not floats are left out: {', '.join(left_out)}"] * bool(left_out)
+    return replace(network, labels=labels, output_names=names, notes=tuple(notes))
+
+
+def _column_names(name: str, value: Rows) -> tuple[str, ...]:
+    if value.cells.size == 1:
+        return (name,)
+    return value.names or tuple(f"{name}_{column}" for column in range(value.cells.size))

@@ -1,0 +1,156 @@
+"""Walks a graph, node by node, and names the node that cannot be run."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from mpiinfer.activations import Array
+from mpiinfer.errors import describe
+from mpiinfer.models.builder import Builder
+from mpiinfer.models.limits import Refusal, require_within
+from mpiinfer.models.onnx import elementwise, layers, plumbing, sklearn
+from mpiinfer.models.onnx.values import Classes, Node, Rows, require_small
+
+MAX_NODES = 20_000
+_FIRST_OPSET = 7  # before it, broadcasting followed other rules
+_ON_FLOATS = elementwise.ARITHMETIC | layers.OPERATORS
+_OPERATORS = _ON_FLOATS | elementwise.LOGIC | plumbing.OPERATORS | sklearn.OPERATORS
+_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
+_KEEP_A_CLASS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_TAKE_A_CLASS = ("Cast", "Gather", "ArrayFeatureExtractor", "LabelEncoder")
+_OTHER_MODELS = re.compile("Conv|LSTM|GRU|RNN|Attention|Loop|Scan|Tree|SVM")
+_REMEDIES = {
+    "Imputer": "fill in missing values first, and export the pipeline without its imputer",
+    "OneHotEncoder": "encode the categories first, and export the pipeline without its encoder",
+    "QuantizeLinear": "export the model before it is quantised",
+}
+_REMEDIES["DequantizeLinear"] = _REMEDIES["DynamicQuantizeLinear"] = _REMEDIES["QuantizeLinear"]
+
+
+def needed_nodes(graph: GraphProto) -> list[NodeProto]:
+    require_within(len(graph.node), MAX_NODES, "nodes")
+    needed, nodes = {output.name for output in graph.output}, []
+    for node in reversed(graph.node):
+        if needed.intersection(filter(None, node.output)):
+            needed.update(name for part in _with_inner_nodes([node]) for name in part.input)
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def require_supported(nodes: Sequence[NodeProto]) -> None:
+    """Before any is converted, so that an LSTM is named and not the plumbing before it."""
+    unknown = [node for node in nodes if not _is_supported(node)]
+    if unknown:
+        node = next((each for each in unknown if _OTHER_MODELS.search(each.op_type)), unknown[0])
+        remedy = _REMEDIES.get(
+            node.op_type,
+            "mpiinfer runs dense networks, a row at a time, so run this one in ONNX Runtime",
+        )
+        raise Refusal(f"{_title(node)} is not supported; {remedy}")
+
+
+def _is_supported(node: NodeProto) -> bool:
+    return node.domain in _DOMAINS and (node.op_type in _OPERATORS or node.op_type == "If")
+
+
+def _with_inner_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _with_inner_nodes(attribute.g.node)
+
+
+def _title(node: NodeProto) -> str:
+    operator = node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
+    return f"{operator[:80]} (node {(node.name or node.output[0])[-60:]!r})"
+
+
+class Walk:
+    def __init__(self, builder: Builder, opset: int, batch: int, folder: str) -> None:
+        self._builder, self._opset, self._batch, self._folder = builder, opset, batch, folder
+        self.float_types: set[str] = set()
+        self.has_read_a_shape = False
+
+    def run(self, graph: GraphProto, known: dict[str, Any]) -> list[Any]:
+        """The value of each of the graph's outputs."""
+        stored = {tensor.name: tensor for tensor in graph.initializer}
+        values: dict[str, Any] = {**known, **stored, "": None}
+
+        def value_of(name: str) -> Any:
+            if name not in values:
+                raise Refusal(
+                    f"nothing gives {name[:60]!r}, so the file is damaged; export it again"
+                )
+            if isinstance(values[name], TensorProto):
+                values[name] = self._array(values[name])
+            return values[name]
+
+        nodes = needed_nodes(graph)
+        require_supported(nodes)
+        for node in nodes:
+            try:
+                inputs = [value_of(name) for name in node.input]
+                with np.errstate(all="ignore"):  # the builder refuses what is not finite
+                    results = self._convert(node, inputs, values)
+            except Refusal as refusal:
+                raise Refusal(f"{_title(node)}: {refusal}") from None
+            except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+                raise Refusal(
+                    f"{_title(node)} is malformed ({describe(error)}); export the model again"
+                ) from None
+            results = results if isinstance(results, tuple) else (results,)
+            values.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
+        return [value_of(output.name) for output in graph.output]
+
+    def _convert(self, proto: NodeProto, inputs: list[Any], known: dict[str, Any]) -> Any:
+        name = proto.op_type
+        attributes = {each.name: self._attribute(each) for each in proto.attribute}
+        node = Node(inputs, attributes, len(proto.output), self._opset, self._batch, self._builder)
+        if self._opset < _FIRST_OPSET and name != "Identity" and name not in sklearn.OPERATORS:
+            raise Refusal(f"opset {self._opset} is too old; export with opset 9 or later")
+        if name == "If":
+            branch = "then_branch" if np.all(node.setting("condition", 0)) else "else_branch"
+            return tuple(self.run(attributes[branch], known))
+        if any(isinstance(value, Classes) for value in inputs):
+            if name in _KEEP_A_CLASS:
+                return inputs[0]
+            if name not in _TAKE_A_CLASS:
+                raise Refusal(
+                    "it computes with a class that ArgMax chose; export the scores instead"
+                )
+        rows = [value for value in inputs if isinstance(value, Rows)]
+        if name in _ON_FLOATS and not all(value.is_float for value in rows):
+            raise Refusal("it computes with whole numbers; cast the rows to float first")
+        self.has_read_a_shape |= name in ("Shape", "Size")
+        return _OPERATORS[name](node)
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        value = helper.get_attribute_value(attribute)
+        if attribute.type == AttributeProto.TENSOR:
+            return self._array(value)
+        if attribute.type == AttributeProto.STRINGS:
+            return [text.decode() for text in value]
+        return value.decode() if attribute.type == AttributeProto.STRING else value
+
+    def _array(self, tensor: TensorProto) -> Array:
+        require_small(tensor.dims)
+        try:
+            array = numpy_helper.to_array(tensor, self._folder)
+        except Exception as error:  # the checker's own, among others
+            raise Refusal(
+                f"tensor {tensor.name[:60]!r} cannot be read ({describe(error)}); "
+                "export the model again, and keep any .data file beside it"
+            ) from None
+        if tensor.data_type not in plumbing.FLOAT_TYPES:
+            return array
+        if tensor.dims:  # exporters keep some single numbers in a wider type
+            self.float_types.add(plumbing.FLOAT_TYPES[tensor.data_type])
+        is_weight = array.ndim == 2 and array.size > 1
+        if not np.isfinite(array).all() and (is_weight or np.isnan(array).any()):
+            raise Refusal(
+                f"tensor {tensor.name[:60]!r} holds NaN or infinity; export finite weights"
+            )
+        return array.astype(np.float64)

@@ -1,0 +1,158 @@
+"""The kinds of step in a network, each with its plain NumPy meaning.
+
+A step reads the buffers numbered in `sources`, and gives `outputs` values for each row.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import numpy as np
+
+from mpiinfer.activations import ACTIVATIONS, Array, Parameters
+
+Buffers = Sequence[Array] | Mapping[int, Array]  # each shaped (rows, width)
+
+COMBINATIONS: dict[str, Callable[[Array, Array], Array]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    # Unlike a product, this drops a NaN or an infinity where `left` is 0.
+    "mask": lambda left, right: np.where(left != 0, right, 0) + 0 * left,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class _OneSource:
+    source: int
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return (self.source,)
+
+    def renumbered(self, numbers: Mapping[int, int]) -> Self:
+        return replace(self, source=numbers[self.source])
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(_OneSource):
+    weight: Array  # (outputs, inputs), finite
+    bias: Array
+    activation: str | None = None
+    parameters: Parameters = (0.0, 0.0)
+
+    @property
+    def inputs(self) -> int:
+        return int(self.weight.shape[1])
+
+    @property
+    def outputs(self) -> int:
+        return int(self.weight.shape[0])
+
+    def evaluate(self, buffers: Buffers) -> Array:
+        values = buffers[self.source]
+        sums: Array = values @ self.weight.T.astype(values.dtype) + self.bias
+        return ACTIVATIONS[self.activation](sums, *self.parameters) if self.activation else sums
+
+
+@dataclass(frozen=True, eq=False)
+class Activate(_OneSource):
+    outputs: int
+    activation: str
+    parameters: Parameters = (0.0, 0.0)
+
+    def evaluate(self, buffers: Buffers) -> Array:
+        return ACTIVATIONS[self.activation](buffers[self.source], *self.parameters)
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(_OneSource):
+    """`(x - centre) * factor + shift`. Centring first keeps the digits of 1e6 + 0.5."""
+
+    centre: Array
+    factor: Array
+    shift: Array
+
+    @property
+    def outputs(self) -> int:
+        return len(self.factor)
+
+    def evaluate(self, buffers: Buffers) -> Array:
+        return np.asarray((buffers[self.source] - self.centre) * self.factor + self.shift)
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(_OneSource):
+    outputs: int
+    is_log: bool = False
+
+    def evaluate(self, buffers: Buffers) -> Array:
+        values = buffers[self.source]
+        gaps = values - values.max(axis=1, keepdims=True)
+        total = np.exp(gaps).sum(axis=1, keepdims=True)
+        return np.asarray(gaps - np.log(total) if self.is_log else np.exp(gaps) / total)
+
+
+@dataclass(frozen=True, eq=False)
+class Normalise(_OneSource):
+    """LayerNorm, less its gain and bias."""
+
+    outputs: int
+    epsilon: float
+
+    def evaluate(self, buffers: Buffers) -> Array:
+        values = buffers[self.source]
+        variance = values.var(axis=1, keepdims=True) + self.epsilon
+        return np.asarray((values - values.mean(axis=1, keepdims=True)) / np.sqrt(variance))
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(_OneSource):
+    operation: Literal["sum", "largest"]
+    outputs: Literal[1] = 1
+
+    def evaluate(self, buffers: Buffers) -> Array:
+        reduce = np.sum if self.operation == "sum" else np.max
+        return np.asarray(reduce(buffers[self.source], axis=1, keepdims=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Combine:
+    """Two buffers, value by value. One that is 1 wide serves every column of the other."""
+
+    sources: tuple[int, ...]
+    outputs: int
+    operation: str
+
+    def renumbered(self, numbers: Mapping[int, int]) -> Self:
+        return replace(self, sources=tuple(numbers[source] for source in self.sources))
+
+    def evaluate(self, buffers: Buffers) -> Array:
+        return COMBINATIONS[self.operation](*(buffers[source] for source in self.sources))
+
+
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """Output j is column `columns[j]` of buffer `sources[choices[j]]`."""
+
+    sources: tuple[int, ...]
+    choices: Array
+    columns: Array
+
+    @property
+    def outputs(self) -> int:
+        return len(self.columns)
+
+    def renumbered(self, numbers: Mapping[int, int]) -> Self:
+        return replace(self, sources=tuple(numbers[source] for source in self.sources))
+
+    def evaluate(self, buffers: Buffers) -> Array:
+        parts = [buffers[source] for source in self.sources]
+        starts = np.cumsum([0, *(part.shape[1] for part in parts)])
+        return np.hstack(parts)[:, starts[self.choices] + self.columns]
+
+
+Step = Dense | Activate | Scale | Softmax | Normalise | Reduce | Combine | Pick
