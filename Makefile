@@ -24,7 +24,7 @@ CAN_LOAD_MPI = $(PYTHON) -c "import mpi4py; mpi4py.rc.initialize = False; import
 ONE_THREAD = OPENBLAS_NUM_THREADS=1
 comma := ,
 
-.PHONY: run test test-gpu bench bench-gpu lint clean ready-python
+.PHONY: run test test-gpu test-exporters bench bench-gpu lint clean ready-python
 
 # Containers run as root, which Open MPI refuses unless it is told twice.
 run: $(call environment,$(CUDA))
@@ -32,10 +32,13 @@ run: $(call environment,$(CUDA))
 		$(if $(MPIRUN),"$(MPIRUN)" -np $(RANKS)) $(PYTHON) -m mpiinfer $(ARGS)
 
 test: $(call environment,dev $(or $(CUDA),dev-nvrtc))
-	$(ONE_THREAD) $(PYTHON) -m pytest $(ARGS)
+	$(ONE_THREAD) $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-gpu: $(call environment,dev $(CUDA))
 	$(PYTHON) -m pytest --gpu -m gpu tests/engines tests/job tests/models tests/test_api*.py $(ARGS)
+
+test-exporters: $(call environment,dev exporters)
+	$(PYTHON) -m pytest tests/exporters $(ARGS)
 
 bench: $(call environment,bench)
 	$(ONE_THREAD) $(PYTHON) -m tests.benchmarks.cpu

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import pytest
@@ -26,8 +27,11 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def _standin_builds(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    builds = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shim"
+    builds.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("STANDIN_BUILDS", str(tmp_path_factory.mktemp("shim")))
+        patch.setenv("STANDIN_BUILDS", str(builds))
         yield
 
 

@@ -1,13 +1,16 @@
 import subprocess
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import mpiinfer
 from tests.support.commands import environment
+from tests.support.graphs import Graph, assert_close
 from tests.support.networks import assert_right, random_network, random_rows
 
 NETWORK = random_network((33, 20, 3))
@@ -17,7 +20,7 @@ DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 def test_the_import_starts_neither_mpi_nor_cuda():
     code = (
         "import sys; from mpiinfer import *; "
-        "assert not {'mpi4py', 'cupy', 'pynvml'} & set(sys.modules)"
+        "assert not {'mpi4py', 'cupy', 'pynvml', 'onnx', 'safetensors'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0
 
@@ -48,6 +51,62 @@ def test_one_engine_serves_several_threads_in_batches(device, monkeypatch):
     with ThreadPoolExecutor(3) as pool:
         for rows, scores in zip(inputs, pool.map(engine.scores, inputs), strict=True):
             assert_right(NETWORK, rows, scores=scores)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_out_is_filled_and_returned(device, monkeypatch):
+    monkeypatch.setattr("mpiinfer.api._BATCH_VALUES", 33 * 40)
+    engine, rows = mpiinfer.Engine(NETWORK, device), random_rows(50, 33)
+    expected, labels = engine.scores(rows), np.empty(50, np.int32)
+    assert engine.classify(rows, out=labels) is labels
+    assert_right(NETWORK, rows, labels=labels)
+    for out in (
+        np.empty((50, 3), "f4"),
+        np.empty((50, 3), "f4", "F"),
+        rows.ravel()[-150:].reshape(50, 3),
+    ):
+        assert engine.scores(rows, out=out) is out
+        assert out.tolist() == expected.tolist()
+
+
+def test_out_avoids_allocation():
+    engine = mpiinfer.Engine(NETWORK, "cpu")
+    rows, out = random_rows(100_000, 33), np.empty((100_000, 3), np.float32)
+    tracemalloc.start()
+    engine.scores(rows, out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < out.nbytes / 100
+
+
+@pytest.mark.parametrize(
+    "out",
+    [
+        np.empty((2, 3)),
+        np.empty((3, 2), "f4"),
+        np.broadcast_to(np.float32(0), (2, 3)),
+        [[0] * 3] * 2,
+    ],
+)
+def test_a_wrong_out(out):
+    with pytest.raises(mpiinfer.InputError, match=r"^out is .*; pass"):
+        mpiinfer.Engine(NETWORK, "cpu").scores(np.zeros((2, 33)), out=out)
+
+
+def test_images_and_short_or_long_floats():
+    g = Graph(2, 3, 4)
+    engine = mpiinfer.Engine(g.gives(g.dense(g.Flatten("x"), 24, 1)).network(), "cpu")
+    rows = np.round(3 * g.rows())
+    for same in (
+        rows.reshape(-1, 24),
+        np.asfortranarray(rows, np.longdouble),
+        rows.astype(bfloat16),
+    ):
+        assert_close(engine.scores(same), g.answers(rows))
+    with pytest.raises(mpiinfer.InputError, match=r"takes \(rows, 2, 3, 4\); transpose"):
+        engine.scores(rows.transpose(0, 2, 3, 1))
+    with pytest.raises(mpiinfer.InputError, match="one output, so every row would get the same"):
+        engine.classify(rows)
 
 
 def test_the_thread_count_changes_no_bit():

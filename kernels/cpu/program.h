@@ -37,10 +37,19 @@ struct Variant {
   Checksum (*run)(const Program&, const Work&, const Scratch&);
 };
 
+struct Blocks {
+  int size, count;
+};
+
+struct Split {
+  Blocks runs[2];
+};
+
 // Blocks are of nearly equal size: a short last block could not keep the FMA units busy.
-static inline int next_block(int outputs_left, int max_block) {
-  int blocks = (outputs_left + max_block - 1) / max_block;
-  return (outputs_left + blocks - 1) / blocks;
+static inline Split split_outputs(int outputs, int max_block) {
+  const int blocks = (outputs + max_block - 1) / max_block;
+  const int size = outputs / blocks, larger = outputs % blocks;
+  return {{{size + 1, larger}, {size, blocks - larger}}};
 }
 
 extern const Variant avx512, avx2, neon, baseline;

@@ -51,11 +51,14 @@ Runner::Runner(const Variant& variant, int inputs, int label_steps, std::vector<
 void Runner::pack_dense(const Step& step, const float* bias) {
   const float* weight = bias + step.outputs;
   float* packed = constants_.data() + step.constants;
-  for (int first = 0, block; first < step.outputs; first += block) {
-    block = next_block(step.outputs - first, variant_.max_block);
-    packed = std::copy_n(bias + first, block, packed);
-    for (int k = 0; k < step.inputs; ++k)
-      for (int j = first; j < first + block; ++j) *packed++ = weight[size_t(j) * step.inputs + k];
+  int first = 0;
+  for (const Blocks& blocks : split_outputs(step.outputs, variant_.max_block).runs) {
+    for (int block = 0; block < blocks.count; ++block, first += blocks.size) {
+      packed = std::copy_n(bias + first, blocks.size, packed);
+      for (int k = 0; k < step.inputs; ++k)
+        for (int j = first; j < first + blocks.size; ++j)
+          *packed++ = weight[size_t(j) * step.inputs + k];
+    }
   }
 }
 

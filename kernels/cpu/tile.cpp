@@ -3,7 +3,7 @@
 // Rows sit in the vector lanes: a tile is transposed once to [feature][row] and stays in cache
 // through every step. Lanes never mix, and each sum runs in input order, so a row's result does
 // not depend on its neighbours.
-#include "activations.h"
+#include "dense.h"
 #include "program.h"
 #include "row_steps.h"
 #include "simd.h"
@@ -11,22 +11,6 @@
 namespace {
 
 using namespace mpiinfer;
-
-// Fetches the next tile's rows a little at a time, while this tile's arithmetic hides the wait.
-class Prefetcher {
- public:
-  Prefetcher(const float* rows, int width)
-      : next_(uintptr_t(rows)), end_(next_ + sizeof(float) * width * TILE_ROWS) {}
-
-  INLINE void advance() {
-    if (next_ >= end_) return;
-    UNROLL for (int line = 0; line < TILE_ROWS / 2; ++line, next_ += 64)
-      __builtin_prefetch((const void*)next_, 0, 2);
-  }
-
- private:
-  uintptr_t next_, end_;  // may pass the last row, which a prefetch is free to do
-};
 
 void transpose_in(const float* const* rows, int width, Feature* features) {
   if (width < 4) {
@@ -50,56 +34,6 @@ void transpose_in(const float* const* rows, int width, Feature* features) {
       features[column + 3][v] = zip_high(ac_high, bd_high);
     }
   }
-}
-
-// Lists the features that are non-zero in any row. Weights are finite, so the rest add nothing.
-int list_live(const Feature* features, int width, uint32_t* live) {
-  int count = 0;
-  for (int k = 0; k < width; ++k) {
-    Ints bits = (Ints)features[k][0];
-    UNROLL for (int v = 1; v < VECTORS; ++v) bits |= (Ints)features[k][v];
-    live[count] = k;
-    count += any_bit(bits);
-  }
-  return count;
-}
-
-template <int BLOCK>
-INLINE void dense_block(const float* packed, const Feature* in, const uint32_t* live,
-                        int live_count, bool apply_relu, Feature* out) {
-  Floats sums[BLOCK][VECTORS];
-  UNROLL for (int j = 0; j < BLOCK; ++j) {
-    UNROLL for (int v = 0; v < VECTORS; ++v) sums[j][v] = splat(packed[j]);
-  }
-  const float* weights = packed + BLOCK;
-  for (int i = 0; i < live_count; ++i) {
-    const size_t k = live[i];
-    Floats x[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; ++v) x[v] = in[k][v];
-    UNROLL for (int j = 0; j < BLOCK; ++j) {
-      const Floats weight = splat(weights[k * BLOCK + j]);
-      UNROLL for (int v = 0; v < VECTORS; ++v) sums[j][v] = multiply_add(x[v], weight, sums[j][v]);
-    }
-  }
-  UNROLL for (int j = 0; j < BLOCK; ++j) {
-    UNROLL for (int v = 0; v < VECTORS; ++v) out[j][v] = apply_relu ? relu(sums[j][v]) : sums[j][v];
-  }
-}
-
-// Runs every block of BLOCK outputs, then hands the rest to the next smaller size.
-template <int BLOCK>
-void dense_blocks(const Step& step, const float* constants, int done, const Feature* in,
-                  const uint32_t* live, int live_count, Feature* out, Prefetcher& prefetcher) {
-  const bool apply_relu = step.function == Function::relu;
-  while (done < step.outputs && next_block(step.outputs - done, MAX_BLOCK) == BLOCK) {
-    prefetcher.advance();
-    const float* packed = constants + size_t(done) * (step.inputs + 1);
-    dense_block<BLOCK>(packed, in, live, live_count, apply_relu, out + done);
-    done += BLOCK;
-  }
-  if constexpr (BLOCK > 1)
-    if (done < step.outputs)
-      dense_blocks<BLOCK - 1>(step, constants, done, in, live, live_count, out, prefetcher);
 }
 
 struct Winner {
@@ -152,6 +86,11 @@ Checksum emit(const void* tile, int width, const int64_t* row_numbers, int count
   return checksum;
 }
 
+bool gives_zeros(const Step& step) {
+  return step.function == Function::relu || step.function == Function::clip ||
+         step.operation == Operation::pick;
+}
+
 Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
   Feature* features = reinterpret_cast<Feature*>(scratch.features);
   const int inputs = program.inputs;
@@ -176,16 +115,12 @@ Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
 
     for (const Step* step = program.steps; step <= last; ++step) {
       const float* constants = program.constants + step->constants;
-      if (step->operation != Operation::dense) {
+      if (step->operation == Operation::dense) {
+        const bool expects_zeros = step == program.steps || gives_zeros(step[-1]);
+        run_dense(*step, constants, features, expects_zeros ? scratch.live : nullptr, prefetcher);
+      } else {
         run_row_step(*step, constants, features);
-        continue;
       }
-      const Feature* in = features + step->source;
-      Feature* out = features + step->target;
-      const int live_count = list_live(in, step->inputs, scratch.live);
-      dense_blocks<MAX_BLOCK>(*step, constants, 0, in, scratch.live, live_count, out, prefetcher);
-      // The sums leave no registers for the other functions, so those take a pass of their own.
-      if (step->function > Function::relu) activate(*step, out, out);
     }
 
     const Winner winner = find_winner(output, last->outputs);

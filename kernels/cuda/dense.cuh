@@ -55,7 +55,7 @@ __device__ __forceinline__ void copy_chunk(const Tile& tile, int chunk, int stag
 
 template <class L>
 __device__ __forceinline__ void await_chunk(const Tile& tile, int chunk) {
-  finish_copies();
+  finish_copies();  // this thread's part of the chunk
   if constexpr (L::IS_STREAMED && STREAMED_STEPS == 2) {
     constexpr Step scaling = STEPS[0];
     scale_inputs<L::CHUNK>(tile, scaling, chunk * L::CHUNK, L::columns(chunk),

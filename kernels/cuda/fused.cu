@@ -40,7 +40,7 @@ __device__ __forceinline__ void run_tile(Tile& tile, bool want_scores) {
     for (int first = 0; first < INPUTS; first += 8) copy_inputs<8>(tile, first, INPUTS - first, first);
   }
   if constexpr (FIRST_DENSE >= 0) copy_chunk<Layer<FIRST_DENSE < 0 ? 0 : FIRST_DENSE>>(tile, 0, tile.stage);
-  if constexpr (STREAMED_STEPS == 0) finish_copies();
+  if constexpr (STREAMED_STEPS == 0) finish_copies();  // the rows; a barrier comes before any step
   run_steps<STREAMED_STEPS == 2>(tile, want_scores);
   finish_copies();  // a label may not have needed the weights that were fetched last
 }

@@ -9,7 +9,7 @@ from mpiinfer.cli.arguments import parse
 def test_defaults():
     assert parse([]).iterations == 100_000
     options = parse(["m", "i"])
-    assert (options.iterations, options.device, options.emit) == (1, "auto", "labels")
+    assert (options.iterations, options.device, options.emit) == (1, "auto", None)
     assert (options.output, options.report) == (Path("results.csv"), Path("results.timing.json"))
     assert parse(["-o", "out/run.2.npy"]).report == Path("out/run.2.timing.json")
 

@@ -12,18 +12,20 @@ from mpiinfer.engines.backend import empty_results
 from mpiinfer.engines.cuda import launchers, plan
 from mpiinfer.engines.cuda.backend import CudaBackend
 from mpiinfer.engines.cuda.source import read_source
+from tests.support.backends import compute
+from tests.support.graphs import Graph, assert_close
 from tests.support.networks import CONTEST_WIDTHS, assert_right, random_network, random_rows
 
 ORDERS = ("forward", "reverse", "shuffled")
 SOURCE = read_source("fused.cu")
-SAFEGUARDS = list(re.finditer(r"(__syncthreads|finish_copies)\(\);", SOURCE))
+SAFEGUARDS = list(re.finditer(r"(?:__syncthreads|finish_copies)\(\);(?=  // (.*))", SOURCE))
 
 
 def check_scores(widths):
-    """Five tiles on at most two blocks: one barrier matters only from a block's second tile."""
+    """Five tiles on at most three blocks: one barrier matters only from a block's second tile."""
     network = random_network(widths)
     backend = CudaBackend(network, survey().cards[0])
-    assert backend.full_load <= 256
+    assert backend.full_load <= 384
     rows = random_rows(530, widths[0])
     scores = empty_results(network, len(rows), "scores")
     backend.run(backend.hold(rows), 0, len(rows), "scores", scores)
@@ -47,20 +49,39 @@ def test_cards_with_little_shared_memory(machine, kib, widths, kernel):
 
 
 def test_every_barrier_and_wait_is_tried_below():
-    assert len(SAFEGUARDS) == 7
+    assert len(SAFEGUARDS) == len(re.findall("__syncthreads|finish_copies\\(\\);", SOURCE)) == 9
 
 
-@pytest.mark.parametrize("safeguard", SAFEGUARDS, ids=lambda match: match[1])
+def check_a_graph():
+    """It holds its rows whole, takes two kinds of step, and has a layer that labels skip."""
+    g = Graph(9)
+    logits = g.Softmax(g.dense(g.Tanh("x"), 9, 20))
+    g.gives(g.ArgMax(logits, axis=1), g.Log(g.Sub(g.MatMul(logits, np.eye(20, 3)), 0.02)))
+    backend, rows = CudaBackend(g.network(), survey().cards[0]), g.rows(900)
+    exact = g.answers(rows)
+    is_valid = np.isfinite(exact).all(axis=1)
+    scores = compute(backend, rows, "scores")
+    assert (np.isnan(scores).all(axis=1) != is_valid).all(), "scores are off"
+    assert_close(np.exp(scores[is_valid]), np.exp(exact[is_valid, 1:]))
+    assert compute(backend, rows, "labels").tolist() == exact[:, 0].tolist(), "labels are off"
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_graph_is_right_with_all_of_them_in_place(machine, order):
+    machine(order=order)
+    check_a_graph()
+
+
+@pytest.mark.parametrize("safeguard", SAFEGUARDS, ids=lambda match: match[1][:24])
 def test_a_removed_barrier_or_wait_is_caught(machine, monkeypatch, safeguard):
     def check_every_order():
         for order in ORDERS:
             machine(order=order)
-            check_scores((70, 9, 3))
+            check_a_graph()
 
-    check_every_order()
     without = SOURCE[: safeguard.start()] + SOURCE[safeguard.end() :]
     monkeypatch.setattr(plan, "read_source", lambda name: without)
-    with pytest.raises((AssertionError, RuntimeError), match=r"scores are off|copies under way"):
+    with pytest.raises((AssertionError, RuntimeError), match=r"are off|checksum|copies under way"):
         check_every_order()
 
 

@@ -69,13 +69,13 @@ def test_npy_of_any_type_and_order(tmp_path, dtype, order):
     source = open_rows(tmp_path / "rows.npy", 3)
     rows = source.read(1, 3)
     assert (rows.tolist(), rows.dtype, source.count) == ([[3, 4, 5], [6, 7, 8]], np.float32, 4)
-    assert bool(source.notes) == (dtype in ("f8", "i8"))
+    assert bool(source.notes) == (dtype in ("f2", "f8", "i8"))
 
 
 @pytest.mark.parametrize(
     ("array", "complaint"),
     [
-        (np.zeros((2, 4)), "rows hold 4 values, but the model takes 3"),
+        (np.zeros((2, 4)), r"has shape \(2, 4\).*rows hold 4 values, and must hold 3"),
         (np.zeros(3), r"has shape \(3,\)"),
         (np.zeros((0, 3)), "holds no rows"),
         (np.zeros((2, 3), complex), "holds complex128"),

@@ -73,7 +73,7 @@ def test_variant_is_right_and_keeps_within_its_memory(variant, tmp_path):
         KERNEL / "runner.cpp",
         Path(__file__).with_name("cpu_harness.cpp"),
     ]
-    flags = ["-std=c++17", "-O1", "-w", "-ffp-contract=off", "-pthread", f"-I{KERNEL}"]
+    flags = ["-std=c++17", "-O0", "-w", "-ffp-contract=off", "-pthread", f"-I{KERNEL}"]
     defines = [f"-DVARIANT={variant}", f"-DVARIANT_{variant}"]
     subprocess.run([*compiler, *flags, *defines, *sources, "-o", tmp_path / "run"], check=True)
 

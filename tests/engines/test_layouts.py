@@ -4,8 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpiinfer.devices.cards import Card
-from mpiinfer.engines.cpu import buffer_offsets
 from mpiinfer.engines.cuda.plan import make_plan, resident_blocks
+from mpiinfer.engines.program import buffer_offsets
+from mpiinfer.network import buffer_widths
+from mpiinfer.steps import Dense, Pick
+from tests.support.graphs import random_graph
 from tests.support.networks import CONTEST_WIDTHS, random_network
 
 WIDTHS = st.lists(st.integers(1, 600), min_size=2, max_size=5)
@@ -15,12 +18,19 @@ def card_with(kib):
     return Card(0, "", "", 132, 2048, kib * 1024, (kib + 1) * 1024)
 
 
-@given(WIDTHS)
-def test_no_cpu_step_writes_over_its_input(widths):
-    offsets = buffer_offsets(random_network(widths))
-    sizes = [*widths, widths[-1]]
-    spans = [set(range(at, at + size)) for at, size in zip(offsets, sizes, strict=True)]
-    assert not any(spans[index] & spans[index + 1] for index in range(len(widths)))
+@given(st.integers(0, 10**6), st.booleans())
+def test_no_buffer_is_overwritten_before_its_last_reader(seed, dense_in_place):
+    network = random_graph(seed, 20, 9).network()
+    offsets = buffer_offsets(network, dense_in_place=dense_in_place)
+    spans = [range(at, at + n) for at, n in zip(offsets, buffer_widths(network), strict=True)]
+    owners = dict.fromkeys(spans[0], 0)
+    for buffer, step in enumerate(network.steps, 1):
+        for source in step.sources:
+            assert {owners[feature] for feature in spans[source]} == {source}
+            if set(spans[source]) & set(spans[buffer]):
+                assert not isinstance(step, Pick)
+                assert dense_in_place if isinstance(step, Dense) else spans[source] == spans[buffer]
+        owners |= dict.fromkeys(spans[buffer], buffer)
 
 
 @given(WIDTHS, st.sampled_from([48, 64, 99, 163, 227]))

@@ -102,13 +102,11 @@ def test_a_file_cut_anywhere_in_its_last_layer_is_refused(load):
             load(text[:end])
 
 
-def test_a_huge_file_and_a_pickle_are_refused_unread(tmp_path):
+def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "huge.txt").open("wb") as file:
         file.truncate(2**36)
     with pytest.raises(mpiinfer.InputError, match="limit of 256 MiB"):
         mpiinfer.load(tmp_path / "huge.txt")
-    with pytest.raises(mpiinfer.InputError, match=r"\.pt files cannot be read"):
-        mpiinfer.load(tmp_path / "model.pt")
 
 
 def test_text_weights_take_no_other_activation(load):

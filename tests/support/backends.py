@@ -14,5 +14,5 @@ def cuda_backend(network):
 def compute(backend, rows, emit):
     results = empty_results(backend.network, len(rows), emit)
     done = backend.run(backend.hold(rows), 0, len(rows), emit, results)
-    assert done.checksum == expected_checksum(results, len(rows))
+    assert done.checksum == expected_checksum(results, len(rows)), "the checksum is off"
     return results

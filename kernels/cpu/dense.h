@@ -1,0 +1,109 @@
+// The dense step: a block of outputs at a time, with its sums in registers.
+#pragma once
+
+#include "activations.h"
+#include "program.h"
+
+namespace {
+
+// Fetches the next tile's rows a little at a time, while this tile's arithmetic hides the wait.
+class Prefetcher {
+ public:
+  Prefetcher(const float* rows, int width)
+      : next_(uintptr_t(rows)), end_(next_ + sizeof(float) * width * TILE_ROWS) {}
+
+  INLINE void advance() {
+    if (next_ >= end_) return;
+    UNROLL for (int line = 0; line < TILE_ROWS / 2; ++line, next_ += 64)
+      __builtin_prefetch((const void*)next_, 0, 2);
+  }
+
+ private:
+  uintptr_t next_, end_;  // may pass the last row, which a prefetch is free to do
+};
+
+// Lists the features that are non-zero in any row. Weights are finite, so the rest add nothing.
+int list_live(const Feature* features, int width, uint32_t* live) {
+  int count = 0;
+  for (int k = 0; k < width; ++k) {
+    Ints bits = (Ints)features[k][0];
+    UNROLL for (int v = 1; v < VECTORS; ++v) bits |= (Ints)features[k][v];
+    live[count] = k;
+    count += any_bit(bits);
+  }
+  return count;
+}
+
+struct Inputs {
+  const Feature* features;
+  int count;
+  const uint32_t* live;  // null if all are multiplied
+  int live_count;
+};
+
+template <int BLOCK>
+INLINE void dense_block(const float* packed, const Inputs& inputs, bool apply_relu, Feature* out) {
+  Floats sums[BLOCK][VECTORS];
+  UNROLL for (int j = 0; j < BLOCK; ++j) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) sums[j][v] = splat(packed[j]);
+  }
+  auto add_input = [&](const Feature& feature, const float* line) __attribute__((always_inline)) {
+    Floats x[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; ++v) x[v] = feature[v];
+    UNROLL for (int j = 0; j < BLOCK; ++j) {
+      const Floats weight = splat(line[j]);
+      UNROLL for (int v = 0; v < VECTORS; ++v) sums[j][v] = multiply_add(x[v], weight, sums[j][v]);
+    }
+  };
+  const Feature* in = inputs.features;
+  const float* weights = packed + BLOCK;
+  if (const uint32_t* live = inputs.live) {
+    for (const uint32_t* end = live + inputs.live_count; live < end; ++live)
+      add_input(in[*live], weights + size_t(*live) * BLOCK);
+  } else {
+    constexpr int GROUP = 8, BYTES_AHEAD = 2048;  // wide layers' weights come from a far cache
+    const Feature* end = in + inputs.count;
+    for (; end - in >= GROUP; in += GROUP, weights += GROUP * BLOCK) {
+      UNROLL for (int at = 0; at < GROUP * BLOCK; at += 16)
+        __builtin_prefetch((const void*)(uintptr_t(weights + at) + BYTES_AHEAD));
+      UNROLL for (int k = 0; k < GROUP; ++k) add_input(in[k], weights + k * BLOCK);
+    }
+    for (; in < end; ++in, weights += BLOCK) add_input(*in, weights);
+  }
+  UNROLL for (int j = 0; j < BLOCK; ++j) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) out[j][v] = apply_relu ? relu(sums[j][v]) : sums[j][v];
+  }
+}
+
+// Runs `count` blocks of `size` outputs. BLOCK counts down to that size.
+template <int BLOCK>
+INLINE void dense_blocks(int size, int count, const float* packed, const Inputs& inputs,
+                         bool apply_relu, Feature* out, Prefetcher& prefetcher) {
+  if constexpr (BLOCK > 1)
+    if (size < BLOCK)
+      return dense_blocks<BLOCK - 1>(size, count, packed, inputs, apply_relu, out, prefetcher);
+  for (; count > 0; --count, out += BLOCK, packed += size_t(inputs.count + 1) * BLOCK) {
+    prefetcher.advance();
+    dense_block<BLOCK>(packed, inputs, apply_relu, out);
+  }
+}
+
+// `live` is room for a list of the inputs, or null where zeros are not worth looking for.
+void run_dense(const Step& step, const float* packed, Feature* features, uint32_t* live,
+               Prefetcher& prefetcher) {
+  Inputs inputs = {features + step.source, step.inputs, live, 0};
+  if (live) inputs.live_count = list_live(inputs.features, step.inputs, live);
+  if (inputs.live_count > step.inputs - step.inputs / 16 - 1) inputs.live = nullptr;  // too few zeros
+  Feature *const first = features + step.target, *out = first;
+  const bool apply_relu = step.function == Function::relu;
+  for (const mpiinfer::Blocks& blocks : mpiinfer::split_outputs(step.outputs, MAX_BLOCK).runs) {
+    if (blocks.count == 0) continue;
+    dense_blocks<MAX_BLOCK>(blocks.size, blocks.count, packed, inputs, apply_relu, out, prefetcher);
+    out += blocks.size * blocks.count;
+    packed += size_t(step.inputs + 1) * blocks.size * blocks.count;
+  }
+  // The sums leave no registers for the other functions, so those take a pass of their own.
+  if (step.function > Function::relu) activate(step, first, first);
+}
+
+}  // namespace

@@ -1,0 +1,23 @@
+"""Each snippet of docs/exporting.md, and then the command on what it wrote."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.support.graphs import assert_close
+from tests.support.samples import ROOT
+
+SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/exporting.md").read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("code", SNIPPETS, ids=range(len(SNIPPETS)))
+def test_a_snippet(job, monkeypatch, code):
+    for module in re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE):
+        pytest.importorskip(module)
+    monkeypatch.chdir(job.folder)
+    exec(code, names := {})
+    (model,) = (path for path in job.folder.glob("model.*") if path.suffix != ".data")
+    activation = ["--activation", "tanh"] * (model.suffix != ".onnx")
+    job.run(model, "rows.npy", *activation, "--emit", "scores", "-o", "scores.npy")
+    assert_close(np.load("scores.npy"), names["expected"])
