@@ -31,7 +31,7 @@ def gated(x, dense):
 
 MODELS = {
     "curves": lambda: stack(
-        nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Softplus(), nn.Softplus(2, 1), nn.ELU(0.7)
+        nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Softplus(), nn.Softplus(2), nn.ELU(0.7)
     ),
     "more curves": lambda: stack(
         nn.ReLU6(), nn.Mish(), nn.SELU(), nn.PReLU(6), nn.Hardswish(), nn.LogSigmoid()
@@ -51,7 +51,7 @@ REFUSED = {
     "ReduceMean": lambda: Formula(lambda x, dense: dense(x - x.mean(0))),
     "Softmax": lambda: Formula(lambda x, dense: dense(x).softmax(0)),
     "MatMul": lambda: Formula(lambda x, dense: x @ x.T @ dense(x)),
-    "Conv": lambda: nn.Sequential(nn.Unflatten(1, (2, 3)), nn.ZeroPad1d(1), nn.Conv1d(2, 2, 2)),
+    "Conv": lambda: Formula(lambda x, _: functional.conv1d(x[:, None], torch.ones(2, 1, 3))),
 }
 FREE_BATCH = {"input_names": ["x"], "dynamic_axes": {"x": {0: "rows"}}}
 EXPORTS = {
