@@ -38,9 +38,10 @@ def torch_of(array: Any) -> Any:
 
 
 def host_rows(rows: Any) -> NDArray[Any]:
-    if torch := torch_of(rows):
+    if torch_of(rows):
         rows = rows.detach()
-        rows = rows.float() if rows.dtype == torch.bfloat16 else rows
+        is_short = rows.is_floating_point() and rows.element_size() < 4  # NumPy lacks some
+        rows = rows.float() if is_short else rows
     array = np.asarray(rows)
     if array.dtype.kind not in "biuf" and "float" not in array.dtype.name:  # as in bfloat16
         raise InputError(f"rows hold {array.dtype} values; pass real numbers")

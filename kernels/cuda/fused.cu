@@ -18,7 +18,7 @@ constexpr int STEP_COUNT = sizeof STEPS / sizeof(Step);
 #include "dense.cuh"
 
 template <int INDEX>
-__device__ __forceinline__ void run_steps(Tile& tile, bool want_scores) {
+__device__ __forceinline__ void run_step(Tile& tile) {
   constexpr Step step = STEPS[INDEX];
   if constexpr (step.operation == Operation::dense) {
     run_dense<INDEX>(tile);
@@ -30,6 +30,21 @@ __device__ __forceinline__ void run_steps(Tile& tile, bool want_scores) {
       run_row_step(step, tile.constants, Row<int>{feature_at(0) + row, PITCH},
                    threadIdx.x / TILE_ROWS, PARTS);
   }
+}
+
+// Compiling one function takes time that grows with the square of its length.
+template <int INDEX>
+__device__ __noinline__ int call_step(Tile tile) {
+  run_step<INDEX>(tile);
+  return tile.stage;
+}
+
+template <int INDEX>
+__device__ __forceinline__ void run_steps(Tile& tile, bool want_scores) {
+  if constexpr (IS_DEEP)
+    tile.stage = call_step<INDEX>(tile);
+  else
+    run_step<INDEX>(tile);
   if constexpr (INDEX + 1 < STEP_COUNT)
     if (INDEX + 1 != LABEL_STEPS || want_scores) run_steps<INDEX + 1>(tile, want_scores);
 }

@@ -179,7 +179,7 @@ def _float32(values: Array) -> Array:
         values = np.ascontiguousarray(values, np.float32)
     if not np.isfinite(values).all():
         raise Refusal(
-            "its constants do not stay finite in float32; check it for a division by 0, "
-            "or export it in other units"
+            "its constants do not stay finite in float32; look for a division by 0, "
+            "mask with -1e9 and not -inf, or export it in other units"
         )
     return values

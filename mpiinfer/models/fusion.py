@@ -67,7 +67,7 @@ def _merge(first: Step, second: Step) -> Step | None:
             return replace(dense, weight=weight, bias=bias)
         case Dense() as dense, Pick() as pick if pick.outputs <= dense.outputs:
             return replace(dense, weight=dense.weight[pick.columns], bias=dense.bias[pick.columns])
-        case Scale() as before, Scale() as scale:
+        case Scale() as before, Scale() as scale if not (before.shift.any() and _adds(scale)):
             shift = (before.shift - scale.centre) * scale.factor + scale.shift
             return replace(before, factor=before.factor * scale.factor, shift=shift)
         case Scale() as scale, Dense() as dense if _is_moderate(scale) and not _centres(scale):
@@ -81,6 +81,11 @@ def _merge(first: Step, second: Step) -> Step | None:
 def _is_moderate(scale: Scale) -> bool:
     sizes = np.abs(scale.factor[scale.factor != 0])
     return bool((np.maximum(sizes, 1 / sizes) <= _MAX_FOLDED_FACTOR).all())
+
+
+def _adds(scale: Scale) -> bool:
+    """Two sums must stay apart: (1 - p) + 1e-8 is not (1 + 1e-8) - p in float32."""
+    return bool(scale.centre.any() or scale.shift.any())
 
 
 def _centres(scale: Scale) -> bool:

@@ -66,8 +66,16 @@ def _activations(
 
     for buffer, values in _follow(steps, root, _SAMPLES, admit):
         for name, exact in known.items():
-            if (np.abs(values - exact) <= _TOLERANCE * np.maximum(np.abs(exact), 1)).all():
+            if _agree(values, exact):
                 yield buffer, [Activate(root, width, name)]
+
+
+def _agree(values: Array, exact: Array) -> bool:
+    """Also where the function dies out: a 1e-8 added there may be what keeps a log finite."""
+    size = np.abs(exact)
+    in_the_tail = 1e-4 * size + 1e-14 * (size > 0)  # 1 + erf(x) cancels even in float64
+    allowed = np.minimum(_TOLERANCE * np.maximum(size, 1), in_the_tail)
+    return bool((np.abs(values - exact) <= allowed).all())
 
 
 def _layer_norms(steps: list[Step], root: int) -> Iterator[tuple[int, list[Step]]]:
@@ -105,4 +113,5 @@ def _scale_between(before: Array, after: Array) -> Scale | None:
     shift = (after - factor * before).mean(axis=0)
     if not np.abs(before * factor + shift - after).max() <= 1e-10 * np.abs(factor).max():
         return None
+    shift[np.abs(shift) < 1e-14 * np.abs(factor)] = 0  # the fit's own rounding
     return Scale(0, np.zeros_like(factor), factor, shift)

@@ -15,6 +15,7 @@
 
 #define __device__
 #define __global__
+#define __noinline__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __syncthreads() shim::wait_at(__LINE__)

@@ -14,6 +14,7 @@ import pytest
 from mpiinfer.devices.cards import Card
 from mpiinfer.engines.cuda.plan import fused_source, make_plan
 from mpiinfer.engines.cuda.source import read_source
+from tests.support.graphs import residual_graph
 from tests.support.networks import CONTEST_WIDTHS, random_network
 
 # The KiB of shared memory that a block may have, and that a multiprocessor has.
@@ -39,23 +40,28 @@ def ask(function, calls):
     return json.loads(done.stdout)
 
 
+def card_for(target):
+    return Card(0, "", "", 1, 2048, *(1024 * kib for kib in TARGETS[target]))
+
+
 def source_for(widths, target):
     network = random_network(widths)
-    card = Card(0, "", "", 1, 2048, *(1024 * kib for kib in TARGETS[target]))
-    return fused_source(network, make_plan(network, card))
+    return fused_source(network, make_plan(network, card_for(target)))
 
 
 def test_the_kernels_compile_for_every_target_without_a_warning():
     calls = [(source_for(CONTEST_WIDTHS, target), target) for target in TARGETS]
     calls += [(read_source("layered.cu"), target) for target in ("75", "120")]  # it has every step
+    deep = residual_graph(3, 8, 4, 2).network()  # its steps are calls, not inlined
+    calls += [(fused_source(deep, make_plan(deep, card_for("90"))), "90")]
     for (_, target), log in zip(calls, ask("compile", calls), strict=True):
         assert f"for 'sm_{target}'" in log
         assert "warning" not in log
 
 
 def test_the_contest_shape_and_the_widest_of_each_plan_do_not_spill_on_sm_90():
-    shapes = [CONTEST_WIDTHS, (1, 1), (104, 104, 104), (128, 128), (208, 208), (9, 416), (9, 512)]
-    sources = [read_source("layered.cu"), *(source_for(widths, "90") for widths in shapes)]
+    shapes = [CONTEST_WIDTHS, (1, 1), (104, 104, 104), (256, 256), (9, 512), (9, 1024)]
+    sources = [source_for(widths, "90") for widths in shapes]
     for log in ask("compile", [(source, "90") for source in sources]):
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
 

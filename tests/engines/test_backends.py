@@ -44,7 +44,16 @@ def test_sample_models_read_their_letters(make_backend, sample):
 
 @pytest.mark.parametrize(
     "widths",
-    [(1, 1), (3, 1, 33), (64, 128, 64), (9, 200, 130), (40, 500, 5), (5, 513), (3, *[4] * 17)],
+    [
+        (1, 1),
+        (3, 1, 33),
+        (64, 128, 64),
+        (9, 200, 130),
+        (40, 500, 5),
+        (5, 1024),
+        (3, *[4] * 9),
+        (3, *[2] * 65),
+    ],
     ids=lambda widths: "-".join(map(str, widths[:4])),
 )
 def test_shapes_at_the_edges_of_each_plan(make_backend, widths):

@@ -60,7 +60,28 @@ def test_thresholded_outputs_are_left_out_with_a_note():
     chances = g.Sigmoid("x")
     network = g.gives(flags=g.Cast(g.Binarizer(chances, threshold=0.5), to=7), p=chances).network()
     assert network.output_names == ("p_0", "p_1", "p_2")
-    assert network.notes == ("outputs that are not floats are left out: flags",)
+    assert network.notes == ("outputs that are not floats for each row are left out: flags",)
+
+
+def test_an_output_that_is_the_same_for_each_row_keeps_its_columns():
+    g = Graph(2)
+    network = g.gives(g.Expand([0.5, 2.0], g.Shape("x")), "x", loss=g.Identity(1.0)).network()
+    assert mpiinfer.Engine(network, "cpu").scores([[3, 4]]).tolist() == [[0.5, 2, 3, 4]]
+    assert network.notes[-1].endswith("left out: loss")
+
+
+def test_small_files_that_would_grow_without_bound(tmp_path, monkeypatch):
+    g = Graph(2)
+    model = g.gives(g.f40("x", domain="own")).model()
+    for depth in range(1, 41):
+        calls = [helper.make_node(f"f{depth - 1}", [a], [b], domain="own") for a, b in ("ab", "bc")]
+        model.functions.append(helper.make_function("own", f"f{depth}", ["a"], ["c"], calls, []))
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.raises(mpiinfer.InputError, match="nodes is past the limit"):
+        mpiinfer.load(tmp_path / "model.onnx")
+    monkeypatch.setattr("mpiinfer.models.onnx.graph._MAX_HELD", 2500)
+    grown = g.Add(g.Add(g.Add(g.ConstantOfShape([1000]), 1.0), 1.0), 1.0)
+    assert "folded constants" in refusal(g.gives(g.Add("x", g.Slice(grown, [0], [2]))))
 
 
 def test_several_inputs_lie_side_by_side(tmp_path):
@@ -158,13 +179,13 @@ def test_what_mixes_rows_is_refused_by_name(operator, batch):
         ({}, lambda g: g.LSTM(g.Pad(g.Transpose("x"), [1]), g.normal(2)), r": LSTM \(node"),
         ({}, lambda g: g.MaxPool(g.Conv(g.Resize("x"), g.normal(2))), r": Conv \(node"),
         ({}, lambda g: g.Relu("x", domain="com.other"), r"com\.other\.Relu \(node"),
-        ({}, lambda g: g.Imputer("x"), "without its imputer"),
+        ({}, lambda g: g.Imputer("x"), "apply the imputer"),
         ({}, lambda g: g.Dropout("x", 0.5, True), r"model\.eval"),
         ({}, lambda g: g.Cast("x", to=TensorProto.INT32), "rounds rows to INT32"),
         ({}, lambda g: g.Neg(g.Cast(g.Less("x", 0.0), to=7)), "whole numbers"),
         ({}, lambda g: g.Gather("x", g.ArgMax("x", axis=1), axis=1), "must be constant"),
         ({}, lambda g: g.Add(g.ArgMax("x", axis=1), 1), "class that ArgMax chose"),
-        ({}, lambda g: g.Pow("x", 0.3), r"exp\(p \* log"),
+        ({}, lambda g: g.Pow("x", "x"), r"exp\(p \* log"),
         ({}, lambda g: g.Floor("x"), "Floor .* not supported on rows"),
         ({}, lambda g: g.MatMul("x", g.normal(5, 2)), "malformed .* takes 5 values, but gets 6"),
         ({}, lambda g: g.Add("x", "missing"), "nothing gives 'missing'"),

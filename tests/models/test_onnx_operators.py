@@ -56,6 +56,7 @@ ON_SIX_VALUES = {
     "mish and sign": lambda g: g.Mean(g.Mish("x"), g.Sign("x"), g.Neg("x")),
     "one bound": lambda g: g.Add(g.Clip("x", "", 0.5), g.Clip("x", -0.25)),
     "powers": lambda g: g.Sum(g.Pow("x", 3.0), g.Pow(10.0, "x"), g.Pow(g.Exp("x"), -1.5)),
+    "a cube root, also of 0": lambda g: g.Pow(g.Relu("x"), 1 / 3),
     "logic": lambda g: g.Where(
         g.And(g.LessOrEqual("x", 1.0), g.Not(g.Less("x", g.normal(6)))), "x", 7.0
     ),
@@ -207,6 +208,15 @@ def test_what_is_spelled_out_is_fused_and_what_is_dead_is_dropped(middle, steps)
 def test_a_near_miss_is_left_as_it_is(middle):
     g = Graph(5)
     assert len(check(g.gives(middle(g, g.dense("x", 5, 8)))).steps) > 3
+
+
+def test_a_tiny_constant_that_guards_a_log_survives():
+    g = Graph(1)
+    chance = g.Sigmoid("x")
+    others = g.Add(g.Mul(chance, -1.0), 1.0)
+    g.gives(g.Log(g.Add(chance, 1e-20)), g.Log(g.Add(others, 1e-8)))
+    rows = np.float32([[-200], [0], [200]])
+    assert_close(mpiinfer.Engine(g.network(), "cpu").scores(rows), g.answers(rows))
 
 
 def test_a_value_with_two_readers_is_not_fused_away():

@@ -77,8 +77,10 @@ def assert_gives(network, exact):
         ([f"layers.{index}" for index in range(11)], [4] * 12),
         (["block.1.fc2", "block.2.fc1", "block.10.fc1"], [4] * 4),
         (["zeta", "beta_layer", "alpha"], WIDTHS),
-        (["input_layer", "hidden.0", "hidden.1", "head"], [4] * 5),
-        (["encoder.0", "encoder.2", "decoder.0", "decoder.2"], (6, 4, 2, 4, 6)),
+        (["input_layer", "hidden0", "hidden1", "head"], [4] * 5),
+        (["fc1", "fc2", "fc"], WIDTHS),
+        (["dense", "dense_1", "dense_2"], [4] * 4),
+        (["net0", "net1.inner", "net2"], [4] * 4),
         (["fc"], (3, 3)),
     ],
 )
@@ -151,6 +153,7 @@ def test_activations_as_people_type_them(load, name, function):
         ("03", "1", lambda x: np.tanh(normed(x)), lambda x: x),
         ("03", "2", lambda x: normed(np.tanh(x)), lambda x: x),
         ("13", "0", np.tanh, normed),
+        (["0.fc", "1.1"], "1.0", lambda x: normed(np.tanh(x)), lambda x: x),
     ],
 )
 def test_a_sequentials_numbers_place_its_batch_norm(load, dense, norm, between, before):
@@ -160,16 +163,27 @@ def test_a_sequentials_numbers_place_its_batch_norm(load, dense, norm, between, 
 
 def test_a_named_batch_norm_is_assumed_to_come_first_unless_layers_says_otherwise(load):
     arrays, layers = state_dict(["fc1", "fc2"], 3, 5, 2) | batch_norm("bn1", 5), layers_of(3, 5, 2)
-    with pytest.warns(UserWarning, match="assumed that bn1 comes before the activation"):
+    with pytest.warns(UserWarning, match="assumed that the activation comes after bn1"):
         assert_gives(load(arrays), forward(layers, lambda x: np.tanh(normed(x))))
     network = load(arrays, None, layers=["fc1", "tanh", "bn1", "fc2"])
     assert_gives(network, forward(layers, lambda x: normed(np.tanh(x))))
 
 
+def test_an_encoder_may_end_in_no_activation(load):
+    widths = (6, 4, 2, 4, 6)
+    arrays, layers = state_dict(["enc.0", "enc.2", "dec.0", "dec.2"], *widths), layers_of(*widths)
+    with pytest.warns(UserWarning, match=r"assumed that an activation follows enc\.2"):
+        assert_gives(load(arrays), forward(layers))
+    network = load(arrays, None, layers="enc.0,tanh,enc.2,dec.0,tanh,dec.2")
+    assert_gives(network, forward(layers[2:], before=lambda _: forward(layers[:2])))
+
+
 def test_keras_batch_norm_has_its_own_epsilon(load):
     keys = (f"norm/{role}" for role in ("gamma", "beta", "moving_mean", "moving_variance"))
     arrays = state_dict("ac", 3, 5, 2) | dict(zip(keys, batch_norm("", 5).values(), strict=False))
-    network = load(arrays, layers="a, norm, c")
+    with pytest.raises(mpiinfer.InputError, match="before norm or after cannot be told"):
+        load(arrays)
+    network = load(arrays, layers="a, norm, tanh, c")
     assert_gives(network, forward(layers_of(3, 5, 2), lambda x: np.tanh(normed(x, 1e-3))))
 
 
@@ -197,7 +211,10 @@ PLAIN = state_dict("024", *WIDTHS)
         (PLAIN, {"activation": None}, "give --activation, one of relu"),
         (PLAIN, {"activation": "rellu"}, "'rellu' is unknown"),
         (PLAIN, {"activation": "relu:2"}, "is unknown"),
-        (PLAIN, {"activation": None, "layers": "0,relu,2,4"}, "give --activation"),
+        (PLAIN, {"activation": None, "layers": "0,2,4,softmax"}, "give --activation"),
+        (PLAIN, {"layers": "0,relu,2,4"}, "none before 4"),
+        (state_dict(["fc1", "fc2", "fc"], 4, 9, 4, 4), {}, "order of its layers cannot be told"),
+        (state_dict(["b.0.in", "b.0.out", "b.1.in", "b.1.out"], *[4] * 5), {}, "order of its"),
         (PLAIN, {"layers": "0,2"}, "leaves 4 over"),
         (PLAIN, {"layers": "0,2,5"}, "names '5'"),
         (PLAIN, {"layers": "2,0,4"}, "do not form one chain"),

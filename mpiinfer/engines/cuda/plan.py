@@ -11,13 +11,14 @@ from mpiinfer.engines.program import Program, buffer_offsets, lower, tile_featur
 from mpiinfer.network import Floats, Network, deciding_buffer, dense_steps
 from mpiinfer.steps import Dense, Scale
 
-MAX_FUSED_LAYERS = 16  # 16 layers compile in 4 s, and 32 in half a minute
-MAX_FUSED_STEPS = 128
+MAX_FUSED_LAYERS = 64  # each takes about 0.3 s to compile
+MAX_FUSED_STEPS = 192
+_MAX_INLINED_LAYERS = 8
 _INPUT_CHUNK = 32
 _MIN_CHUNK = 8  # a barrier every few lines would cost more than cuBLAS does
 _RESERVED_BYTES = 1024  # the driver's own shared memory in each block
 _REGISTERS = 65_536  # a multiprocessor's
-_SPARE_REGISTERS = 56  # a thread needs these beside its sums
+_SPARE_REGISTERS = 76  # a thread needs these beside its sums
 _MAX_SUMS = 128
 
 
@@ -30,8 +31,8 @@ class Shape:
 
 # Fastest first.
 SHAPES = (
-    *(Shape(128, 128, 3), Shape(128, 128, 2), Shape(128, 64, 2)),
-    *(Shape(256, 64, 1), Shape(256, 32, 1)),
+    *(Shape(256, 128, 2), Shape(256, 128, 1)),
+    *(Shape(256, 64, 2), Shape(256, 64, 1), Shape(256, 32, 1)),
 )
 STAGE_FLOATS = (8192, 4096, 2048, 1024)
 
@@ -147,6 +148,7 @@ def fused_source(network: Network, plan: Plan) -> str:
         "STREAMED_STEPS": plan.streamed_steps,
         "LABEL_STEPS": deciding_buffer(network),
         "FIRST_DENSE": dense[0] if dense else -1,
+        "IS_DEEP": int(len(dense) > _MAX_INLINED_LAYERS),
         "STEP_LIST": ", ".join(steps),
         "PLAN_LIST": ", ".join(plans),
     }

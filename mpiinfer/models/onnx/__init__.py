@@ -15,13 +15,20 @@ from mpiinfer.errors import describe
 from mpiinfer.models.builder import Builder
 from mpiinfer.models.limits import MAX_WEIGHTS, Refusal, require_small_file, require_within
 from mpiinfer.models.notes import precision_notes
-from mpiinfer.models.onnx.graph import Walk, needed_nodes, require_supported
+from mpiinfer.models.onnx.graph import (
+    MAX_NODES,
+    Walk,
+    count_inlined_nodes,
+    needed_nodes,
+    require_supported,
+)
 from mpiinfer.models.onnx.plumbing import FLOAT_TYPES
-from mpiinfer.models.onnx.values import Classes, Rows
+from mpiinfer.models.onnx.values import Classes, Rows, one_row_of
 from mpiinfer.network import Network, fingerprint
 
 # Stand-ins for a batch of any size. They are prime, so that no width is mistaken for them.
 _SOME_BATCH, _OTHER_BATCH = 1009, 1013
+_MAX_AXES = 16
 
 
 def read_onnx_model(path: Path) -> Network:
@@ -42,11 +49,12 @@ def read_onnx_model(path: Path) -> Network:
 def _parse(path: Path) -> ModelProto:
     try:
         model = onnx.load_model_from_string(path.read_bytes())
+        require_within(count_inlined_nodes(model), MAX_NODES, "nodes")
         if model.functions:
             from onnx.inliner import inline_local_functions
 
             model = inline_local_functions(model)
-    except OSError:
+    except (OSError, Refusal):
         raise
     except Exception as error:  # protobuf's own, or the inliner's
         raise Refusal(f"not a whole ONNX file ({describe(error)}); export it again") from None
@@ -99,9 +107,10 @@ def _convert(model: ModelProto, path: Path, any_batch: int) -> tuple[Network, bo
         known[value.name] = Rows(cells, 0 if has_batch else None, kind in FLOAT_TYPES)
 
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
-    walk = Walk(builder, opset, batches[0] or any_batch, str(path.parent))
-    names = [output.name for output in graph.output]
-    network = _finish(builder, dict(zip(names, walk.run(graph, known), strict=True)))
+    batch = batches[0] or any_batch
+    walk = Walk(builder, opset, batch, str(path.parent))
+    outputs = dict(zip((out.name for out in graph.output), walk.run(graph, known), strict=True))
+    network = _finish(builder, outputs, batch)
     notes = precision_notes(walk.float_types | {FLOAT_TYPES.get(t, "float32") for t in types})
     if len(inputs) > 1:
         notes.append(f"a row holds the model's inputs side by side: {', '.join(known)}")
@@ -120,19 +129,29 @@ def _batch_and_shape(value: ValueInfoProto) -> tuple[int, tuple[int, ...]]:
         raise Refusal(
             f"input {value.name[:60]!r} has no fixed width; export it with only its first axis free"
         )
+    require_within(len(sizes), _MAX_AXES, "axes in an input")
     if len(sizes) < 2 and 0 not in sizes:  # traced on a single row
         return 1, tuple(sizes)
     return sizes[0], tuple(sizes[1:])
 
 
-def _finish(builder: Builder, outputs: dict[str, Any]) -> Network:
+def _finish(builder: Builder, outputs: dict[str, Any], batch: int) -> Network:
     classes = [value for value in outputs.values() if isinstance(value, Classes)]
-    rows = {name: value for name, value in outputs.items() if isinstance(value, Rows)}
-    scores = {name: value for name, value in rows.items() if value.is_float} or rows
     if len(classes) > 1:
         raise Refusal("it has several ArgMax outputs; export the scores instead")
-    if not (scores or classes):
+    if not (classes or any(isinstance(value, Rows) for value in outputs.values())):
         raise Refusal("none of its outputs depends on its input; export it again")
+    rows = {}
+    for name, value in outputs.items():
+        if (
+            isinstance(value, np.ndarray)
+            and value.dtype.kind == "f"
+            and value.shape[:1] == (batch,)
+        ):
+            value = Rows(builder.constant(one_row_of(value, 0, batch)), 0)  # a policy's spread, say
+        if isinstance(value, Rows):
+            rows[name] = value
+    scores = {name: value for name, value in rows.items() if value.is_float} or rows
     scores = scores or {"score": Rows(classes[0].cells, None)}
     cells = [
         (value.cells if value.axis is None else np.moveaxis(value.cells, value.axis, 0)).ravel()
@@ -147,8 +166,9 @@ def _finish(builder: Builder, outputs: dict[str, Any]) -> Network:
         labels = names if len(scores) > 1 else labels
     elif len(scores) == 1 and len(labels) == len(names):
         names = labels
-    left_out = [name for name in rows if name not in scores]
-    notes = [f"outputs that are not floats are left out: {', '.join(left_out)}"] * bool(left_out)
+    left_out = [n for n, v in outputs.items() if n not in scores and not isinstance(v, Classes)]
+    note = f"outputs that are not floats for each row are left out: {', '.join(left_out)}"
+    notes = [note] * bool(left_out)
     return replace(network, labels=labels, output_names=names, notes=tuple(notes))
 
 

@@ -146,9 +146,13 @@ def _power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
             factors += [activate(node, base, "sqrt")] if size % 1 else []
             product = functools.reduce(functools.partial(combine, node, "multiply"), factors)
             return product if exponent.item() > 0 else activate(node, product, "reciprocal")
+        if size % 1:  # of a negative base, this is NaN in any framework
+            logarithm = combine(node, "multiply", activate(node, base, "log"), exponent)
+            power = activate(node, logarithm, "exp")
+            return combine(node, "mask", base, power) if exponent.item() > 0 else power
     raise Refusal(
-        f"a power must have a positive constant base, or an exponent of up to {_MAX_WHOLE_POWER} "
-        "in halves; write x**p as exp(p * log(x))"
+        "a power must have a positive constant base, or one constant exponent (if whole, "
+        f"1 to {_MAX_WHOLE_POWER} in size); write x**p as exp(p * log(x))"
     )
 
 

@@ -1,20 +1,30 @@
 """Walks a graph, node by node, and names the node that cannot be run."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+)
 
 from mpiinfer.activations import Array
 from mpiinfer.errors import describe
 from mpiinfer.models.builder import Builder
-from mpiinfer.models.limits import Refusal, require_within
+from mpiinfer.models.limits import MAX_WEIGHTS, Refusal, require_within
 from mpiinfer.models.onnx import elementwise, layers, plumbing, sklearn
 from mpiinfer.models.onnx.values import Classes, Node, Rows, require_small
 
 MAX_NODES = 20_000
+_MAX_HELD = 2 * MAX_WEIGHTS  # an exporter may transpose or cast each weight
 _FIRST_OPSET = 7  # before it, broadcasting followed other rules
 _ON_FLOATS = elementwise.ARITHMETIC | layers.OPERATORS
 _OPERATORS = _ON_FLOATS | elementwise.LOGIC | plumbing.OPERATORS | sklearn.OPERATORS
@@ -23,15 +33,17 @@ _KEEP_A_CLASS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _TAKE_A_CLASS = ("Cast", "Gather", "ArrayFeatureExtractor", "LabelEncoder")
 _OTHER_MODELS = re.compile("Conv|LSTM|GRU|RNN|Attention|Loop|Scan|Tree|SVM")
 _REMEDIES = {
-    "Imputer": "fill in missing values first, and export the pipeline without its imputer",
-    "OneHotEncoder": "encode the categories first, and export the pipeline without its encoder",
-    "QuantizeLinear": "export the model before it is quantised",
+    _OTHER_MODELS.pattern: "mpiinfer runs dense networks, so run this one in ONNX Runtime",
+    "Imputer": "apply the imputer or PowerTransformer to the rows first, and export the rest",
+    "OneHotEncoder": "apply the encoder to the rows first, and export the rest",
+    "(?i:quantize)": "export the model before it is quantised",
+    "Scatter": "join columns with torch.cat or stack, and assign to none",
+    "Einsum": "write it as a product with weights, or as a sum along the row",
+    "": "write the model without it, or run it in ONNX Runtime",
 }
-_REMEDIES["DequantizeLinear"] = _REMEDIES["DynamicQuantizeLinear"] = _REMEDIES["QuantizeLinear"]
 
 
 def needed_nodes(graph: GraphProto) -> list[NodeProto]:
-    require_within(len(graph.node), MAX_NODES, "nodes")
     needed, nodes = {output.name for output in graph.output}, []
     for node in reversed(graph.node):
         if needed.intersection(filter(None, node.output)):
@@ -40,15 +52,26 @@ def needed_nodes(graph: GraphProto) -> list[NodeProto]:
     return nodes[::-1]
 
 
+def count_inlined_nodes(model: ModelProto) -> int:
+    """Without inlining: functions that call each other can double the count at each level."""
+    bodies = {(function.domain, function.name): function.node for function in model.functions}
+
+    @functools.cache
+    def size(domain: str, name: str) -> int:
+        return count(bodies[domain, name]) if (domain, name) in bodies else 1
+
+    def count(nodes: Sequence[NodeProto]) -> int:
+        return sum(size(node.domain, node.op_type) for node in _with_inner_nodes(nodes))
+
+    return count(model.graph.node)
+
+
 def require_supported(nodes: Sequence[NodeProto]) -> None:
     """Before any is converted, so that an LSTM is named and not the plumbing before it."""
     unknown = [node for node in nodes if not _is_supported(node)]
     if unknown:
         node = next((each for each in unknown if _OTHER_MODELS.search(each.op_type)), unknown[0])
-        remedy = _REMEDIES.get(
-            node.op_type,
-            "mpiinfer runs dense networks, a row at a time, so run this one in ONNX Runtime",
-        )
+        remedy = next(text for kind, text in _REMEDIES.items() if re.search(kind, node.op_type))
         raise Refusal(f"{_title(node)} is not supported; {remedy}")
 
 
@@ -71,6 +94,7 @@ def _title(node: NodeProto) -> str:
 class Walk:
     def __init__(self, builder: Builder, opset: int, batch: int, folder: str) -> None:
         self._builder, self._opset, self._batch, self._folder = builder, opset, batch, folder
+        self._held = 0
         self.float_types: set[str] = set()
         self.has_read_a_shape = False
 
@@ -102,6 +126,11 @@ class Walk:
                     f"{_title(node)} is malformed ({describe(error)}); export the model again"
                 ) from None
             results = results if isinstance(results, tuple) else (results,)
+            arrays = (each.cells if isinstance(each, Rows) else each for each in results)
+            self._held += sum(
+                a.size for a in arrays if isinstance(a, np.ndarray) and all(a.strides)
+            )
+            require_within(self._held, _MAX_HELD, "values in its folded constants")
             values.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
         return [value_of(output.name) for output in graph.output]
 

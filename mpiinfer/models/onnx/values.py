@@ -69,20 +69,6 @@ class Node:
         sizes = enumerate(tensor.cells.shape)
         return tuple(size * self.batch if axis == tensor.axis else size for axis, size in sizes)
 
-    def one_row_of(self, constant: Array, axis: int | None) -> Array:
-        """A constant may be as long as the batch, if it is the same for each row."""
-        if axis is None or constant.shape[axis] == 1:
-            return constant
-        if constant.shape[axis] % self.batch:
-            raise MixesRows
-        split = constant.reshape(
-            *constant.shape[:axis], self.batch, -1, *constant.shape[axis + 1 :]
-        )
-        first = split.take([0], axis)
-        if (split != first).any():
-            raise MixesRows
-        return first.squeeze(axis)
-
     def aligned(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], int | None]:
         """The tensors at one rank, with constants cut to one row; and their common batch axis."""
         rank = max(array_of(tensor).ndim for tensor in tensors)
@@ -91,7 +77,7 @@ class Node:
         if len(axes) > 1:
             raise MixesRows
         axis = axes.pop() if axes else None
-        return [t if isinstance(t, Rows) else self.one_row_of(t, axis) for t in padded], axis
+        return [t if isinstance(t, Rows) else one_row_of(t, axis, self.batch) for t in padded], axis
 
     def cells(self, tensor: Tensor) -> Array:
         return tensor.cells if isinstance(tensor, Rows) else self.builder.constant(tensor)
@@ -106,6 +92,19 @@ def array_of(tensor: Tensor) -> Array:
 
 def require_small(shape: Sequence[int]) -> None:
     require_within(int(np.prod(shape, dtype=object)), MAX_WEIGHTS, "values in one tensor")
+
+
+def one_row_of(constant: Array, axis: int | None, batch: int) -> Array:
+    """A constant may be as long as the batch, if it is the same for each row."""
+    if axis is None or constant.shape[axis] == 1:
+        return constant
+    if constant.shape[axis] % batch:
+        raise MixesRows
+    split = constant.reshape(*constant.shape[:axis], batch, -1, *constant.shape[axis + 1 :])
+    first = split.take([0], axis)
+    if (split != first).any():
+        raise MixesRows
+    return first.squeeze(axis)
 
 
 def own_axes(tensor: Tensor, axes: Sequence[int]) -> tuple[int, ...]:

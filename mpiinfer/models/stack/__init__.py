@@ -1,5 +1,6 @@
 """Files that hold weights and no graph, read as a plain stack of layers."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from mpiinfer.models.limits import Refusal
 from mpiinfer.models.notes import ASSUMED, precision_notes
 from mpiinfer.models.stack.functions import NAMES, Function, parse_function
 from mpiinfer.models.stack.layers import BatchNorm, Layer, Layout, Linear, find_layers, listed
-from mpiinfer.models.stack.order import HERE, Order, arrange
+from mpiinfer.models.stack.order import HERE, Order, arrange, leaves_a_sequential
 from mpiinfer.network import Network
 
 _CHOICES = f"one of {', '.join(NAMES)}"
@@ -31,18 +32,15 @@ def build_stack(
     if function is None and not any(isinstance(item, str) for item in given or ()):
         raise _no_activation()
     order, layout = arrange(layers, given, layout)
-    items, guessed = _with_functions(order, function)
+    is_spelled_out = bool(given) and _names_an_inner_function(order)
+    items, guessed = _with_functions(order, function, is_spelled_out)
 
     names_in_order = (str(item) if isinstance(item, Function) else item.name for item in items)
     notes = [
         *precision_notes(a.dtype.name for a in arrays.values() if "float" in a.dtype.name),
-        f"read as --layout {layout} --layers {','.join(names_in_order)}",
+        f"read as a plain stack: --layout {layout} --layers {','.join(names_in_order)}",
     ]
-    if guessed and not given:
-        notes.append(
-            f"{ASSUMED} that {listed(guessed)} come{'s' * (len(guessed) == 1)} before the "
-            "activation, which the file does not say; --layers sets the order"
-        )
+    notes += _assumptions(order, guessed, is_given=bool(given))
     if epsilons := {layer.epsilon for layer in layers if isinstance(layer, BatchNorm)}:
         notes.append(f"BatchNorm uses the framework's default epsilon, {min(epsilons):g}")
     return replace(_build(items, layout), notes=tuple(notes))
@@ -52,6 +50,21 @@ def _no_activation() -> Refusal:
     return Refusal(
         f"it holds weights, but not the function between its layers; give --activation, {_CHOICES}"
     )
+
+
+def _assumptions(order: Order, guessed: list[BatchNorm], is_given: bool) -> list[str]:
+    names = listed(norm.name for norm in guessed)
+    if any(norm.is_from_keras for norm in guessed):  # there, both orders are common
+        raise Refusal(
+            f"whether the activation comes before {names} or after cannot be told from the file; "
+            "give --layers with each activation in its place, as in dense,relu,norm,dense_1"
+        )
+    claims = [f"the activation comes after {names}"] * bool(guessed)
+    dense = [item for item in order if isinstance(item, Linear)]
+    ends = [pair[0].name for pair in itertools.pairwise(dense) if leaves_a_sequential(*pair)]
+    claims += [f"an activation follows {listed(ends)}"] * bool(ends and not is_given)
+    remedy = "if not, give --layers with each activation in its place"
+    return [f"{ASSUMED} that {claim}, which the file does not say; {remedy}" for claim in claims]
 
 
 def _named_order(names: Sequence[str], layers: list[Layer]) -> Order:
@@ -68,19 +81,30 @@ def _named_order(names: Sequence[str], layers: list[Layer]) -> Order:
     return order
 
 
+def _names_an_inner_function(order: Order) -> bool:
+    places = [at for at, item in enumerate(order) if isinstance(item, Linear)]
+    return any(isinstance(item, str) for item in order[places[0] : places[-1]])
+
+
 def _with_functions(
-    order: Order, function: Function | None
-) -> tuple[list[Layer | Function], list[str]]:
+    order: Order, function: Function | None, is_spelled_out: bool
+) -> tuple[list[Layer | Function], list[BatchNorm]]:
     """`function` goes before each later dense layer that has none. Also the norms it passed."""
     items: list[Layer | Function] = []
     guessed, is_due = [], False
     for item in order:
-        if isinstance(item, str) or (is_due and isinstance(item, Linear)):
+        if isinstance(item, Linear) and is_due and is_spelled_out:
+            if function:
+                raise Refusal(
+                    f"--layers names some activations, but none before {item.name[:60]}; "
+                    "name that one too, or leave --activation out if there is none"
+                )
+        elif isinstance(item, str) or (is_due and isinstance(item, Linear)):
             named = parse_function(item) if isinstance(item, str) and item != HERE else function
             if named is None:
                 raise _no_activation()
             if isinstance(item, Linear) and isinstance(items[-1], BatchNorm):
-                guessed.append(items[-1].name)
+                guessed.append(items[-1])
             items.append(named)
             is_due = False
         if not isinstance(item, str):

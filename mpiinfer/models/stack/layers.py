@@ -47,7 +47,12 @@ class BatchNorm:
     variance: Array
     gain: Array
     bias: Array
-    epsilon: float
+    is_from_keras: bool
+
+    @property
+    def epsilon(self) -> float:
+        """The framework's default: the file does not hold it."""
+        return 1e-3 if self.is_from_keras else 1e-5
 
 
 Layer = Linear | BatchNorm
@@ -72,7 +77,7 @@ def find_layers(arrays: dict[str, Array]) -> list[Layer]:
     if leftovers:
         raise Refusal(
             f"{listed(leftovers)}: left over, as part of no dense or BatchNorm layer; "
-            f"save it without them, or {EXPORT_A_GRAPH}"
+            f"{EXPORT_A_GRAPH}, or drop them if the model does not use them"
         )
     count = sum(isinstance(layer, Linear) for layer in layers)
     if not count:
@@ -133,8 +138,8 @@ def _layer(name: str, keys: dict[str, str], arrays: dict[str, Array]) -> Layer |
         if mean.ndim != 1 or any(array.shape != mean.shape for array in values.values()):
             return None
         gain, bias = values.get("weight", np.ones_like(mean)), values.get("bias", 0 * mean)
-        epsilon = 1e-3 if "moving" in keys["mean"].lower() else 1e-5  # Keras's, or PyTorch's
-        return BatchNorm(name, keys["mean"], mean, values["variance"], gain, bias, epsilon)
+        is_from_keras = "moving" in keys["mean"].lower()
+        return BatchNorm(name, keys["mean"], mean, values["variance"], gain, bias, is_from_keras)
     if "weight" not in values or values["weight"].ndim != 2 or set(values) - {"weight", "bias"}:
         return None
     offsets = values.get("bias")

@@ -53,15 +53,16 @@ def arrange(
 
 
 def _unclear_order(layers: Sequence[Layer], what: str = "the order of its layers") -> Refusal:
-    names = ",".join(layer.name[:60] for layer in sorted(layers, key=_numbers)[:40])
+    names = listed((layer.name for layer in sorted(layers, key=_numbers)), 40)
     return Refusal(
-        f"{what} cannot be told from the file; give --layers with these in running order, "
-        f"and activations by name where needed: {names}"
+        f"{what} cannot be told from the file; list the layers in running order with --layers, "
+        f"and each activation in its place, as in fc1,relu,fc2. In no order, they are {names}"
     )
 
 
-def _family(layer: Layer) -> str:
-    return re.sub(r"_?\d+", "", layer.name)
+def _pattern(layer: Layer) -> str:
+    """Keras counts dense, dense_1, dense_2. But a plain fc may come before fc1, or after."""
+    return re.sub(r"\d+", "#", re.sub(r"(?<=dense)_\d+|(?<=normalization)_\d+", "", layer.name))
 
 
 def _numbers(layer: Layer) -> list[int]:
@@ -69,10 +70,14 @@ def _numbers(layer: Layer) -> list[int]:
 
 
 def _families(dense: list[Linear]) -> list[list[Linear]]:
-    """Layers whose names differ only in their numbers run in the order of those."""
+    """Layers whose names agree up to a number run in the order of their numbers."""
     families: dict[str, list[Linear]] = {}
     for layer in sorted(dense, key=_numbers):
-        families.setdefault(_family(layer), []).append(layer)
+        families.setdefault(re.sub("#.*", "#", _pattern(layer)), []).append(layer)
+    for family in families.values():
+        for first, second in itertools.pairwise(family):  # block.0.up beside block.0.down
+            if _pattern(first) != _pattern(second) and _numbers(first)[:1] == _numbers(second)[:1]:
+                raise _unclear_order(dense)
     return list(families.values())
 
 
@@ -104,9 +109,15 @@ def _chains(families: list[list[Linear]], layout: Layout) -> list[list[Linear]]:
 def _modules_between(first: Layer, second: Layer) -> int | None:
     """Known if both are numbered in one container, such as a Sequential."""
     before, after = _numbers(first), _numbers(second)
-    if before and after and (_family(first), before[:-1]) == (_family(second), after[:-1]):
+    if before and after and (_pattern(first), before[:-1]) == (_pattern(second), after[:-1]):
         return after[-1] - before[-1] - 1
     return None
+
+
+def leaves_a_sequential(first: Linear, second: Linear) -> bool:
+    """Its keys cannot show whether an activation ends it, and an encoder often has none."""
+    is_numbered = re.fullmatch(r".+\.\d+", first.name) is not None
+    return is_numbered and _modules_between(first, second) is None
 
 
 def _require_even_steps(chain: list[Linear], layers: list[Layer]) -> None:
@@ -116,7 +127,7 @@ def _require_even_steps(chain: list[Linear], layers: list[Layer]) -> None:
     has_room: dict[str, set[bool]] = {}
     for first, second in itertools.pairwise(chain):
         if (between := _modules_between(first, second)) is not None:
-            has_room.setdefault(_family(first), set()).add(between > 0)
+            has_room.setdefault(_pattern(first), set()).add(between > 0)
     if any(len(kinds) > 1 for kinds in has_room.values()):
         raise _unclear_order(layers, "its layers are numbered unevenly, so where activations go")
 
@@ -125,9 +136,9 @@ def _with_norms(chain: list[Linear], layers: list[Layer], layout: Layout) -> Ord
     widths = [chain[0].as_out_in(layout).shape[1], *(len(d.as_out_in(layout)) for d in chain)]
     norms = sorted((layer for layer in layers if isinstance(layer, BatchNorm)), key=_numbers)
     gaps: list[Order] = [[] for _ in widths]  # gap i lies before dense layer i
-    for family in {_family(norm): None for norm in norms}:
-        members = [norm for norm in norms if _family(norm) == family]
-        siblings = [(at, layer) for at, layer in enumerate(chain) if _family(layer) == family]
+    for family in {_pattern(norm): None for norm in norms}:
+        members = [norm for norm in norms if _pattern(norm) == family]
+        siblings = [(at, layer) for at, layer in enumerate(chain) if _pattern(layer) == family]
         if siblings:
             places = [
                 siblings[0][0] + sum(_numbers(layer) < _numbers(norm) for _, layer in siblings)
@@ -155,6 +166,8 @@ def _around(norm: BatchNorm, chain: list[Linear], place: int, layers: list[Layer
     """A Sequential's numbers can show on which side of the BatchNorm its activation is."""
     before = _modules_between(chain[place - 1], norm) if place else None
     after = _modules_between(norm, chain[place]) if place < len(chain) else None
+    if before is None and after == 0 and place > 0:
+        return [HERE, norm]
     if before is None or (before == 0 and (after == 0 or place == len(chain))):
         return [norm]
     if before == 0:
