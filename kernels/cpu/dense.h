@@ -89,11 +89,14 @@ INLINE void dense_blocks(int size, int count, const float* packed, const Inputs&
 }
 
 // `live` is room for a list of the inputs, or null where zeros are not worth looking for.
-void run_dense(const Step& step, const float* packed, Feature* features, uint32_t* live,
-               Prefetcher& prefetcher) {
-  Inputs inputs = {features + step.source, step.inputs, live, 0};
+// Returns whether it found any.
+__attribute__((noinline)) bool run_dense(const Step& step, const float* packed, Feature* features,
+                                         uint32_t* live, Prefetcher& prefetcher) {
+  Inputs inputs = {features + step.source, step.inputs, live, step.inputs};
   if (live) inputs.live_count = list_live(inputs.features, step.inputs, live);
-  if (inputs.live_count > step.inputs - step.inputs / 16 - 1) inputs.live = nullptr;  // too few zeros
+  const int zeros = step.inputs - inputs.live_count;
+  // With few zeros, following the list costs more than it saves.
+  if (zeros <= step.inputs / 16) inputs.live = nullptr;
   Feature *const first = features + step.target, *out = first;
   const bool apply_relu = step.function == Function::relu;
   for (const mpiinfer::Blocks& blocks : mpiinfer::split_outputs(step.outputs, MAX_BLOCK).runs) {
@@ -104,6 +107,7 @@ void run_dense(const Step& step, const float* packed, Feature* features, uint32_
   }
   // The sums leave no registers for the other functions, so those take a pass of their own.
   if (step.function > Function::relu) activate(step, first, first);
+  return zeros > 0;
 }
 
 }  // namespace

@@ -12,6 +12,8 @@ namespace {
 
 using namespace mpiinfer;
 
+constexpr int TILES_A_LOOK = 8;  // after these, every dense step looks for zeros again
+
 void transpose_in(const float* const* rows, int width, Feature* features) {
   if (width < 4) {
     for (int column = 0; column < width; ++column)
@@ -86,11 +88,6 @@ Checksum emit(const void* tile, int width, const int64_t* row_numbers, int count
   return checksum;
 }
 
-bool gives_zeros(const Step& step) {
-  return step.function == Function::relu || step.function == Function::clip ||
-         step.operation == Operation::pick;
-}
-
 Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
   Feature* features = reinterpret_cast<Feature*>(scratch.features);
   const int inputs = program.inputs;
@@ -100,6 +97,7 @@ Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
 
   Checksum checksum = 0;
   int64_t next_row = work.first;
+  uint64_t worth_listing = 0;  // a bit for each step; one that finds no zeros stops looking
   for (int64_t done = 0; done < work.count; done += TILE_ROWS) {
     const int count = work.count - done < TILE_ROWS ? int(work.count - done) : TILE_ROWS;
     const float* rows[TILE_ROWS];
@@ -110,14 +108,16 @@ Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
       if (++next_row == work.row_count) next_row = 0;
     }
     for (int row = count; row < TILE_ROWS; ++row) rows[row] = rows[0];
+    if (done % (TILES_A_LOOK * TILE_ROWS) == 0) worth_listing = ~uint64_t(0);
     transpose_in(rows, inputs, features);
     Prefetcher prefetcher(work.rows + next_row * inputs, inputs);
 
     for (const Step* step = program.steps; step <= last; ++step) {
       const float* constants = program.constants + step->constants;
       if (step->operation == Operation::dense) {
-        const bool expects_zeros = step == program.steps || gives_zeros(step[-1]);
-        run_dense(*step, constants, features, expects_zeros ? scratch.live : nullptr, prefetcher);
+        const uint64_t bit = uint64_t(1) << (step - program.steps) % 64;
+        uint32_t* live = worth_listing & bit ? scratch.live : nullptr;
+        if (!run_dense(*step, constants, features, live, prefetcher)) worth_listing &= ~bit;
       } else {
         run_row_step(*step, constants, features);
       }
