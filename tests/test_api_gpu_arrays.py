@@ -1,6 +1,8 @@
-"""Rows that are already on the card. Streams and PyTorch need a real one."""
+"""Rows that are already on the card. Real streams and the real PyTorch need a real one."""
 
 import gc
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -92,6 +94,38 @@ def test_rows_on_another_card_are_refused(cupy):
 
     with pytest.raises(mpiinfer.InputError, match="rows is on GPU 5"):
         mpiinfer.Engine(NETWORK, "gpu").scores(Elsewhere())
+
+
+def test_launches_go_on_the_callers_stream_and_only_strangers_wait(cupy, pytestconfig, monkeypatch):
+    if pytestconfig.getoption("--gpu"):
+        pytest.skip("it reads the stand-in's journal")
+    from simulated import journal
+
+    class Foreign:
+        def __init__(self, array):
+            self.shape, self.device = array.shape, "cuda:0"
+            self.__dlpack__, self.__dlpack_device__ = lambda: array, array.__dlpack_device__
+
+    class Tensor(Foreign):
+        detach = float = is_floating_point = lambda self: self
+
+    torch = SimpleNamespace(
+        Tensor=Tensor,
+        float32=np.float32,
+        empty=lambda shape, dtype, device: Tensor(cupy.empty(shape, dtype)),
+        cuda=SimpleNamespace(current_stream=lambda device: SimpleNamespace(cuda_stream=77)),
+    )
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    engine, rows = mpiinfer.Engine(NETWORK, "gpu"), cupy.asarray(ROWS)
+    gc.collect()
+    journal.clear()
+    results = [engine.scores(each) for each in (rows, Tensor(rows), Foreign(rows))]
+    del engine
+    gc.collect()
+    launches = [("launch", 0), ("launch", 77), ("launch", 0)]
+    assert journal == [*launches, ("wait", 0), ("wait for the card", 0)]
+    assert [type(result) for result in results] == [cupy.ndarray, Tensor, cupy.ndarray]
+    assert_right(NETWORK, ROWS, scores=results[1].__dlpack__().get())
 
 
 def test_torch_tensors_of_any_type_and_stride(torch):

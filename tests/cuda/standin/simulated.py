@@ -29,7 +29,12 @@ _FLAGS = [
     *("--param=asan-stack=0", "--param=asan-instrumentation-with-call-threshold=0"),
 ]
 
-thread = threading.local()  # CUDA's current device is a thread's own
+thread = threading.local()  # CUDA's current device and stream are a thread's own
+journal = []  # of launches and waits, each with its stream
+
+
+def note(event):
+    journal.append((event, getattr(thread, "stream", 0)))
 
 
 def settings():
@@ -74,6 +79,7 @@ def build(source):
 
 def launch(executable, name, grid, threads, shared_bytes, arguments):
     """`arguments` are NumPy scalars and arrays. The arrays are updated in place."""
+    note("launch")
     with tempfile.TemporaryDirectory() as folder:
         words, files = [], []
         for index, argument in enumerate(arguments):

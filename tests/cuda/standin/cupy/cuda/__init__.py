@@ -15,15 +15,31 @@ class Device:
         _machine.thread.device = self._index
 
     def synchronize(self):
-        pass
+        _machine.note("wait for the card")
 
 
 class Stream:
+    _handle = 0
+
+    @classmethod
+    def from_external(cls, obj):
+        stream = cls()
+        version, stream._handle = obj.__cuda_stream__()
+        assert version == 0
+        return stream
+
+    def __enter__(self):
+        _machine.thread.stream = self._handle
+
+    def __exit__(self, *_):
+        _machine.thread.stream = 0
+
     def wait_event(self, event):
         assert type(event) is Event
 
     def synchronize(self):
         _machine.current_device()
+        _machine.note("wait")
 
 
 class Event:
@@ -36,6 +52,7 @@ class Event:
 
     def synchronize(self):
         self._reached = True
+        _machine.note("wait")
 
 
 def get_current_stream():
