@@ -123,7 +123,8 @@ INLINE Floats sine(Floats x) {
   const Floats rounded = multiply_add(x, splat(0.318309886f), offset) + ROUNDER;
   const Floats half_turns = (rounded - ROUNDER) - offset;
   // Pi in parts so short that their products are exact, even with no fused multiply-add.
-  constexpr float parts[] = {3.140625f, 9.679794311523438e-4f, -3.259629011154175e-7f, 1.21541888e-10f};
+  constexpr float parts[] = {3.140625f, 9.679794311523438e-4f, -3.259629011154175e-7f,
+                             1.21541888e-10f};
   Floats rest = x;
   UNROLL for (float part : parts) rest = multiply_add(half_turns, splat(-part), rest);
   const Floats series =

@@ -55,7 +55,8 @@ void log_softmax(const Feature* in, int width, int v, Feature* out) {
 
 void normalise(const Feature* in, int width, float epsilon, int v, Feature* out) {
   const Floats mean = sum_of(width, [&](int j) { return in[j][v]; }) / float(width);
-  const Floats squares = sum_of(width, [&](int j) { return (in[j][v] - mean) * (in[j][v] - mean); });
+  const Floats squares =
+      sum_of(width, [&](int j) { return (in[j][v] - mean) * (in[j][v] - mean); });
   const Floats scale = 1.0f / square_root(squares / float(width) + epsilon) + poison(squares);
   for (int j = 0; j < width; ++j) out[j][v] = (in[j][v] - mean) * scale;
 }
@@ -64,7 +65,8 @@ void scale(const Feature* in, int width, const float* constants, Feature* out) {
   for (int j = 0; j < width; ++j) {
     const Floats centre = splat(constants[j]), factor = splat(constants[width + j]);
     const Floats shift = splat(constants[2 * width + j]);
-    UNROLL for (int v = 0; v < VECTORS; ++v) out[j][v] = multiply_add(in[j][v] - centre, factor, shift);
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      out[j][v] = multiply_add(in[j][v] - centre, factor, shift);
   }
 }
 

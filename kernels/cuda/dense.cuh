@@ -108,7 +108,9 @@ __device__ __forceinline__ void store_outputs(const Step& step,
   const bool is_short = step.function <= Function::leaky_relu;
   const int first = L::group() * L::EACH, count = L::OUT - first;
   float* outputs = feature_at(step.target + first) + L::first_row();
-  auto run_at = [&](int j, int r) { return (Floats<L::RUN>*)(outputs + j * PITCH + r * L::MEMBERS); };
+  auto run_at = [&](int j, int r) {
+    return (Floats<L::RUN>*)(outputs + j * PITCH + r * L::MEMBERS);
+  };
 #pragma unroll
   for (int j = 0; j < L::EACH; ++j) {
 #pragma unroll

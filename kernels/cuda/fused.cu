@@ -49,12 +49,14 @@ __device__ __forceinline__ void run_steps(Tile& tile, bool want_scores) {
     if (INDEX + 1 != LABEL_STEPS || want_scores) run_steps<INDEX + 1>(tile, want_scores);
 }
 
+template <int FIRST_DENSE>
 __device__ __forceinline__ void run_tile(Tile& tile, bool want_scores) {
   if constexpr (STREAMED_STEPS == 0) {
 #pragma unroll 1
-    for (int first = 0; first < INPUTS; first += 8) copy_inputs<8>(tile, first, INPUTS - first, first);
+    for (int first = 0; first < INPUTS; first += 8)
+      copy_inputs<8>(tile, first, INPUTS - first, first);
   }
-  if constexpr (FIRST_DENSE >= 0) copy_chunk<Layer<FIRST_DENSE < 0 ? 0 : FIRST_DENSE>>(tile, 0, tile.stage);
+  if constexpr (FIRST_DENSE >= 0) copy_chunk<Layer<FIRST_DENSE>>(tile, 0, tile.stage);
   if constexpr (STREAMED_STEPS == 0) finish_copies();  // the rows; a barrier comes before any step
   run_steps<STREAMED_STEPS == 2>(tile, want_scores);
   finish_copies();  // a label may not have needed the weights that were fetched last
@@ -80,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   for (long long start = (long long)blockIdx.x * TILE_ROWS; start < count;
        start += (long long)gridDim.x * TILE_ROWS) {
     tile.own_row = rows + (first + start + threadIdx.x / 8) % row_count * INPUTS;
-    run_tile(tile, want_scores);
+    run_tile<FIRST_DENSE_STEP>(tile, want_scores);
     __syncthreads();  // the outputs are all there
     const int used = count - start < TILE_ROWS ? int(count - start) : TILE_ROWS;
 #pragma unroll 1

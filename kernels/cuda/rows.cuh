@@ -8,8 +8,8 @@ struct Row {
   float* first;
   Index stride;
 
-  __device__ __forceinline__ float& operator[](int feature) const { return first[feature * stride]; }
-  __device__ __forceinline__ Row from(int feature) const { return {&(*this)[feature], stride}; }
+  __device__ __forceinline__ float& operator[](int at) const { return first[at * stride]; }
+  __device__ __forceinline__ Row from(int at) const { return {first + at * stride, stride}; }
 };
 
 __device__ __forceinline__ float poison(float x) { return x - x; }  // see steps.h

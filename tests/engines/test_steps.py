@@ -95,6 +95,11 @@ def test_wide_scaled_inputs_and_residuals(make_backend):
     assert_graph_right(backend, graph, 300)
 
 
+def test_a_network_with_no_dense_step(make_backend):
+    g = Graph(5)
+    assert_graph_right(make_backend(g.gives(g.Softmax(g.Tanh("x"))).network()), g, 200)
+
+
 def test_labels_may_leave_a_dense_step_undone(make_backend):
     g = Graph(5)
     logits = g.dense("x", 5, 3)

@@ -20,6 +20,7 @@ _RESERVED_BYTES = 1024  # the driver's own shared memory in each block
 _REGISTERS = 65_536  # a multiprocessor's
 _SPARE_REGISTERS = 76  # a thread needs these beside its sums
 _MAX_SUMS = 128
+_LOAD_COST = 3  # of 16 bytes from shared memory, in multiply-adds
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Shape:
     blocks: int  # on a multiprocessor
 
 
-# Fastest first.
+# In order of preference. A second block works while the first waits at a barrier.
 SHAPES = (
     *(Shape(256, 128, 2), Shape(256, 128, 1)),
     *(Shape(256, 64, 2), Shape(256, 64, 1), Shape(256, 32, 1)),
@@ -41,9 +42,7 @@ STAGE_FLOATS = (8192, 4096, 2048, 1024)
 class Plan:
     shape: Shape
     stage_floats: int
-    splits: dict[
-        Dense, tuple[int, int]
-    ]  # groups of threads; inputs whose weights are staged at once
+    splits: dict[Dense, tuple[int, int]]  # groups of threads; inputs in a chunk of weights
     streamed_steps: int
     offsets: list[int]
     shared_bytes: int
@@ -98,11 +97,8 @@ def _best_groups(outputs: int, shape: Shape) -> int | None:
         each = -(-outputs // max(groups, 1))
         if groups and rows * each <= min(registers - _SPARE_REGISTERS, _MAX_SUMS):
             loads = -(-rows // 4) + -(-each // 4)
-            costs[groups] = rows * each + LOAD_COST * loads
+            costs[groups] = rows * each + _LOAD_COST * loads
     return min(costs, key=costs.__getitem__, default=None)
-
-
-LOAD_COST = 3
 
 
 def _fits(plan: Plan, card: Card) -> bool:
@@ -147,7 +143,7 @@ def fused_source(network: Network, plan: Plan) -> str:
         "INPUTS": network.inputs,
         "STREAMED_STEPS": plan.streamed_steps,
         "LABEL_STEPS": deciding_buffer(network),
-        "FIRST_DENSE": dense[0] if dense else -1,
+        "FIRST_DENSE_STEP": dense[0] if dense else -1,
         "IS_DEEP": int(len(dense) > _MAX_INLINED_LAYERS),
         "STEP_LIST": ", ".join(steps),
         "PLAN_LIST": ", ".join(plans),

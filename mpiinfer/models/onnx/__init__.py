@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -22,8 +21,9 @@ from mpiinfer.models.onnx.graph import (
     needed_nodes,
     require_supported,
 )
+from mpiinfer.models.onnx.outputs import network_giving
 from mpiinfer.models.onnx.plumbing import FLOAT_TYPES
-from mpiinfer.models.onnx.values import Classes, Rows, one_row_of
+from mpiinfer.models.onnx.values import Rows
 from mpiinfer.network import Network, fingerprint
 
 # Stand-ins for a batch of any size. They are prime, so that no width is mistaken for them.
@@ -110,7 +110,7 @@ def _convert(model: ModelProto, path: Path, any_batch: int) -> tuple[Network, bo
     batch = batches[0] or any_batch
     walk = Walk(builder, opset, batch, str(path.parent))
     outputs = dict(zip((out.name for out in graph.output), walk.run(graph, known), strict=True))
-    network = _finish(builder, outputs, batch)
+    network = network_giving(builder, outputs, batch)
     notes = precision_notes(walk.float_types | {FLOAT_TYPES.get(t, "float32") for t in types})
     if len(inputs) > 1:
         notes.append(f"a row holds the model's inputs side by side: {', '.join(known)}")
@@ -133,46 +133,3 @@ def _batch_and_shape(value: ValueInfoProto) -> tuple[int, tuple[int, ...]]:
     if len(sizes) < 2 and 0 not in sizes:  # traced on a single row
         return 1, tuple(sizes)
     return sizes[0], tuple(sizes[1:])
-
-
-def _finish(builder: Builder, outputs: dict[str, Any], batch: int) -> Network:
-    classes = [value for value in outputs.values() if isinstance(value, Classes)]
-    if len(classes) > 1:
-        raise Refusal("it has several ArgMax outputs; export the scores instead")
-    if not (classes or any(isinstance(value, Rows) for value in outputs.values())):
-        raise Refusal("none of its outputs depends on its input; export it again")
-    rows = {}
-    for name, value in outputs.items():
-        if (
-            isinstance(value, np.ndarray)
-            and value.dtype.kind == "f"
-            and value.shape[:1] == (batch,)
-        ):
-            value = Rows(builder.constant(one_row_of(value, 0, batch)), 0)  # a policy's spread, say
-        if isinstance(value, Rows):
-            rows[name] = value
-    scores = {name: value for name, value in rows.items() if value.is_float} or rows
-    scores = scores or {"score": Rows(classes[0].cells, None)}
-    cells = [
-        (value.cells if value.axis is None else np.moveaxis(value.cells, value.axis, 0)).ravel()
-        for value in scores.values()
-    ]
-    if not all(part.size for part in cells):
-        raise Refusal("an output holds no values; export the model without it")
-    network = builder.finish(np.concatenate(cells), classes[0].cells if classes else None)
-    labels = tuple(map(str, classes[0].names.tolist())) if classes else network.labels
-    names = tuple(column for pair in scores.items() for column in _column_names(*pair))
-    if not network.class_buffer:
-        labels = names if len(scores) > 1 else labels
-    elif len(scores) == 1 and len(labels) == len(names):
-        names = labels
-    left_out = [n for n, v in outputs.items() if n not in scores and not isinstance(v, Classes)]
-    note = f"outputs that are not floats for each row are left out: {', '.join(left_out)}"
-    notes = [note] * bool(left_out)
-    return replace(network, labels=labels, output_names=names, notes=tuple(notes))
-
-
-def _column_names(name: str, value: Rows) -> tuple[str, ...]:
-    if value.cells.size == 1:
-        return (name,)
-    return value.names or tuple(f"{name}_{column}" for column in range(value.cells.size))
