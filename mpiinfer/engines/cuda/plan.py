@@ -13,7 +13,7 @@ from mpiinfer.steps import Dense, Scale
 
 MAX_FUSED_LAYERS = 64  # each takes about 0.3 s to compile
 MAX_FUSED_STEPS = 192
-_MAX_INLINED_LAYERS = 8
+_MAX_INLINED_LAYERS, _MAX_INLINED_STEPS = 8, 16  # in a longer network each step is a call
 _INPUT_CHUNK = 32
 _MIN_CHUNK = 8  # a barrier every few lines would cost more than cuBLAS does
 _RESERVED_BYTES = 1024  # the driver's own shared memory in each block
@@ -144,7 +144,7 @@ def fused_source(network: Network, plan: Plan) -> str:
         "STREAMED_STEPS": plan.streamed_steps,
         "LABEL_STEPS": deciding_buffer(network),
         "FIRST_DENSE_STEP": dense[0] if dense else -1,
-        "IS_DEEP": int(len(dense) > _MAX_INLINED_LAYERS),
+        "IS_DEEP": int(len(dense) > _MAX_INLINED_LAYERS or len(network.steps) > _MAX_INLINED_STEPS),
         "STEP_LIST": ", ".join(steps),
         "PLAN_LIST": ", ".join(plans),
     }
