@@ -2,8 +2,8 @@
 // them, and mpiinfer/steps.py says what each one computes.
 //
 // Every step turns a NaN or an infinity in its input into one in its output, so that one check
-// at the end finds a bad input or an overflow. Where a function could hide one, `x - x` is
-// added: that is 0 for a finite x, and NaN for any other.
+// at the end finds a bad input or an overflow. Where a function could hide one, `x - x` or
+// `0 * x` is added: that is 0 for a finite x, and NaN for any other.
 #ifndef MPIINFER_STEPS_H
 #define MPIINFER_STEPS_H
 

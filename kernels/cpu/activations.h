@@ -137,7 +137,7 @@ INLINE Floats sine(Floats x) {
   return result;
 }
 
-INLINE Floats relu(Floats x) { return larger(x, Floats{}) + poison(x); }
+INLINE Floats relu(Floats x) { return multiply_add(x, Floats{}, larger(x, Floats{})); }
 
 // A tile's vectors are independent, and the loop hides one's latency behind the others.
 template <class Map>

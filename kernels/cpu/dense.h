@@ -61,13 +61,10 @@ INLINE void dense_block(const float* packed, const Inputs& inputs, bool apply_re
     for (const uint32_t* end = live + inputs.live_count; live < end; ++live)
       add_input(in[*live], weights + size_t(*live) * BLOCK);
   } else {
-    constexpr int GROUP = 8, BYTES_AHEAD = 2048;  // wide layers' weights come from a far cache
+    constexpr int GROUP = 8;
     const Feature* end = in + inputs.count;
-    for (; end - in >= GROUP; in += GROUP, weights += GROUP * BLOCK) {
-      UNROLL for (int at = 0; at < GROUP * BLOCK; at += 16)
-        __builtin_prefetch((const void*)(uintptr_t(weights + at) + BYTES_AHEAD));
+    for (; end - in >= GROUP; in += GROUP, weights += GROUP * BLOCK)
       UNROLL for (int k = 0; k < GROUP; ++k) add_input(in[k], weights + k * BLOCK);
-    }
     for (; in < end; ++in, weights += BLOCK) add_input(*in, weights);
   }
   UNROLL for (int j = 0; j < BLOCK; ++j) {
