@@ -37,14 +37,18 @@ def torch_of(array: Any) -> Any:
     return torch if torch and isinstance(array, torch.Tensor) else None
 
 
+def require_real(dtype: np.dtype[Any]) -> None:
+    if dtype.kind not in "biuf" and "float" not in dtype.name:  # as in bfloat16
+        raise InputError(f"rows hold {dtype} values; pass real numbers")
+
+
 def host_rows(rows: Any) -> NDArray[Any]:
     if torch_of(rows):
         rows = rows.detach()
         is_short = rows.is_floating_point() and rows.element_size() < 4  # NumPy lacks some
         rows = rows.float() if is_short else rows
     array = np.asarray(rows)
-    if array.dtype.kind not in "biuf" and "float" not in array.dtype.name:  # as in bfloat16
-        raise InputError(f"rows hold {array.dtype} values; pass real numbers")
+    require_real(array.dtype)
     if isinstance(rows, np.ma.MaskedArray):  # what lies under a mask is no data
         return np.where(rows.mask, np.nan, array)
     return array

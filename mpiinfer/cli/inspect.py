@@ -1,5 +1,6 @@
 """`mpiinfer inspect`: a model as it would run. No card is claimed, and nothing is computed."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from mpiinfer.devices.cards import survey
@@ -44,8 +45,8 @@ def inspect_model(path: Path, options: ModelOptions) -> str:
     return "\n".join([*heading, "", *table(key, columns), ""])
 
 
-def _listed(names: tuple[str, ...]) -> str:
-    return ", ".join(names[:_MAX_NAMES]) + ", ..." * (len(names) > _MAX_NAMES)
+def _listed(names: Sequence[str], most: int = _MAX_NAMES) -> str:
+    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
 
 
 def _labels(network: Network) -> str:
@@ -78,5 +79,4 @@ def _action(step: Step) -> str:
 
 
 def _reads(step: Step) -> str:
-    names = [str(source or "input") for source in step.sources]
-    return ", ".join(names[:4]) + ", ..." * (len(names) > 4)
+    return _listed([str(source or "input") for source in step.sources], 4)

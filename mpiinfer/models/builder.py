@@ -162,8 +162,7 @@ def _in_running_order(
 
 def _in_float32(step: Step) -> Step:
     if isinstance(step, Dense | Activate):
-        with np.errstate(over="ignore"):
-            a, b = np.clip(step.parameters, _FLOAT32.min, _FLOAT32.max).astype(np.float32).tolist()
+        a, b = np.clip(step.parameters, _FLOAT32.min, _FLOAT32.max).astype(np.float32).tolist()
         step = replace(step, parameters=(a, b))
     if isinstance(step, Dense):
         return replace(step, weight=_float32(step.weight), bias=_float32(step.bias))

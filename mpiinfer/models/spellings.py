@@ -45,29 +45,27 @@ def _follow(
 def _activations(
     steps: list[Step], root: int, known: dict[str, Array]
 ) -> Iterator[tuple[int, list[Step]]]:
-    width, thresholds = 0, 0
+    thresholds = 0
 
     def admit(step: Step) -> Step | None:
         """The step as it acts on a single column, if it acts on all alike."""
-        nonlocal width, thresholds
+        nonlocal thresholds
         if isinstance(step, Scale):
             constants = (step.centre, step.factor, step.shift)
             if any((values != values[0]).any() for values in constants):
                 return None
-            width = step.outputs
             return Scale(step.source, *(values[:1] for values in constants))
         if isinstance(step, Activate):
             thresholds += step.activation == "positive"  # PyTorch's softplus has one
             is_plain = step.activation in (_SMOOTH if thresholds > 1 else (*_SMOOTH, "positive"))
         else:
             is_plain = isinstance(step, Combine) and step.operation in (*_ARITHMETIC, "mask")
-        width = step.outputs
         return step if is_plain else None
 
     for buffer, values in _follow(steps, root, _SAMPLES, admit):
         for name, exact in known.items():
             if _agree(values, exact):
-                yield buffer, [Activate(root, width, name)]
+                yield buffer, [Activate(root, steps[buffer - 1].outputs, name)]
 
 
 def _agree(values: Array, exact: Array) -> bool:

@@ -12,7 +12,7 @@ import pynvml as standin_nvml
 import pytest
 
 from mpiinfer.devices.cards import Card
-from mpiinfer.engines.cuda.plan import fused_source, make_plan
+from mpiinfer.engines.cuda.plan import fused_kernel, make_plan
 from mpiinfer.engines.cuda.source import read_source
 from tests.support.graphs import residual_graph
 from tests.support.networks import CONTEST_WIDTHS, random_network
@@ -46,14 +46,14 @@ def card_for(target):
 
 def source_for(widths, target):
     network = random_network(widths)
-    return fused_source(network, make_plan(network, card_for(target)))
+    return fused_kernel(network, make_plan(network, card_for(target)))[0]
 
 
 def test_the_kernels_compile_for_every_target_without_a_warning():
     calls = [(source_for(CONTEST_WIDTHS, target), target) for target in TARGETS]
     calls += [(read_source("layered.cu"), target) for target in ("75", "120")]  # it has every step
     deep = residual_graph(3, 8, 4, 2).network()  # its steps are calls, not inlined
-    calls += [(fused_source(deep, make_plan(deep, card_for("90"))), "90")]
+    calls += [(fused_kernel(deep, make_plan(deep, card_for("90")))[0], "90")]
     for (_, target), log in zip(calls, ask("compile", calls), strict=True):
         assert f"for 'sm_{target}'" in log
         assert "warning" not in log

@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from mpiinfer.arrays import check_out, torch_of
+from mpiinfer.arrays import check_out, require_real, torch_of
 from mpiinfer.devices.cards import claim
 from mpiinfer.engines.backend import Emit, result_layout
 from mpiinfer.engines.cuda.backend import CudaBackend
@@ -25,8 +25,7 @@ def run_on_card(backend: CudaBackend, rows: Any, emit: Emit, out: Any) -> Any:
     torch = torch_of(rows)
     with _callers_stream(rows):
         source = _as_cupy(rows)
-        if source.dtype.kind not in "biuf" and source.dtype.name != "bfloat16":
-            raise InputError(f"rows hold {source.dtype} values; pass real numbers")
+        require_real(source.dtype)
         if out is None and torch:
             out = torch.empty(shape, dtype=getattr(torch, dtype.name), device=rows.device)
         elif out is None:

@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from mpiinfer.devices.cards import Card
-from mpiinfer.engines.cuda.plan import Plan, fused_program, fused_source, resident_blocks
+from mpiinfer.engines.cuda.plan import Plan, fused_kernel, resident_blocks
 from mpiinfer.engines.cuda.source import FUSED, LAYERED, THREADS, read_source
 from mpiinfer.engines.program import buffer_offsets, lower, tile_features
 from mpiinfer.network import Network, deciding_buffer, dense_steps
@@ -40,10 +40,11 @@ def _compile(source: str, name: str) -> Any:
 class FusedLauncher:
     def __init__(self, network: Network, card: Card, plan: Plan) -> None:
         self._plan = plan
-        self._kernel = _compile(fused_source(network, plan), "fused")
+        source, constants = fused_kernel(network, plan)
+        self._kernel = _compile(source, "fused")
         self._kernel.max_dynamic_shared_size_bytes = plan.shared_bytes
         self._blocks = resident_blocks(plan, card, self._kernel.num_regs)
-        self._constants = cupy.asarray(fused_program(network, plan).constants)
+        self._constants = cupy.asarray(constants)
         self.name = FUSED
         self.full_load = self._blocks * plan.shape.tile_rows
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpiinfer.devices.cards import Card
 from mpiinfer.engines.cuda.source import read_source
-from mpiinfer.engines.program import Program, buffer_offsets, lower, tile_features
+from mpiinfer.engines.program import buffer_offsets, lower, tile_features
 from mpiinfer.network import Floats, Network, deciding_buffer, dense_steps
 from mpiinfer.steps import Dense, Scale
 
@@ -117,17 +117,15 @@ def resident_blocks(plan: Plan, card: Card, registers_per_thread: int) -> int:
     return card.multiprocessors * max(each, 1)
 
 
-def fused_program(network: Network, plan: Plan) -> Program:
-    return lower(network, plan.offsets, lambda layer: _pack(layer, plan.splits[layer][0]))
-
-
-def fused_source(network: Network, plan: Plan) -> str:
+def fused_kernel(network: Network, plan: Plan) -> tuple[str, Floats]:
+    """The source, and the constants that it reads."""
+    program = lower(network, plan.offsets, lambda layer: _pack(layer, plan.splits[layer][0]))
     dense = [index for index, step in enumerate(network.steps) if isinstance(step, Dense)]
     following = dict(zip(dense, [*dense[1:], 0], strict=False))
     steps = (
         f"{{Operation({operation}), Function({function}), {', '.join(map(str, numbers))}, "
         f"{a!r}f, {b!r}f}}"
-        for operation, function, *numbers, a, b in fused_program(network, plan).steps.tolist()
+        for operation, function, *numbers, a, b in program.steps.tolist()
     )
     plans = (
         "{{{}, {}, {}}}".format(*plan.splits[step], following[at])
@@ -149,7 +147,7 @@ def fused_source(network: Network, plan: Plan) -> str:
         "PLAN_LIST": ", ".join(plans),
     }
     defines = "".join(f"#define {name} {value}\n" for name, value in settings.items())
-    return defines + read_source("fused.cu")
+    return defines + read_source("fused.cu"), program.constants
 
 
 def _pack(layer: Dense, groups: int) -> Floats:
