@@ -11,9 +11,11 @@
 
 typedef unsigned long long Checksum;
 
+constexpr Checksum DIGEST_BASE = 0x9E3779B97F4A7C15ull;
+
 // A result's digest starts at 0 and takes in each of its 32-bit words.
 CHECKSUM_FUNCTION Checksum digest_word(Checksum digest, unsigned word) {
-  return digest * 0x9E3779B97F4A7C15ull + word;
+  return digest * DIGEST_BASE + word;
 }
 
 // Terms are added, so their order is free. The row is mixed in to expose swapped results.

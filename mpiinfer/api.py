@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from mpiinfer.arrays import check_out, host_out, host_rows, is_on_gpu, shape_problem
 from mpiinfer.devices.host import MAX_THREADS
-from mpiinfer.engines.backend import Backend, Emit, as_kernel_rows, require_classes, result_layout
+from mpiinfer.engines.backend import Backend, Emit, require_classes, result_layout
 from mpiinfer.engines.placement import Placement, place
 from mpiinfer.errors import InputError
+from mpiinfer.job.options import PRECISIONS
 from mpiinfer.job.world import local_rank_in
 from mpiinfer.network import Network
 from mpiinfer.stopwatch import Stopwatch
@@ -21,14 +22,13 @@ if TYPE_CHECKING:
 
     from mpiinfer.engines.cuda.backend import CudaBackend
 
-_BATCH_VALUES = 2**24  # bounds the memory that conversion and a GPU's copies take
-
 
 class Engine:
     """Runs `network` on a GPU or the CPU, after checking that device against float64.
 
-    `device` is "auto", "gpu" or "cpu". `threads` applies to the CPU. With `comm`, every rank of
-    it must make this call, and each binds to a GPU by its local rank.
+    `device` is "auto", "gpu" or "cpu". `precision` is "fp32", or for a GPU's tensor cores "fp16"
+    or "bf16". `threads` applies to the CPU. With `comm`, every rank of it must make this call,
+    and each binds to a GPU by its local rank.
     """
 
     def __init__(
@@ -45,19 +45,26 @@ class Engine:
             raise InputError(f"got a {type(network).__name__}; pass what mpiinfer.load returns")
         if device not in ("auto", "gpu", "cpu"):
             raise InputError(f"device is {device!r}; use 'auto', 'gpu' or 'cpu'")
-        if precision != "fp32":
-            raise InputError(f"precision is {precision!r}; use 'fp32'")
+        if precision not in PRECISIONS:
+            raise InputError(f"precision is {precision!r}; use 'fp32', 'fp16' or 'bf16'")
         if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
             raise InputError(f"threads is {threads!r}; use a whole number, 1 to {MAX_THREADS}")
-        placement = place(network, device, int(threads), local_rank, Stopwatch())
+        placement = place(network, device, precision, int(threads), local_rank, Stopwatch())
         if placement.fallback_reason and placement.survey and placement.survey.detected:
             warnings.warn(f"mpiinfer runs on the CPU: {placement.fallback_reason}", stacklevel=2)
+        if placement.precision_reason:
+            warnings.warn(f"mpiinfer computes in fp32: {placement.precision_reason}", stacklevel=2)
         self._placement: Placement = placement
 
     @property
     def backend(self) -> str:
         """Either "cuda" or "cpu"."""
         return self._placement.backend.kind
+
+    @property
+    def precision(self) -> str:
+        """What it computes in: the precision asked for, or else "fp32"."""
+        return self._placement.backend.precision
 
     @property
     def fallback_reason(self) -> str | None:
@@ -105,10 +112,8 @@ def _run_from_host(backend: Backend, rows: NDArray[Any], emit: Emit, out: Any) -
         rows, target
     ):
         results = np.empty(shape, dtype)
-    size = _BATCH_VALUES // max(network.inputs, network.outputs)
-    for start in range(0, len(rows), size):
-        batch = as_kernel_rows(rows[start : start + size])
-        backend.run(backend.hold(batch), 0, len(batch), emit, results[start : start + size])
+    if len(rows):
+        backend.compute(rows, emit, results)
     if results is not target:
         target[...] = results
     return target if out is None else out

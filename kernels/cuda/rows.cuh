@@ -1,4 +1,4 @@
-// What the fused and the layer-by-layer kernels both do to one row.
+// What all the CUDA kernels do to one row.
 #include "../checksum.h"
 #include "../steps.h"
 
@@ -28,6 +28,10 @@ __device__ __forceinline__ float gelu(float x) {
   return fmaf(-size, exp2f(fmaf(power, size, -1.0f)), fmaxf(x, 0.0f));
 }
 
+__device__ __forceinline__ float gelu_tanh_argument(float x) {
+  return x * fmaf(x * x, 7.13548163e-2f, 1.59576912f);
+}
+
 __device__ __forceinline__ float curve(Function function, float x, float a, float b) {
   switch (function) {
     case Function::relu: return fmaxf(x, 0.0f);
@@ -37,7 +41,7 @@ __device__ __forceinline__ float curve(Function function, float x, float a, floa
     case Function::tanh: return tanhf(x);
     case Function::sigmoid: return sigmoid(x);
     case Function::gelu: return gelu(x);
-    case Function::gelu_tanh: return x * sigmoid(x * fmaf(x * x, 7.13548163e-2f, 1.59576912f));
+    case Function::gelu_tanh: return x * sigmoid(gelu_tanh_argument(x));
     case Function::silu: return x * sigmoid(x);
     case Function::softplus: return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x)));
     case Function::sin: return sinf(x);
@@ -63,15 +67,8 @@ __device__ __forceinline__ float scale(const Step& step, const float* constants,
   return fmaf(x - own[0], own[step.outputs], own[2 * step.outputs]);
 }
 
-template <class Index>
-__device__ __forceinline__ float one_output(const Step& step, const float* constants,
-                                            const Row<Index>& row, int j) {
-  if (step.operation == Operation::pick) return row[__float_as_uint(constants[step.constants + j])];
-  const float x = row[step.source + (step.inputs > 1 ? j : 0)];
-  if (step.operation == Operation::activate) return activate(step, x);
-  if (step.operation == Operation::scale) return scale(step, constants, j, x);
-  const float y = row[step.other + (step.other_inputs > 1 ? j : 0)];
-  switch (step.operation) {
+__device__ __forceinline__ float combine(Operation operation, float x, float y) {
+  switch (operation) {
     case Operation::add: return x + y;
     case Operation::subtract: return x - y;
     case Operation::multiply: return x * y;
@@ -80,6 +77,16 @@ __device__ __forceinline__ float one_output(const Step& step, const float* const
     case Operation::minimum: return fminf(x, y) + (poison(x) + poison(y));
     default: return (x != 0.0f ? y : 0.0f) + poison(x);  // mask
   }
+}
+
+template <class Index>
+__device__ __forceinline__ float one_output(const Step& step, const float* constants,
+                                            const Row<Index>& row, int j) {
+  if (step.operation == Operation::pick) return row[__float_as_uint(constants[step.constants + j])];
+  const float x = row[step.source + (step.inputs > 1 ? j : 0)];
+  if (step.operation == Operation::activate) return activate(step, x);
+  if (step.operation == Operation::scale) return scale(step, constants, j, x);
+  return combine(step.operation, x, row[step.other + (step.other_inputs > 1 ? j : 0)]);
 }
 
 // Compensated, a group at a time: a wide row has many terms far below their total.

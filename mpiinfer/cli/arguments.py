@@ -10,7 +10,7 @@ from typing import NoReturn
 import mpiinfer
 from mpiinfer.devices.host import MAX_THREADS
 from mpiinfer.errors import InputError
-from mpiinfer.job.options import Inspection, ModelOptions, Options
+from mpiinfer.job.options import PRECISIONS, Inspection, ModelOptions, Options
 from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 
 _BUNDLED_ITERATIONS = 100_000
@@ -64,7 +64,13 @@ def _parser() -> _Parser:
         default="auto",
         help="with no usable GPU, auto (default) takes the CPU and says why, and gpu aborts",
     )
-    add("--precision", type=str.lower, choices=("fp32",), default="fp32", help="the arithmetic")
+    add(
+        "--precision",
+        type=str.lower,
+        choices=PRECISIONS,
+        default="fp32",
+        help="fp32 (default); or 16-bit products on a GPU's tensor cores: faster, and less exact",
+    )
     add("--threads", metavar="N", help="CPU threads a rank (default: its share of the cores)")
     add("--labels", metavar="FILE", type=Path, help="class names, one a line")
     _add_model_options(parser)

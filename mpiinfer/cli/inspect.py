@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpiinfer.devices.cards import survey
+from mpiinfer.devices.cards import Card, survey
 from mpiinfer.devices.host import processor_name
 from mpiinfer.engines.cpu import CpuBackend
 from mpiinfer.engines.cuda.plan import make_plan
-from mpiinfer.engines.cuda.source import FUSED, LAYERED
+from mpiinfer.engines.cuda.shapes import Unserved
+from mpiinfer.engines.cuda.source import FUSED, LAYERED, TENSOR
+from mpiinfer.engines.cuda.tensor.plan import make_tensor_plan
 from mpiinfer.engines.program import operation_name
 from mpiinfer.job.options import ModelOptions
 from mpiinfer.models import read_model
@@ -32,7 +34,7 @@ def inspect_model(path: Path, options: ModelOptions) -> str:
             f"{counted(sum(map(_parameters, steps)), 'parameter')}, "
             f"{counted(multiply_adds(network), 'multiply-add')} a row",
         ),
-        *field("Kernel", _kernel(network)),
+        *_kernels(network),
         *(line for note in network.notes for line in field("Note", note)),
     ]
     columns = [
@@ -55,12 +57,25 @@ def _labels(network: Network) -> str:
     return f"{_listed(network.labels)} (by the largest value of step {network.class_buffer})"
 
 
-def _kernel(network: Network) -> str:
+def _kernels(network: Network) -> list[str]:
     found = survey()
-    if found.cards:
-        card = found.cards[0]
-        return f"{FUSED if make_plan(network, card) else LAYERED} on {card}"
-    return f"{CpuBackend(network, 1).kernel} on {processor_name()} ({found.problem})"
+    if not found.cards:
+        kernel = CpuBackend(network, 1).kernel
+        return field("Kernel", f"{kernel} on {processor_name()} ({found.problem})")
+    card = found.cards[0]
+    return [
+        *field("Kernel", f"{FUSED if make_plan(network, card) else LAYERED} on {card}"),
+        *field("In fp16", _tensor_kernel(network, "fp16", card)),
+        *field("In bf16", _tensor_kernel(network, "bf16", card)),
+    ]
+
+
+def _tensor_kernel(network: Network, precision: str, card: Card) -> str:
+    try:
+        make_tensor_plan(network, precision, card)
+    except Unserved as reason:
+        return f"would compute in fp32: {reason}"
+    return TENSOR
 
 
 def _parameters(step: Step) -> int:

@@ -36,11 +36,9 @@ class NpyRows:
         self.is_mapped = array.dtype == np.float32 and array.flags.c_contiguous
         self.notes = []
         if not np.can_cast(array.dtype, np.float32):
-            self.notes.append(
-                f"{path}: {array.dtype.name} values were rounded to float32, and computed in fp32"
-            )
+            self.notes.append(f"{path}: {array.dtype.name} values were rounded to fp32")
         elif array.dtype.name == "float16":
-            self.notes.append(f"{path}: float16 values are computed in fp32")
+            self.notes.append(f"{path}: float16 values were converted to fp32")
         self._array = np.asarray(array)
 
     def read(self, start: int, stop: int) -> Floats:

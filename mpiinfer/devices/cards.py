@@ -15,6 +15,7 @@ class Card:
     threads_per_multiprocessor: int
     shared_per_block: int
     shared_per_multiprocessor: int
+    capability: int  # 90 for 9.0
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
@@ -98,12 +99,14 @@ def _describe_card(index: int) -> Card:
     def attribute(which: int) -> int:
         return int(runtime.deviceGetAttribute(which, index))
 
+    properties = runtime.getDeviceProperties(index)
     return Card(
         index=index,
-        name=runtime.getDeviceProperties(index)["name"].decode(errors="replace"),
+        name=properties["name"].decode(errors="replace"),
         pci_id=runtime.deviceGetPCIBusId(index),
         multiprocessors=attribute(runtime.cudaDevAttrMultiProcessorCount),
         threads_per_multiprocessor=attribute(runtime.cudaDevAttrMaxThreadsPerMultiProcessor),
         shared_per_block=attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
         shared_per_multiprocessor=attribute(runtime.cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+        capability=10 * properties["major"] + properties["minor"],
     )

@@ -17,7 +17,7 @@ Results = NDArray[Any]  # int32 labels (rows,) or float32 scores (rows, outputs)
 class Pass:
     checksum: int
     seconds: float
-    copy_seconds: float = 0.0
+    redone: int = 0  # inferences that 16 bits could not hold, and fp32 answered
 
 
 class Backend(Protocol):
@@ -25,10 +25,14 @@ class Backend(Protocol):
     kind: Literal["cpu", "cuda"]
     device: str
     kernel: str
+    precision: str
     full_load: int  # the fewest inferences that keep the whole device busy
 
     def hold(self, rows: Floats) -> Any:
         """Put at least one C-contiguous row where the kernel reads it."""
+
+    def compute(self, rows: NDArray[Any], emit: Emit, out: Results) -> None:
+        """Each of at least one row, once. They are on the host, in any real type and strides."""
 
     def run(self, held: Any, first: int, count: int, emit: Emit, out: Results | None) -> Pass:
         """Compute `count` inferences, going round the held rows from row `first`."""

@@ -1,18 +1,22 @@
 """The fused SIMD kernel."""
 
 import time
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mpiinfer.engines.backend import Emit, Pass, Results
+from mpiinfer.engines.backend import Emit, Pass, Results, as_kernel_rows
 from mpiinfer.engines.program import Program, buffer_offsets, lower
 from mpiinfer.errors import DeviceError
 from mpiinfer.network import Floats, Network, deciding_buffer
 
+_BATCH_VALUES = 2**24  # bounds the memory that conversion takes
+
 
 class CpuBackend:
     kind: Literal["cpu", "cuda"] = "cpu"
+    precision = "fp32"
 
     def __init__(self, network: Network, threads: int, variant: str | None = None) -> None:
         try:
@@ -39,6 +43,12 @@ class CpuBackend:
 
     def hold(self, rows: Floats) -> Floats:
         return rows
+
+    def compute(self, rows: NDArray[Any], emit: Emit, out: Results) -> None:
+        size = _BATCH_VALUES // self.network.inputs
+        for start in range(0, len(rows), size):
+            batch = as_kernel_rows(rows[start : start + size])
+            self.run(batch, 0, len(batch), emit, out[start : start + size])
 
     def run(self, held: Floats, first: int, count: int, emit: Emit, out: Results | None) -> Pass:
         start = time.perf_counter()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from mpiinfer.devices.cards import Card, Survey, choose, claim, survey
 from mpiinfer.engines.backend import Backend
 from mpiinfer.engines.cpu import CpuBackend
+from mpiinfer.engines.cuda.shapes import Unserved
 from mpiinfer.engines.probe import probe
 from mpiinfer.errors import DeviceError, describe
 from mpiinfer.network import Network
@@ -17,10 +18,11 @@ class Placement:
     survey: Survey | None  # None if no GPU was looked for
     card: Card | None = None
     fallback_reason: str | None = None
+    precision_reason: str | None = None  # why it is fp32, if another was asked for
 
 
 def place(
-    network: Network, device: str, threads: int, local_rank: int, clock: Stopwatch
+    network: Network, device: str, precision: str, threads: int, local_rank: int, clock: Stopwatch
 ) -> Placement:
     found, reason = None, None
     if device != "cpu":
@@ -29,7 +31,7 @@ def place(
         if found.cards:
             card = choose(found.cards, local_rank)
             try:
-                return Placement(_start_card(network, card, clock), found, card)
+                return _place_on_card(network, precision, found, card, clock)
             except DeviceError as error:
                 reason = str(error)
             except Exception as error:  # CuPy's errors have no base class of their own
@@ -39,15 +41,30 @@ def place(
     backend = CpuBackend(network, threads)
     with clock.phase("warmup"):
         probe(backend)
-    return Placement(backend, found, fallback_reason=reason)
+    no_tensor_cores = None if precision == "fp32" else f"{precision} needs a GPU's tensor cores"
+    return Placement(backend, found, None, reason, no_tensor_cores)
 
 
-def _start_card(network: Network, card: Card, clock: Stopwatch) -> Backend:
+def _place_on_card(
+    network: Network, precision: str, found: Survey, card: Card, clock: Stopwatch
+) -> Placement:
+    claim(card)  # here, so that opening the context does not count as compiling
+    reason = None
+    if precision != "fp32":
+        try:
+            return Placement(_start_card(network, precision, card, clock), found, card)
+        except (Unserved, DeviceError) as error:
+            reason = str(error)
+        except Exception as error:  # whether the card itself is sound, fp32 will show
+            reason = f"the {precision} kernel failed: {describe(error)}"
+    return Placement(_start_card(network, "fp32", card, clock), found, card, None, reason)
+
+
+def _start_card(network: Network, precision: str, card: Card, clock: Stopwatch) -> Backend:
     from mpiinfer.engines.cuda.backend import CudaBackend
 
-    claim(card)  # here, so that opening the context does not count as compiling
     with clock.phase("compile"):
-        backend = CudaBackend(network, card)
+        backend = CudaBackend(network, card, precision)
     with clock.phase("warmup"):
         probe(backend)
     return backend

@@ -1,5 +1,7 @@
 """Check a device's answers against the float64 reference before it is trusted."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mpiinfer.activations import ACTIVATIONS, Array
@@ -7,11 +9,13 @@ from mpiinfer.engines.backend import Backend, Emit, Results, empty_results
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.errors import DeviceError
 from mpiinfer.network import Floats, Network, deciding_buffer, reference_buffers
-from mpiinfer.steps import Softmax
+from mpiinfer.steps import Dense, Softmax
 
 TOLERANCE = 2e-5
 # Softmax hides errors when it saturates, and ReLU when it is off, so no one scale will do.
 _SCALES = (0.01, 1.0, 100.0)
+_PAST_FP16 = 1e6
+_SIGNIFICANT_BITS = {"fp16": 11, "bf16": 8}
 _ROWS_A_SCALE = 15
 _MAX_VALUES = 2**24
 _NEAR_OVERFLOW, _NEAR_UNDERFLOW = 1e33, 1e-33
@@ -23,21 +27,27 @@ _FLUSHED = 2e-38  # the kernels may take anything smaller as 0
 def probe(backend: Backend) -> None:
     """Raises `DeviceError` on any mismatch."""
     network = backend.network
-    rows = _probe_rows(network.inputs)
+    scales = (*_SCALES, _PAST_FP16) if backend.precision == "fp16" else _SCALES
+    rows = _probe_rows(network.inputs, scales)
     held = backend.hold(rows)
     scores, labels = (_answers(backend, held, len(rows), emit) for emit in ("scores", "labels"))
     if labels[-1] != -1 or not np.isnan(scores[-1]).all():
         raise _mismatch(backend, "a row that holds NaN got an answer")
-    for index, scale in enumerate(_SCALES):
+    streamed = np.empty_like(scores)
+    backend.compute(rows, "scores", streamed)
+    if streamed.tobytes() != scores.tobytes():
+        raise _mismatch(backend, "rows from the host gave other results than held ones")
+    bits = _SIGNIFICANT_BITS.get(backend.precision)
+    for index, scale in enumerate(scales):
         group = slice(index * _ROWS_A_SCALE, (index + 1) * _ROWS_A_SCALE)
-        if not _agrees(network, rows[group], scores[group], labels[group]):
+        if not _agrees(network, rows[group], scores[group], labels[group], bits):
             raise _mismatch(backend, f"rows of scale {scale:g} differ from the float64 reference")
 
 
-def _probe_rows(width: int) -> Floats:
+def _probe_rows(width: int, scales: tuple[float, ...]) -> Floats:
     """A group of rows at each scale, then one row that holds NaN."""
     rng = np.random.default_rng(0)
-    groups = [rng.normal(0, scale, (_ROWS_A_SCALE, width)) for scale in _SCALES]
+    groups = [rng.normal(0, scale, (_ROWS_A_SCALE, width)) for scale in scales]
     invalid = np.zeros((1, width))
     invalid[0, -1] = np.nan
     return np.concatenate([*groups, invalid], dtype=np.float32)
@@ -56,12 +66,16 @@ def _answers(backend: Backend, held: object, row_count: int, emit: Emit) -> Resu
     return distinct
 
 
-def _agrees(network: Network, rows: Floats, scores: Results, labels: Results) -> bool:
-    """Whether the answers are as near to float64 as fp32 rounding allows."""
+def _agrees(
+    network: Network, rows: Floats, scores: Results, labels: Results, bits: int | None
+) -> bool:
+    """Whether the answers are as near to float64 as fp32, and operands of `bits` bits, allow."""
     exact = reference_buffers(network, rows)
     rough = _rough_buffers(network, rows)
+    short = _short_buffers(network, rows, bits) if bits else exact
     # A row that is beyond fp32 in this model, or outside its domain, proves nothing.
-    telling = np.all([np.abs(b).max(axis=1) < _NEAR_OVERFLOW for b in (*exact, *rough)], axis=0)
+    sizes = [np.abs(buffer).max(axis=1) for buffer in (*exact, *rough, *short)]
+    telling = np.max(sizes, axis=0) < _NEAR_OVERFLOW
     if not telling.any():
         return True
 
@@ -69,7 +83,9 @@ def _agrees(network: Network, rows: Floats, scores: Results, labels: Results) ->
         # An ill-conditioned model is not the device's fault: allow for NumPy's own fp32 error.
         values = exact[buffer][telling]
         noise = np.abs(rough[buffer][telling] - values).max()
-        return float(TOLERANCE * np.abs(values).max() + 32 * noise + _NEAR_UNDERFLOW)
+        rounding = np.abs(short[buffer][telling] - values).max()
+        tolerance = 2.0**-bits if bits else TOLERANCE
+        return float(tolerance * np.abs(values).max() + 32 * noise + 4 * rounding + _NEAR_UNDERFLOW)
 
     last, expected = network.steps[-1], exact[-1][telling]
     allowed: float | Array = slack(-1)
@@ -99,6 +115,28 @@ def _rough_buffers(network: Network, rows: Floats) -> list[Array]:
                 is_absolute = getattr(step, "activation", None) in ("gelu", "erf")
                 values = values + error * np.maximum(np.abs(values), is_absolute)
             buffers.append(values * (np.abs(values) > _FLUSHED))
+    return buffers
+
+
+def _short_buffers(network: Network, rows: Floats, bits: int) -> list[Array]:
+    """With each dense step's operands rounded, and tanh as rough as the tensor kernel's."""
+
+    def shortened(values: Array) -> Array:
+        fractions, exponents = np.frexp(values)
+        return np.asarray(np.ldexp(np.rint(fractions * 2**bits), exponents - bits))
+
+    rng = np.random.default_rng(0)
+    buffers = [rows.astype(float)]
+    with np.errstate(all="ignore"):
+        for step in network.steps:
+            if isinstance(step, Dense):
+                operands = {step.source: shortened(buffers[step.source])}
+                values = replace(step, weight=shortened(step.weight)).evaluate(operands)
+            else:
+                values = step.evaluate(buffers)
+            if getattr(step, "activation", None) == "tanh":
+                values = values * rng.normal(1, 2.0**-11, values.shape)
+            buffers.append(values)
     return buffers
 
 

@@ -2,49 +2,58 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from mpiinfer.engines.backend import Backend, Emit, Results, empty_results
+from mpiinfer.engines.backend import Backend, Emit, Pass, Results, empty_results
 from mpiinfer.engines.checksum import MODULUS
+from mpiinfer.network import Floats
 from mpiinfer.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from mpiinfer.engines.cuda.backend import CudaBackend
 
 _SLICE_SECONDS = 0.2
 _MAX_GROWTH = 32
-_MAX_STORED_VALUES = 2**24  # a slice's results on a GPU
 
 
 def untimed_pass(
-    backend: Backend, held: Any, rows: int, emit: Emit, clock: Stopwatch, check: Callable[[], None]
-) -> Results:
-    """Each held row's result, computed once."""
-    results = empty_results(backend.network, rows, emit)
-    most = _MAX_STORED_VALUES // (backend.network.outputs if emit == "scores" else 1)
-    for start, count in _slices(rows, backend.full_load, most, check):
-        done = backend.run(held, start, count, emit, results[start : start + count])
-        clock.seconds["copy_out"] += done.copy_seconds
-    return results
+    backend: Backend, rows: Floats, emit: Emit, clock: Stopwatch, check: Callable[[], None]
+) -> tuple[Any, Results]:
+    """The rows as the device holds them, and each one's result."""
+    results = empty_results(backend.network, len(rows), emit)
+    if backend.kind == "cpu":
+        with clock.phase("verify"):
+            for start, count in _slices(len(rows), backend.full_load, check):
+                backend.compute(rows[start : start + count], emit, results[start : start + count])
+        return backend.hold(rows), results
+    began = time.perf_counter()
+    held, busy = cast("CudaBackend", backend).compute_and_hold(rows, emit, results, check)
+    # What the card was not busy with is the host's part of copying in.
+    rest = time.perf_counter() - began - busy.compute - busy.copy_out
+    clock.seconds["copy_in"] += max(busy.copy_in, rest)
+    clock.seconds["verify"] += busy.compute
+    clock.seconds["copy_out"] += busy.copy_out
+    return held, results
 
 
 def timed_pass(
     backend: Backend, held: Any, rows: int, inferences: int, emit: Emit, check: Callable[[], None]
-) -> tuple[int, float]:
-    """The checksum of all the inferences, and the device's seconds for them."""
-    checksum, seconds = 0, 0.0
-    for start, count in _slices(inferences, backend.full_load, inferences, check):
+) -> Pass:
+    checksum, seconds, redone = 0, 0.0, 0
+    for start, count in _slices(inferences, backend.full_load, check):
         done = backend.run(held, start % rows, count, emit, None)
         checksum = (checksum + done.checksum) % MODULUS
         seconds += done.seconds
-    return checksum, seconds
+        redone += done.redone
+    return Pass(checksum, seconds, redone)
 
 
-def _slices(
-    total: int, full_load: int, most: int, check: Callable[[], None]
-) -> Iterator[tuple[int, int]]:
+def _slices(total: int, full_load: int, check: Callable[[], None]) -> Iterator[tuple[int, int]]:
     """(start, count) in whole loads of the device, sized by how long the last slice took."""
     start, loads = 0, 1
     while start < total:
         check()
-        count = min(loads * full_load, most, total - start)
+        count = min(loads * full_load, total - start)
         began = time.perf_counter()
         yield start, count
         growth = _SLICE_SECONDS / max(time.perf_counter() - began, _SLICE_SECONDS / _MAX_GROWTH)

@@ -32,7 +32,7 @@ def check_agreement(options: Options, world: World, network: Network, source: Ro
     view = {
         f"{options.model}: different weights": fingerprint(network),
         f"{options.inputs}: a different number of rows": source.count,
-        "different arguments": (options.iterations, options.emit),
+        "different arguments": (options.iterations, options.emit, options.precision),
     }
     for rank, (host, values) in enumerate(world.gather((world.host, list(view.values())))):
         for (difference, own), theirs in zip(view.items(), values, strict=True):

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,7 @@ from mpiinfer.engines.backend import (
 )
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.engines.placement import place
+from mpiinfer.engines.precision import Gap, gap_from_fp32
 from mpiinfer.errors import DeviceError
 from mpiinfer.job.options import Options
 from mpiinfer.job.passes import timed_pass, untimed_pass
@@ -41,6 +42,8 @@ class _Outcome:
     results: Results  # of the rows that this rank reports
     seconds_from_barrier: float
     verified: bool
+    redone: int
+    gap: Gap | None
 
 
 def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
@@ -67,7 +70,9 @@ def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
         threads = options.threads or fair_threads(
             os.sched_getaffinity(0), world.cores_by_local_rank
         )
-        placement = place(network, options.device, threads, world.local_rank, clock)
+        placement = place(
+            network, options.device, options.precision, threads, world.local_rank, clock
+        )
     outcome = _compute(placement.backend, rows, share, emit, world, clock)
     with clock.phase("wait"):
         _check_verdicts(world, outcome, placement.backend)
@@ -77,6 +82,8 @@ def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
         own["seconds_from_barrier"] = outcome.seconds_from_barrier
         own["verified"] = outcome.verified
         own["invalid_rows"] = count_invalid(outcome.results)
+        own["redone_inferences"] = outcome.redone
+        own["gap_from_fp32"] = outcome.gap and asdict(outcome.gap)
         return world.gather(own)
 
     if not world.is_root:
@@ -118,21 +125,21 @@ def _read_share(source: RowSource, share: Share, width: int) -> Floats:
 def _compute(
     backend: Backend, rows: Floats, share: Share, emit: Emit, world: World, clock: Stopwatch
 ) -> _Outcome:
-    held, results = None, empty_results(backend.network, 0, emit)
+    held, results, gap = None, empty_results(backend.network, 0, emit), None
     if len(rows):
-        with clock.phase("copy_in" if backend.kind == "cuda" else "read"):
-            held = backend.hold(rows)
-        with clock.phase("verify"):
-            results = untimed_pass(backend, held, len(rows), emit, clock, world.check)
+        held, results = untimed_pass(backend, rows, emit, clock, world.check)
     with clock.phase("verify"):
         expected = expected_checksum(results, share.count)
+        if backend.precision != "fp32" and share.reported_rows:
+            gap = gap_from_fp32(backend, rows[: share.reported_rows], emit)
     with clock.phase("wait"):
         world.barrier()
     start = time.perf_counter()
-    checksum, seconds = timed_pass(backend, held, len(rows), share.count, emit, world.check)
+    timed = timed_pass(backend, held, len(rows), share.count, emit, world.check)
     elapsed = time.perf_counter() - start
-    clock.seconds["inference"] = seconds
-    return _Outcome(results[: share.reported_rows], elapsed, checksum == expected)
+    clock.seconds["inference"] = timed.seconds
+    verified = timed.checksum == expected
+    return _Outcome(results[: share.reported_rows], elapsed, verified, timed.redone, gap)
 
 
 def _check_verdicts(world: World, outcome: _Outcome, backend: Backend) -> None:

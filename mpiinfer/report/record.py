@@ -41,6 +41,8 @@ def rank_record(
         "backend": backend.kind,
         "device": backend.device,
         "kernel": backend.kernel,
+        "precision": backend.precision,
+        "precision_reason": placement.precision_reason,
         "processor": processor_name(),
         "gpu": card and {"index": card.index, "name": card.name, "pci_id": card.pci_id},
         "gpus_detected": survey and survey.detected,
@@ -66,6 +68,7 @@ def job_record(
     inference_seconds = max(rank["seconds_from_barrier"] for rank in ranks)
     busy = [rank["seconds"]["inference"] for rank in ranks if rank["inferences"]]
     is_always_1 = network.outputs == 1 and isinstance(network.steps[-1], Softmax)
+    precisions = {rank["precision"] for rank in ranks}
     used, detected = _count_gpus(ranks)
     return {
         "schema": SCHEMA,
@@ -74,13 +77,16 @@ def job_record(
         "results_path": str(options.output),
         "widths": layer_widths(network),
         "multiply_adds": multiply_adds(network),
-        "precision": options.precision,
+        "precision": precisions.pop() if len(precisions) == 1 else "mixed",
+        "precision_asked": options.precision,
         "emit": options.emit,
         "inputs": source.count,
         "iterations": options.iterations,
         "inferences": inferences,
         "verified": all(rank["verified"] for rank in ranks),
         "invalid_rows": sum(rank["invalid_rows"] for rank in ranks),
+        "redone_inferences": sum(rank["redone_inferences"] for rank in ranks),
+        "gap_from_fp32": _widest_gap(ranks),
         "gpus_detected": detected,
         "gpus_used": used,
         "total_seconds": total_seconds,
@@ -98,6 +104,12 @@ def to_json(record: Record) -> bytes:
 
 def _rate(count: int, seconds: float) -> float:
     return count / seconds if seconds else 0.0
+
+
+def _widest_gap(ranks: list[Record]) -> Record | None:
+    gaps = [rank["gap_from_fp32"] for rank in ranks if rank["gap_from_fp32"]]
+    joins = {"rows": sum, "changed_answers": sum}
+    return {key: joins.get(key, max)(gap[key] for gap in gaps) for key in gaps[0]} if gaps else None
 
 
 def _count_gpus(ranks: list[Record]) -> tuple[int, int | None]:

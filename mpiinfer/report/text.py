@@ -29,15 +29,17 @@ def _heading(record: Record) -> list[str]:
         else f"{detected} detected, {record['gpus_used']} used"
     )
     hosts = len({rank["host"] for rank in ranks})
+    precisions = " and ".join(sorted({rank.get("precision", "fp32") for rank in ranks}))
     return [
         *_by_rank("Versions", ranks, _versions),
         *field("GPUs", gpus),
         *_by_rank("Fallback", ranks, _fallback),
         *_by_rank("Kernel", ranks, _kernel),
+        *_by_rank("Precision", ranks, _precision),
         *field("Model", record["model"]),
         *field(
             "Network",
-            f"{'-'.join(map(str, record['widths']))}, {record['precision']}, "
+            f"{'-'.join(map(str, record['widths']))}, {precisions}, "
             f"{record['multiply_adds']:,} multiply-adds a row",
         ),
         *field("Inputs", record["input_path"]),
@@ -73,6 +75,11 @@ def _versions(rank: Record) -> str:
 
 def _fallback(rank: Record) -> str:
     return f"running on the CPU: {rank['fallback_reason']}" if rank["fallback_reason"] else ""
+
+
+def _precision(rank: Record) -> str:
+    reason = rank.get("precision_reason")  # older records lack all the fields on precision
+    return f"computing in fp32: {reason}" if reason else ""
 
 
 def _kernel(rank: Record) -> str:
@@ -129,5 +136,37 @@ def _totals(record: Record) -> list[str]:
             if invalid
             else []
         ),
+        *_redone(record),
+        *_gap(record),
         *field("Results", record["results_path"]),
     ]
+
+
+def _redone(record: Record) -> list[str]:
+    if not (count := record.get("redone_inferences")):
+        return []
+    asked, share = record["precision_asked"], count / record["inferences"]
+    wider = "bf16 or fp32" if asked == "fp16" else "fp32"
+    return field(
+        "Redone",
+        f"{counted(count, 'inference')} ({100 * share:.3g}%) left the range of {asked}, and got "
+        "the answer of fp32" + f"; that is slow, so try --precision {wider}" * (share > 0.001),
+    )
+
+
+def _gap(record: Record) -> list[str]:
+    if not (gap := record.get("gap_from_fp32")):
+        return []
+    changed = gap["changed_answers"]
+    text = f"on {gap['rows']:,} of your rows, "
+    if record["emit"] == "labels":
+        text += f"{record['precision_asked']} changed {counted(changed, 'label')}, and moved"
+    else:
+        text += f"{record['precision_asked']} moved"
+    text += (
+        f" scores by at most {gap['largest_difference']:.2g} "
+        f"({100 * gap['relative_difference']:.2g}% of their size)"
+    )
+    if changed and record["emit"] == "scores":
+        text += f"; {counted(changed, 'row')} got an answer in only one of the two"
+    return field("From fp32", text)

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import sys
+from pathlib import Path
 from unittest.mock import patch
 
 os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
@@ -17,13 +18,15 @@ os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
 import cupy
 
 
-def compile_kernel(source, target):
+def compile_kernel(source, target, cubin_path=None):
     """RawKernel's own route, less the two steps that need a card. Returns the assembler's log."""
     compiler = cupy.cuda.compiler
 
     class Unloaded(compiler.function.Module):
         def load(self, cubin):
             assert cubin.startswith(b"\x7fELF")
+            if cubin_path:
+                Path(cubin_path).write_bytes(cubin + b"\0")  # CuPy cuts off the last byte
 
     log = io.StringIO()
     with (

@@ -177,7 +177,7 @@ def test_cuda_writes_nothing_past_its_results(widths):
     backend = cuda_backend(random_network(widths))
     results = cupy.asarray(np.full((400, widths[-1]), 7, np.float32))
     counts, flags = map(np.int64, (129, 0, 129)), map(np.int32, (True, True))
-    work = Work(*counts, *flags, results, cupy.zeros(256, np.uint64))
+    work = Work(*counts, *flags, results, cupy.zeros(513, np.uint64))
     backend._launcher.launch(backend.hold(random_rows(129, widths[0])), work)
     assert (results.get()[:129] <= 1).all()
     assert (results.get()[129:] == 7).all()

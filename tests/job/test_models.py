@@ -35,9 +35,7 @@ def test_several_outputs_lie_side_by_side_under_their_names(job):
     assert_close(np.float32(lines)[:, 1:], np.delete(exact, 4, axis=0))
     record, on_three = job.record(), job.read()
     assert (record["emit"], record["invalid_rows"]) == ("scores", 1)
-    assert ["float64" in note and "computed in fp32" in note for note in record["notes"]] == [
-        True
-    ] * 2
+    assert ["float64" in note and "to fp32" in note for note in record["notes"]] == [True] * 2
     job.run(*FILES)
     assert job.read() == on_three
 
@@ -47,7 +45,7 @@ def test_a_classifier_writes_its_own_labels_unless_told_otherwise(job):
     names = g.constant(np.array(["left", "right, up"], object))
     g.gives(g.ArrayFeatureExtractor(names, g.ArgMax("x", axis=1)), g.Softmax("x"))
     save(job, g, np.float16([[1, 0], [0, 1]]))
-    assert "float16 values are computed in fp32" in job.run(*FILES)
+    assert "float16 values were converted to fp32" in job.run(*FILES)
     assert table(job) == [["row", "label"], ["0", "left"], ["1", "right, up"]]
     job.run(*FILES, "--emit", "scores")
     assert table(job)[0] == ["row", "left", "right, up"]

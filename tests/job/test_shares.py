@@ -35,7 +35,9 @@ def test_counts_past_32_bits():
             self.done += count
             return Pass(count, 0.0)
 
-    assert timed_pass(Counter(), None, 52, share.count, "labels", lambda: None)[0] == share.count
+    assert (
+        timed_pass(Counter(), None, 52, share.count, "labels", lambda: None).checksum == share.count
+    )
 
 
 def test_threads_share_out_the_cores():

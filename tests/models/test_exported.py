@@ -35,7 +35,7 @@ def test_a_job_gives_the_frameworks_answers(job, folder):
     report = job.run(*words_for(folder), "--emit", "scores", "-o", "scores.npy", ranks=2)
     assert_expected(np.load(job.folder / "scores.npy"), folder)
     if (stored := np.load(folder / "expected.npy").dtype.name) != "float32":
-        assert f"stored in {stored}, and computed in fp32" in report
+        assert f"stored in {stored}, and converted to fp32" in report
     if labels := CASES[folder]["labels"]:
         job.run(*words_for(folder))
         lines = job.read().decode().splitlines()

@@ -129,7 +129,7 @@ def test_short_floats(tmp_path, dtype):
     network = mpiinfer.load(tmp_path / "m.safetensors", activation="tanh")
     rounded = [[a.astype(dtype).astype(float) for a in layer] for layer in layers_of(*WIDTHS)]
     assert_gives(network, forward(rounded))
-    assert f"stored in {np.dtype(dtype).name}, and computed in fp32" in network.notes[0]
+    assert f"stored in {np.dtype(dtype).name}, and converted to fp32" in network.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ from mpiinfer.engines.backend import empty_results
 from mpiinfer.engines.checksum import expected_checksum
 
 
-def cuda_backend(network):
+def cuda_backend(network, precision="fp32", shape=None):
     from mpiinfer.engines.cuda.backend import CudaBackend
 
-    return CudaBackend(network, survey().cards[0])
+    return CudaBackend(network, survey().cards[0], precision, shape)
 
 
 def compute(backend, rows, emit):

@@ -1,16 +1,21 @@
-"""The two ways to run a network on a card: one fused kernel, or cuBLAS layer by layer.
+"""The ways to run a network on a card: fused in fp32, fused on tensor cores, or through cuBLAS.
 
 CuPy checks no kernel argument, so each scalar is given as the NumPy type that the kernel declares.
 """
 
+import math
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
 
 from mpiinfer.devices.cards import Card
-from mpiinfer.engines.cuda.plan import Plan, fused_kernel, resident_blocks
-from mpiinfer.engines.cuda.source import FUSED, LAYERED, THREADS, read_source
+from mpiinfer.engines.cuda import plan as fp32
+from mpiinfer.engines.cuda.shapes import Shape, Unserved
+from mpiinfer.engines.cuda.source import FUSED, LAYERED, TENSOR, THREADS, read_source
+from mpiinfer.engines.cuda.tensor import plan as tensor
+from mpiinfer.engines.cuda.tensor.source import tensor_kernel
 from mpiinfer.engines.program import buffer_offsets, lower, tile_features
 from mpiinfer.network import Network, deciding_buffer, dense_steps
 from mpiinfer.steps import Dense
@@ -19,8 +24,13 @@ _BATCH_FLOATS = 2**26  # of all a layered batch's buffers together
 _FEATURE_BLOCKS = 16
 
 
+class Held(NamedTuple):
+    rows: Any
+    rounded: Any = None  # the same rows in 16 bits
+
+
 class Work(NamedTuple):
-    """The arguments that end both `fused` and `finish`, in their order."""
+    """The arguments that end `fused`, `tensor` and `finish`, in their order."""
 
     row_count: np.int64
     first: np.int64
@@ -31,35 +41,101 @@ class Work(NamedTuple):
     checksums: Any
 
 
+class Launcher(ABC):
+    name: str
+    full_load: int
+    least_load = 1  # fewer inferences than this take just as long
+
+    def settle(self, rows: Any) -> Held:
+        """Prepare rows that stay on the card."""
+        return Held(rows)
+
+    @abstractmethod
+    def launch(self, held: Held, work: Work) -> None: ...
+
+
+def make_launcher(network: Network, card: Card, precision: str, shape: Shape | None) -> Launcher:
+    if precision != "fp32":
+        shapes = (shape,) if shape else tensor.SHAPES
+        return TensorLauncher(
+            network, card, tensor.make_tensor_plan(network, precision, card, shapes)
+        )
+    if plan := fp32.make_plan(network, card, (shape,) if shape else fp32.SHAPES):
+        return FusedLauncher(network, card, plan)
+    if shape:
+        raise Unserved(f"the network does not fit {shape}")
+    return LayeredLauncher(network, card)
+
+
 def _compile(source: str, name: str) -> Any:
     kernel = cupy.RawKernel(source, name)
     kernel.compile()
     return kernel
 
 
-class FusedLauncher:
-    def __init__(self, network: Network, card: Card, plan: Plan) -> None:
-        self._plan = plan
-        source, constants = fused_kernel(network, plan)
-        self._kernel = _compile(source, "fused")
-        self._kernel.max_dynamic_shared_size_bytes = plan.shared_bytes
-        self._blocks = resident_blocks(plan, card, self._kernel.num_regs)
+class _PersistentKernel:
+    def __init__(self, source: str, name: str, shape: Shape, shared_bytes: int, card: Card) -> None:
+        self._kernel = _compile(source, name)
+        self._kernel.max_dynamic_shared_size_bytes = shared_bytes
+        self._shape, self._shared_bytes = shape, shared_bytes
+        self._blocks = shape.resident_blocks(shared_bytes, self._kernel.num_regs, card)
+        self.full_load = self._blocks * shape.tile_rows
+
+    def __call__(self, arguments: tuple[Any, ...], work: Work) -> None:
+        tiles = -(-int(work.inferences) // self._shape.tile_rows)
+        grid, block = (min(tiles, self._blocks),), (self._shape.threads,)
+        self._kernel(grid, block, (*arguments, *work), shared_mem=self._shared_bytes)
+
+
+class FusedLauncher(Launcher):
+    name = FUSED
+
+    def __init__(self, network: Network, card: Card, plan: fp32.Plan) -> None:
+        source, constants = fp32.fused_kernel(network, plan)
+        self._kernel = _PersistentKernel(source, "fused", plan.shape, plan.shared_bytes, card)
         self._constants = cupy.asarray(constants)
-        self.name = FUSED
-        self.full_load = self._blocks * plan.shape.tile_rows
+        self.full_load = self._kernel.full_load
 
-    def launch(self, rows: Any, work: Work) -> None:
-        tiles = -(-int(work.inferences) // self._plan.shape.tile_rows)
-        self._kernel(
-            (min(tiles, self._blocks),),
-            (self._plan.shape.threads,),
-            (self._constants, rows, *work),
-            shared_mem=self._plan.shared_bytes,
-        )
+    def launch(self, held: Held, work: Work) -> None:
+        self._kernel((self._constants, held.rows), work)
 
 
-class LayeredLauncher:
+class TensorLauncher(Launcher):
+    name = TENSOR
+
+    def __init__(self, network: Network, card: Card, plan: tensor.TensorPlan) -> None:
+        source, *constants = tensor_kernel(network, plan)
+        self._plan = plan
+        self._kernel = _PersistentKernel(source, "tensor", plan.shape, plan.shared_bytes, card)
+        self._round_rows = _compile(source, "round_rows") if plan.rounded_words else None
+        self._constants = [cupy.asarray(each) for each in constants]
+        self._nothing_rounded = cupy.empty(1, np.uint32)
+        self._alignment = math.gcd(4 * network.inputs, 16)  # of the kernel's widest loads
+        self.full_load = self._kernel.full_load
+
+    def settle(self, rows: Any) -> Held:
+        if self._round_rows is None:
+            return Held(rows)
+        try:
+            rounded = cupy.empty((len(rows), self._plan.rounded_words), np.uint32)
+        except MemoryError:  # the kernel then rounds them each time, to the same bits
+            return Held(rows)
+        shape = self._plan.shape
+        grid = (-(-len(rows) // shape.tile_rows),)
+        self._round_rows(grid, (shape.threads,), (rows, np.int64(len(rows)), rounded))
+        return Held(rows, rounded)
+
+    def launch(self, held: Held, work: Work) -> None:
+        rows = held.rows.copy() if held.rows.data.ptr % self._alignment else held.rows
+        is_rounded = held.rounded is not None
+        rounded = held.rounded if is_rounded else self._nothing_rounded
+        self._kernel((*self._constants, rows, rounded, np.int32(is_rounded)), work)
+
+
+class LayeredLauncher(Launcher):
     """cuBLAS picks its order of summing by shape, so one batch size serves every call."""
+
+    name = LAYERED
 
     def __init__(self, network: Network, card: Card) -> None:
         source = read_source("layered.cu")
@@ -74,12 +150,11 @@ class LayeredLauncher:
         self._weights = {step: cupy.asarray(step.weight) for step in dense_steps(network)}
         features = tile_features(network, self._offsets)
         blocks = min(card.multiprocessors, _BATCH_FLOATS // (features * THREADS))
-        self.name = LAYERED
-        self.full_load = max(blocks, 1) * THREADS
+        self.full_load = self.least_load = max(blocks, 1) * THREADS
         self._features = cupy.empty((features, self.full_load), np.float32)
         self._features_free = cupy.cuda.Event(disable_timing=True)
 
-    def launch(self, rows: Any, work: Work) -> None:
+    def launch(self, held: Held, work: Work) -> None:
         network, features, offsets = self._network, self._features, self._offsets
         by_row, block = (self.full_load // THREADS,), (THREADS,)
         by_feature = (*by_row, _FEATURE_BLOCKS)
@@ -88,7 +163,7 @@ class LayeredLauncher:
         cupy.cuda.get_current_stream().wait_event(self._features_free)  # callers' streams differ
         for start in map(np.int64, range(0, work.inferences, self.full_load)):
             place = work.row_count, work.first + start, np.int32(network.inputs)
-            self._gather(by_feature, block, (rows, *place, features))
+            self._gather(by_feature, block, (held.rows, *place, features))
             for index, (step, target) in enumerate(zip(steps, offsets[1:], strict=False)):
                 if isinstance(step, Dense):
                     source = offsets[step.source]

@@ -1,34 +1,24 @@
-"""Fit the fused kernel to a network and a card. kernels/cuda/dense.cuh explains the layout."""
+"""Fit the fp32 kernel to a network and a card. kernels/cuda/dense.cuh explains the layout."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from mpiinfer.devices.cards import Card
-from mpiinfer.engines.cuda.source import read_source
+from mpiinfer.engines.cuda.shapes import Shape, streamed_steps
+from mpiinfer.engines.cuda.source import step_list, with_settings
 from mpiinfer.engines.program import buffer_offsets, lower, tile_features
 from mpiinfer.network import Floats, Network, deciding_buffer, dense_steps
-from mpiinfer.steps import Dense, Scale
+from mpiinfer.steps import Dense
 
 MAX_FUSED_LAYERS = 64  # each takes about 0.3 s to compile
 MAX_FUSED_STEPS = 192
 _MAX_INLINED_LAYERS, _MAX_INLINED_STEPS = 8, 16  # in a longer network each step is a call
 _INPUT_CHUNK = 32
 _MIN_CHUNK = 8  # a barrier every few lines would cost more than cuBLAS does
-_RESERVED_BYTES = 1024  # the driver's own shared memory in each block
-_REGISTERS = 65_536  # a multiprocessor's
 _SPARE_REGISTERS = 76  # a thread needs these beside its sums
 _MAX_SUMS = 128
 _LOAD_COST = 3  # of 16 bytes from shared memory, in multiply-adds
-
-
-@dataclass(frozen=True)
-class Shape:
-    threads: int
-    tile_rows: int
-    blocks: int  # on a multiprocessor
-
 
 # In order of preference. A second block works while the first waits at a barrier.
 SHAPES = (
@@ -48,16 +38,16 @@ class Plan:
     shared_bytes: int
 
 
-def make_plan(network: Network, card: Card) -> Plan | None:
+def make_plan(network: Network, card: Card, shapes: tuple[Shape, ...] = SHAPES) -> Plan | None:
     """The best plan that fits the card, or None if the network cannot be fused on it."""
     if len(dense_steps(network)) > MAX_FUSED_LAYERS or len(network.steps) > MAX_FUSED_STEPS:
         return None
-    plans = (plan_for(network, shape, floats) for shape in SHAPES for floats in STAGE_FLOATS)
-    return next((plan for plan in plans if plan and _fits(plan, card)), None)
+    plans = (plan_for(network, shape, floats) for shape in shapes for floats in STAGE_FLOATS)
+    return next((plan for plan in plans if plan and plan.shape.fits(plan.shared_bytes, card)), None)
 
 
 def plan_for(network: Network, shape: Shape, stage_floats: int) -> Plan | None:
-    streamed = _streamed_steps(network)
+    streamed = streamed_steps(network)
     offsets = buffer_offsets(network, dense_in_place=True, unheld=streamed)
     features = tile_features(network, offsets, streamed)
     splits: dict[Dense, tuple[int, int]] = {}
@@ -76,45 +66,16 @@ def plan_for(network: Network, shape: Shape, stage_floats: int) -> Plan | None:
     return Plan(shape, stage_floats, splits, streamed, offsets, shared_bytes)
 
 
-def _streamed_steps(network: Network) -> int:
-    """Rows that only a dense step reads, scaled or not, need no room, and may have any width."""
-    readers = Counter(source for step in network.steps for source in step.sources)
-    readers[deciding_buffer(network)] += 1
-    for buffer, step in enumerate(network.steps[:2]):
-        if step.sources != (buffer,) or readers[buffer] > 1:
-            break
-        if not isinstance(step, Scale):
-            return buffer + 1 if isinstance(step, Dense) else 0
-    return 0
-
-
 def _best_groups(outputs: int, shape: Shape) -> int | None:
     """The split with the fewest cycles for each input, among those whose sums fit in registers."""
-    registers = _REGISTERS // (shape.threads * shape.blocks) // 8 * 8
     costs = {}
     for rows in (8, 4, 2, 1):
         groups = shape.threads * rows // shape.tile_rows
         each = -(-outputs // max(groups, 1))
-        if groups and rows * each <= min(registers - _SPARE_REGISTERS, _MAX_SUMS):
+        if groups and rows * each <= min(shape.registers - _SPARE_REGISTERS, _MAX_SUMS):
             loads = -(-rows // 4) + -(-each // 4)
             costs[groups] = rows * each + _LOAD_COST * loads
     return min(costs, key=costs.__getitem__, default=None)
-
-
-def _fits(plan: Plan, card: Card) -> bool:
-    has_room = _blocks_that_fit(plan.shared_bytes, card) >= plan.shape.blocks
-    return has_room and plan.shared_bytes <= card.shared_per_block
-
-
-def resident_blocks(plan: Plan, card: Card, registers_per_thread: int) -> int:
-    """The size of the persistent grid: as many blocks as the card runs at once."""
-    allocated = -(-registers_per_thread // 8) * 8 * plan.shape.threads
-    each = min(
-        _blocks_that_fit(plan.shared_bytes, card),
-        _REGISTERS // allocated,
-        card.threads_per_multiprocessor // plan.shape.threads,
-    )
-    return card.multiprocessors * max(each, 1)
 
 
 def fused_kernel(network: Network, plan: Plan) -> tuple[str, Floats]:
@@ -122,32 +83,27 @@ def fused_kernel(network: Network, plan: Plan) -> tuple[str, Floats]:
     program = lower(network, plan.offsets, lambda layer: _pack(layer, plan.splits[layer][0]))
     dense = [index for index, step in enumerate(network.steps) if isinstance(step, Dense)]
     following = dict(zip(dense, [*dense[1:], 0], strict=False))
-    steps = (
-        f"{{Operation({operation}), Function({function}), {', '.join(map(str, numbers))}, "
-        f"{a!r}f, {b!r}f}}"
-        for operation, function, *numbers, a, b in program.steps.tolist()
-    )
     plans = (
         "{{{}, {}, {}}}".format(*plan.splits[step], following[at])
         if isinstance(step, Dense)
         else "{}"
         for at, step in enumerate(network.steps)
     )
-    settings = {
-        "THREADS": plan.shape.threads,
-        "TILE_ROWS": plan.shape.tile_rows,
-        "MIN_BLOCKS": plan.shape.blocks,
-        "STAGE_FLOATS": plan.stage_floats,
-        "INPUTS": network.inputs,
-        "STREAMED_STEPS": plan.streamed_steps,
-        "LABEL_STEPS": deciding_buffer(network),
-        "FIRST_DENSE_STEP": dense[0] if dense else -1,
-        "IS_DEEP": int(len(dense) > _MAX_INLINED_LAYERS or len(network.steps) > _MAX_INLINED_STEPS),
-        "STEP_LIST": ", ".join(steps),
-        "PLAN_LIST": ", ".join(plans),
-    }
-    defines = "".join(f"#define {name} {value}\n" for name, value in settings.items())
-    return defines + read_source("fused.cu"), program.constants
+    source = with_settings(
+        "fused.cu",
+        THREADS=plan.shape.threads,
+        TILE_ROWS=plan.shape.tile_rows,
+        MIN_BLOCKS=plan.shape.blocks,
+        STAGE_FLOATS=plan.stage_floats,
+        INPUTS=network.inputs,
+        STREAMED_STEPS=plan.streamed_steps,
+        LABEL_STEPS=deciding_buffer(network),
+        FIRST_DENSE_STEP=dense[0] if dense else -1,
+        IS_DEEP=len(dense) > _MAX_INLINED_LAYERS or len(network.steps) > _MAX_INLINED_STEPS,
+        STEP_LIST=step_list(program),
+        PLAN_LIST=", ".join(plans),
+    )
+    return source, program.constants
 
 
 def _pack(layer: Dense, groups: int) -> Floats:
@@ -161,7 +117,3 @@ def _pack(layer: Dense, groups: int) -> Floats:
 
 def _line_floats(outputs: int, groups: int) -> int:
     return -(-outputs // (4 * groups)) * 4 * groups
-
-
-def _blocks_that_fit(shared_bytes: int, card: Card) -> int:
-    return card.shared_per_multiprocessor // (shared_bytes + _RESERVED_BYTES)

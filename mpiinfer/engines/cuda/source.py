@@ -3,14 +3,33 @@
 import re
 from pathlib import Path
 
+from mpiinfer.engines.program import Program
 from mpiinfer.resources import KERNELS
 
-THREADS = 256  # a block's in layered.cu, and the most in a fused plan
-FUSED, LAYERED = "fused CUDA", "cuBLAS, layer by layer"
+THREADS = 256  # a block's in layered.cu
+CHECKSUM_PARTS = 512  # a thread adds to one of them, so no block may have more
+FUSED, LAYERED, TENSOR = "fused CUDA", "cuBLAS, layer by layer", "fused tensor-core CUDA"
 
 
 def read_source(name: str) -> str:
     return _with_includes(KERNELS / "cuda" / name)
+
+
+def with_settings(name: str, **settings: int | str) -> str:
+    defines = (
+        f"#define {setting} {value if isinstance(value, str) else int(value)}\n"
+        for setting, value in settings.items()
+    )
+    return "".join(defines) + read_source(name)
+
+
+def step_list(program: Program) -> str:
+    """The steps as C++ initialisers."""
+    return ", ".join(
+        f"{{Operation({operation}), Function({function}), {', '.join(map(str, numbers))}, "
+        f"{a!r}f, {b!r}f}}"
+        for operation, function, *numbers, a, b in program.steps.tolist()
+    )
 
 
 def _with_includes(path: Path) -> str:

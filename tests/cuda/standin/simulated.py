@@ -10,6 +10,8 @@ import re
 import subprocess
 import tempfile
 import threading
+import weakref
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -18,19 +20,49 @@ DEFAULT_CARD = {
     "name": "Stand-in GPU",
     "multiprocessors": 1,  # a small grid gives each block several tiles
     "shared_per_block": 232_448,
+    "capability": 90,
     "memory": 2**30,
-    "fault": None,  # "claim", "compile" or "answers"
+    "fault": None,  # "claim", "compile", "answers" or "tensor answers"
 }
-_SHIM = Path(__file__).resolve().parents[1] / "shim.h"
-_FLAGS = [
-    *("-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-ffp-contract=off"),
-    *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+_SHIM = Path(__file__).resolve().parents[1]
+_FLAGS = ["-std=c++17", "-w", "-fno-strict-aliasing", "-ffp-contract=off", "-I", _SHIM]
+_KERNEL_FLAGS = [
+    *("-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
     # Fibers confuse the guards on the stack, and inline checks triple the compile time.
     *("--param=asan-stack=0", "--param=asan-instrumentation-with-call-threshold=0"),
 ]
 
 thread = threading.local()  # CUDA's current device and stream are a thread's own
 journal = []  # of launches and waits, each with its stream
+pinned = weakref.WeakValueDictionary()  # arrays, by address
+_card_is_working = threading.RLock()
+
+
+class Queue:
+    """A stream's work. It is done as late as CUDA allows, so that a missing wait shows."""
+
+    def __init__(self):
+        self._jobs, self.given = deque(), 0
+
+    def add(self, job):
+        with _card_is_working:
+            self._jobs.append(job)
+            self.given += 1
+
+    def work_off(self, until=None):
+        with _card_is_working:
+            while self._jobs and (until is None or self.given - len(self._jobs) < until):
+                self._jobs.popleft()()
+
+
+def submit(job):
+    """Only the streams that mpiinfer makes have a queue. The caller's are never behind."""
+    queue = getattr(thread, "queue", None)
+    queue.add(job) if queue else job()
+
+
+def is_pinned(address):
+    return any(0 <= address - start < array.nbytes for start, array in list(pinned.items()))
 
 
 def note(event):
@@ -63,23 +95,27 @@ def build(source):
     """An executable that launches any kernel of `source`."""
     names = re.findall(r"__global__ void (?:__launch_bounds__\(.*\)\s+)?(\w+)\(", source)
     choices = "".join(
-        f'if (!std::strcmp(words[1], "{name}")) return shim::launch({name}, count - 2, words + 2);'
+        f'if (!__builtin_strcmp(words[1], "{name}")) '
+        f"return shim::launch({name}, count - 2, words + 2);"
         for name in names
     )
-    text = (
-        f"{_SHIM.read_text()}\n{source}\nint main(int count, char** words) {{{choices} return 9;}}"
-    )
-    executable = Path(os.environ["STANDIN_BUILDS"]) / hashlib.sha256(text.encode()).hexdigest()
-    if not executable.exists():
-        partial = executable.with_suffix(f".{os.getpid()}")
-        _run([os.environ.get("CXX", "c++"), *_FLAGS, "-x", "c++", "-", "-o", partial], text)
-        partial.replace(executable)
-    return executable
+    text = f'#include "shim.h"\n{source}\nint main(int count, char** words) {{{choices} return 9;}}'
+    runtime = _compiled('#include "shim.cpp"', "-O2", "-c")
+    return _compiled(text, *_KERNEL_FLAGS, runtime)
+
+
+def _compiled(text, *flags):
+    output = Path(os.environ["STANDIN_BUILDS"]) / hashlib.sha256(text.encode()).hexdigest()
+    if not output.exists():
+        partial = output.with_suffix(f".{os.getpid()}")
+        compiler = os.environ.get("CXX", "c++")
+        _run([compiler, *_FLAGS, *flags, "-x", "c++", "-", "-o", partial], text)
+        partial.replace(output)
+    return output
 
 
 def launch(executable, name, grid, threads, shared_bytes, arguments):
     """`arguments` are NumPy scalars and arrays. The arrays are updated in place."""
-    note("launch")
     with tempfile.TemporaryDirectory() as folder:
         words, files = [], []
         for index, argument in enumerate(arguments):
@@ -87,7 +123,7 @@ def launch(executable, name, grid, threads, shared_bytes, arguments):
                 path = Path(folder) / str(index)
                 argument.tofile(path)
                 files.append((argument, path))
-                words += [f" {argument.dtype}[] ", path]
+                words += [f" {argument.dtype}[] ", f"{argument.ctypes.data % 16}:{path}"]
             else:
                 words += [f" {argument.dtype} ", argument]
         _run([executable, name, *grid, threads, shared_bytes, settings()["order"], *words])
@@ -101,4 +137,4 @@ def _run(command, stdin=""):
         list(map(str, command)), input=stdin, capture_output=True, text=True, env=environment
     )
     if done.returncode:
-        raise RuntimeError(re.sub(r".*swapcontext.*\n", "", done.stderr))
+        raise RuntimeError(done.stderr)

@@ -2,6 +2,8 @@
 silently on a card. test_standin.py holds every public name here to the real CuPy's signature.
 """
 
+import types as _types
+
 import numpy as _np
 import simulated as _machine
 
@@ -46,6 +48,10 @@ class ndarray:
         return self._values.flags
 
     @property
+    def data(self):
+        return _types.SimpleNamespace(ptr=self._values.ctypes.data)
+
+    @property
     def T(self):
         return ndarray._of(self._on_current_device().T)
 
@@ -62,12 +68,25 @@ class ndarray:
     def reshape(self, *shape):
         return ndarray._of(self._on_current_device().reshape(shape))
 
-    def set(self, arr):
-        self._on_current_device()[...] = self._matching(arr)
+    def _copy_with(self, host, job):
+        is_queued = getattr(_machine.thread, "queue", None)
+        assert not is_queued or _machine.is_pinned(host.ctypes.data), "this copy would not overlap"
+        _machine.submit(job)
 
-    def get(self, *, out=None):
+    def copy(self):
+        values, source = _np.empty(self.shape, self.dtype), self._on_current_device()
+        _machine.submit(lambda: _np.copyto(values, source))
+        return ndarray._of(values)
+
+    def set(self, arr):
+        values = self._on_current_device()
+        self._copy_with(self._matching(arr), lambda: _np.copyto(values, arr))
+
+    def get(self, *, out=None, blocking=True):
+        values = self._on_current_device()
         out = _np.empty(self.shape, self.dtype) if out is None else self._matching(out)
-        out[...] = self._on_current_device()
+        self._copy_with(out, lambda: _np.copyto(out, values))
+        assert not (blocking and getattr(_machine.thread, "queue", None)), "this would not overlap"
         return out
 
 
@@ -106,9 +125,12 @@ def matmul(x1, x2, *, out):
     left, right, product = (array._on_current_device() for array in (x1, x2, out))
     assert not _np.shares_memory(product, right)
     assert left.dtype == right.dtype == product.dtype == _np.float32
-    # Summed in float64, so that the host's BLAS gives equal rows equal results.
-    with _np.errstate(all="ignore"):
-        _np.matmul(left.astype(float), right.astype(float), out=product)
+
+    def multiply():  # in float64, so that the host's BLAS gives equal rows equal results
+        with _np.errstate(all="ignore"):
+            _np.matmul(left.astype(float), right.astype(float), out=product)
+
+    _machine.submit(multiply)
     return out
 
 
@@ -146,5 +168,12 @@ class RawKernel:
         assert all(value.flags.c_contiguous for value in values), "a kernel ignores strides"
         if _machine.current_card()["fault"] == "answers":
             values[0] = values[0] * _np.float32(1.001)
+        if self._name == "tensor" and _machine.current_card()["fault"] in (
+            "answers",
+            "tensor answers",
+        ):
+            values[0] = _np.roll(values[0], 1)
         (threads,) = block
-        _machine.launch(self._executable, self._name, (*grid, 1)[:2], threads, shared_mem, values)
+        _machine.note("launch")
+        launch = self._executable, self._name, (*grid, 1)[:2], threads, shared_mem, values
+        _machine.submit(lambda: _machine.launch(*launch))

@@ -1,3 +1,4 @@
+import functools as _functools
 import time as _time
 
 import simulated as _machine
@@ -21,6 +22,9 @@ class Device:
 class Stream:
     _handle = 0
 
+    def __init__(self, *, non_blocking=False):
+        self._queue = _machine.Queue() if non_blocking else None
+
     @classmethod
     def from_external(cls, obj):
         stream = cls()
@@ -29,37 +33,45 @@ class Stream:
         return stream
 
     def __enter__(self):
-        _machine.thread.stream = self._handle
+        _machine.thread.stream, _machine.thread.queue = self._handle, self._queue
 
     def __exit__(self, *_):
-        _machine.thread.stream = 0
+        _machine.thread.stream, _machine.thread.queue = 0, None
 
     def wait_event(self, event):
         assert type(event) is Event
+        self._queue.add(event._reach) if self._queue else event._reach()
 
     def synchronize(self):
         _machine.current_device()
+        if self._queue:
+            self._queue.work_off()
         _machine.note("wait")
 
 
 class Event:
     def __init__(self, *, disable_timing=False):
-        self._is_timed = not disable_timing
+        self._is_timed, self._reach = not disable_timing, lambda: None
 
     def record(self):
         _machine.current_device()
-        self._time, self._reached = _time.perf_counter(), False
+        self._time = None
+        _machine.submit(lambda: setattr(self, "_time", _time.perf_counter()))
+        queue = getattr(_machine.thread, "queue", None)
+        self._reach = _functools.partial(queue.work_off, queue.given) if queue else lambda: None
 
     def synchronize(self):
-        self._reached = True
+        self._reach()
         _machine.note("wait")
 
 
 def get_current_stream():
-    return Stream()
+    stream = Stream()
+    stream._queue = getattr(_machine.thread, "queue", None)
+    return stream
 
 
 def get_elapsed_time(start_event, end_event):
     assert start_event._is_timed
-    assert end_event._reached, "cudaErrorNotReady"
+    assert None not in (start_event._time, end_event._time), "cudaErrorNotReady"
     return 1000 * (end_event._time - start_event._time)

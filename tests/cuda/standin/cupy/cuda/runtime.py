@@ -1,9 +1,12 @@
+import types as _types
+
 import simulated as _machine
 
 cudaDevAttrMultiProcessorCount = 16
 cudaDevAttrMaxThreadsPerMultiProcessor = 39
 cudaDevAttrMaxSharedMemoryPerMultiprocessor = 81
 cudaDevAttrMaxSharedMemoryPerBlockOptin = 97
+memoryTypeHost = 1
 
 
 class CUDARuntimeError(RuntimeError):
@@ -21,7 +24,13 @@ def runtimeGetVersion():
 
 
 def getDeviceProperties(device):
-    return {"name": _machine.cards()[device]["name"].encode()}
+    card = _machine.cards()[device]
+    major, minor = divmod(card["capability"], 10)
+    return {"name": card["name"].encode(), "major": major, "minor": minor}
+
+
+def pointerGetAttributes(ptr):
+    return _types.SimpleNamespace(type=memoryTypeHost * _machine.is_pinned(ptr))
 
 
 def deviceGetPCIBusId(device):

@@ -1,0 +1,56 @@
+"""What both fused kernels' plans start from: a block's shape, and how the rows get in."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from mpiinfer.devices.cards import Card
+from mpiinfer.network import Network, deciding_buffer
+from mpiinfer.steps import Dense, Scale
+
+_RESERVED_BYTES = 1024  # the driver's own shared memory in each block
+_REGISTERS = 65_536  # a multiprocessor's
+
+
+class Unserved(Exception):
+    """Why a kernel cannot run this network on this card."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    threads: int
+    tile_rows: int
+    blocks: int  # on a multiprocessor
+
+    @property
+    def registers(self) -> int:
+        """The most that a thread may use."""
+        return min(_REGISTERS // (self.threads * self.blocks) // 8 * 8, 256)
+
+    def fits(self, shared_bytes: int, card: Card) -> bool:
+        has_room = _blocks_that_fit(shared_bytes, card) >= self.blocks
+        return has_room and shared_bytes <= card.shared_per_block
+
+    def resident_blocks(self, shared_bytes: int, registers: int, card: Card) -> int:
+        """The size of the persistent grid: as many blocks as the card runs at once."""
+        each = min(
+            _blocks_that_fit(shared_bytes, card),
+            _REGISTERS // (-(-registers // 8) * 8 * self.threads),
+            card.threads_per_multiprocessor // self.threads,
+        )
+        return card.multiprocessors * max(each, 1)
+
+
+def streamed_steps(network: Network) -> int:
+    """Rows that only a dense step reads, scaled or not, need no room, and may have any width."""
+    readers = Counter(source for step in network.steps for source in step.sources)
+    readers[deciding_buffer(network)] += 1
+    for buffer, step in enumerate(network.steps[:2]):
+        if step.sources != (buffer,) or readers[buffer] > 1:
+            break
+        if not isinstance(step, Scale):
+            return buffer + 1 if isinstance(step, Dense) else 0
+    return 0
+
+
+def _blocks_that_fit(shared_bytes: int, card: Card) -> int:
+    return card.shared_per_multiprocessor // (shared_bytes + _RESERVED_BYTES)
