@@ -24,7 +24,7 @@ CAN_LOAD_MPI = $(PYTHON) -c "import mpi4py; mpi4py.rc.initialize = False; import
 ONE_THREAD = OPENBLAS_NUM_THREADS=1
 comma := ,
 
-.PHONY: run test test-gpu test-exporters bench bench-gpu lint clean ready-python
+.PHONY: run test test-gpu test-exporters bench bench-gpu check-kernels lint clean ready-python
 
 # Containers run as root, which Open MPI refuses unless it is told twice.
 run: $(call environment,$(CUDA))
@@ -35,7 +35,7 @@ test: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 	$(ONE_THREAD) $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-gpu: $(call environment,dev $(CUDA))
-	$(PYTHON) -m pytest --gpu -m gpu tests/engines tests/job tests/models tests/test_api*.py $(ARGS)
+	$(PYTHON) -m pytest --gpu -m gpu tests/cuda/test_fragments.py tests/engines tests/job tests/models tests/test_api*.py $(ARGS)
 
 test-exporters: $(call environment,dev exporters)
 	$(PYTHON) -m pytest tests/exporters $(ARGS)
@@ -46,7 +46,10 @@ bench: $(call environment,bench)
 	$(PYTHON) -m tests.benchmarks.job
 
 bench-gpu: $(call environment,$(CUDA))
-	$(PYTHON) -m tests.benchmarks.gpu
+	$(PYTHON) -m tests.benchmarks.gpu build/bench-gpu.md
+
+check-kernels: $(call environment,dev $(or $(CUDA),dev-nvrtc))
+	$(PYTHON) -m tests.cuda.check_kernels
 
 lint: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 	$(PYTHON) -m ruff check .

@@ -42,5 +42,14 @@ def machine(monkeypatch):
 
 
 @pytest.fixture
+def standin(pytestconfig):
+    if pytestconfig.getoption("--gpu"):
+        pytest.skip("it looks inside the stand-in")
+    import simulated
+
+    return simulated
+
+
+@pytest.fixture
 def job(tmp_path):
     return Job(tmp_path)

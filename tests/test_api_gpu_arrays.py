@@ -96,10 +96,8 @@ def test_rows_on_another_card_are_refused(cupy):
         mpiinfer.Engine(NETWORK, "gpu").scores(Elsewhere())
 
 
-def test_launches_go_on_the_callers_stream_and_only_strangers_wait(cupy, pytestconfig, monkeypatch):
-    if pytestconfig.getoption("--gpu"):
-        pytest.skip("it reads the stand-in's journal")
-    from simulated import journal
+def test_launches_go_on_the_callers_stream_and_only_strangers_wait(cupy, standin, monkeypatch):
+    journal = standin.journal
 
     class Foreign:
         def __init__(self, array):

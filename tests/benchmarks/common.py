@@ -1,8 +1,8 @@
 """Models, rows and interleaved timing for the benchmarks."""
 
 import statistics
-import time
 from functools import partial
+from time import perf_counter
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from mpiinfer.network import dense_steps, reference_buffers
 from tests.support.graphs import plain_graph, residual_graph
 from tests.support.networks import CONTEST_WIDTHS, random_network
 from tests.support.samples import sample_files
+
+# Of the largest value. The peers round their sums to 16 bits too.
+TOLERANCES = {"fp32": 2e-5, "fp16": 6e-3, "bf16": 5e-2}
 
 
 def cases(row_count):
@@ -34,17 +37,20 @@ def exported_graphs():
     yield "three 512-wide GELU layers", plain_graph((64, 512, 512, 512, 10), "Gelu", **fp32)
 
 
-def require_right_scores(name, network, rows, scores):
+def require_right_scores(name, network, rows, scores, precision="fp32"):
     exact = reference_buffers(network, rows[:500])[-1]
-    if not np.abs(np.array(scores[:500].tolist()) - exact).max() <= 2e-5 * np.abs(exact).max():
+    if (
+        not np.abs(np.array(scores[:500].tolist()) - exact).max()
+        <= TOLERANCES[precision] * np.abs(exact).max()
+    ):
         raise SystemExit(f"{name} gave wrong scores")
 
 
-def require_right_labels(name, network, rows, labels):
+def require_right_labels(name, network, rows, labels, precision="fp32"):
     """A fast wrong answer is no result. Near ties may go either way."""
     logits = reference_buffers(network, rows[:5000])[-2]
-    chosen = logits[np.arange(len(logits)), labels[:5000].tolist()]
-    if (chosen < logits.max(axis=1) - 1e-4 * np.abs(logits).max()).any():
+    chosen = logits[np.arange(len(logits)), labels[: len(logits)].tolist()]
+    if (chosen < logits.max(axis=1) - TOLERANCES[precision] * np.abs(logits).max()).any():
         raise SystemExit(f"{name} gave wrong labels")
 
 
@@ -53,9 +59,9 @@ def interleaved_seconds(contenders, rounds):
     seconds = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            start = time.perf_counter()
+            start = perf_counter()
             run()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(perf_counter() - start)
     return seconds
 
 
@@ -70,19 +76,16 @@ def print_rates(title, row_count, seconds, peer):
         print(f"  {name:40}{rate:10.3f}{median_ratio(seconds[peer], times):8.2f}")
 
 
-def layer_by_layer(network, xp):
-    """The network in NumPy or CuPy, with no needless temporaries."""
-    layers = [
-        (xp.asarray(step.weight.T.copy()), xp.asarray(step.bias), step.activation)
-        for step in dense_steps(network)
-    ]
+def layer_by_layer(network):
+    """The network in NumPy, with no needless temporaries."""
+    layers = [(step.weight.T.copy(), step.bias, step.activation) for step in dense_steps(network)]
 
     def classify(values):
         for weight, bias, activation in layers:
             values = values @ weight
             values += bias
             if activation:
-                xp.maximum(values, 0, out=values)
+                np.maximum(values, 0, out=values)
         return values.argmax(axis=1)
 
     return classify

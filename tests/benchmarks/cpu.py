@@ -85,7 +85,7 @@ def main():
     for title, network, rows in cases(ROWS):
         engine = mpiinfer.Engine(network, device="cpu", threads=1)
         peer, run_peer = at_best_batch_size("ONNX Runtime", onnx_runtime(network), rows, BATCHES)
-        other, run_other = at_best_batch_size("NumPy", layer_by_layer(network, np), rows, BATCHES)
+        other, run_other = at_best_batch_size("NumPy", layer_by_layer(network), rows, BATCHES)
         ours = f"mpiinfer, {CpuBackend(network, 1).kernel}"
         contenders = {ours: partial(engine.classify, rows), peer: run_peer, other: run_other}
         for name, run in contenders.items():

@@ -1,128 +1,281 @@
-"""The fused CUDA kernel beside layer-by-layer CuPy, on rows that are already on the card."""
+"""`make bench-gpu`: answers, the card's ceilings, each precision beside its peers, and plans.
 
+Everything is timed by the host's clock, from the first launch until the card is idle.
+"""
+
+import statistics
+import sys
+import time
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 import mpiinfer
-from mpiinfer.devices.cards import survey
-from mpiinfer.engines.placement import place
-from mpiinfer.steps import Dense, Normalise, Scale
-from mpiinfer.stopwatch import Stopwatch
-from tests.benchmarks.common import (
-    at_best_batch_size,
-    cases,
-    exported_graphs,
-    interleaved_seconds,
-    layer_by_layer,
-    print_rates,
-    require_right_labels,
-    require_right_scores,
-)
+from mpiinfer.data import open_rows
+from mpiinfer.devices.cards import claim, survey
+from mpiinfer.engines.checksum import expected_checksum
+from mpiinfer.engines.cuda.shapes import Shape, Unserved
+from mpiinfer.engines.precision import gap_from_fp32
+from mpiinfer.engines.probe import probe
+from mpiinfer.errors import describe
+from mpiinfer.job.options import PRECISIONS
+from mpiinfer.network import multiply_adds
+from tests.benchmarks.common import exported_graphs, interleaved_seconds, require_right_labels
+from tests.benchmarks.gpu_graphs import graph_contenders
+from tests.benchmarks.gpu_peers import TYPES, CuPy, PyTorch, pinned_copy
+from tests.support.backends import compute, cuda_backend
+from tests.support.samples import sample_files
 
-ROWS = 2**21  # of the contest's rows 1.9 GB, far more than any L2 cache
-ROUNDS = 15
-BATCHES = (2**14, 2**16, 2**18, 2**20)
-
-
-def joiner(xp, synchronize):
-    def join(batches):
-        joined = xp.concatenate(batches)
-        synchronize()
-        return joined
-
-    return join
+OTHER_SHAPES = {
+    "fp32": (Shape(128, 128, 2), Shape(256, 256, 1), Shape(256, 128, 1)),
+    "fp16": (Shape(512, 256, 1), Shape(384, 192, 1), Shape(256, 128, 2)),
+}
 
 
-def step_by_step(network, xp, gelu):
-    """The steps that the benchmark's graphs have, each as a few array operations."""
-    functions = {
-        None: lambda x: x,
-        "relu": lambda x: xp.maximum(x, 0, out=x),
-        "tanh": lambda x: xp.tanh(x, out=x),
-        "gelu": gelu,
-    }
-
-    def operation(step):
-        if isinstance(step, Dense):
-            weight, bias = xp.asarray(step.weight.T.copy()), xp.asarray(step.bias)
-            return lambda x: functions[step.activation](xp.add(y := x @ weight, bias, out=y))
-        if isinstance(step, Scale):
-            centre, factor, shift = map(xp.asarray, (step.centre, step.factor, step.shift))
-            return lambda x: (x - centre) * factor + shift
-        if isinstance(step, Normalise):  # CuPy's own sums along short rows are slower
-            mean = xp.full((step.outputs, 1), 1 / step.outputs, np.float32)
-            return lambda x: (gaps := x - x @ mean) / xp.sqrt(gaps * gaps @ mean + step.epsilon)
-        return getattr(xp, step.operation)
-
-    operations = [(operation(step), step.sources) for step in network.steps]
-
-    def scores(rows):
-        buffers = [rows]
-        for run, sources in operations:
-            buffers.append(run(*(buffers[source] for source in sources)))
-        return buffers[-1]
-
-    return scores
+@dataclass(frozen=True)
+class Sizes:
+    rows: int = 2**21  # of the contest's rows 1.9 GB, far more than any L2 cache
+    passes: int = 4  # over resident rows in one timing, so that a launch's cost is small beside it
+    rounds: int = 9
+    batches: tuple[int, ...] = (2**15, 2**17, 2**19, 2**21)
+    streamed_batches: tuple[int, ...] = (2**14, 2**16)
+    matrix: int = 8192
 
 
-def compare_scores(title, network, rows, xp, synchronize, gelu, rounds=ROUNDS):
-    """Through the Python interface: rows on the card in, scores on the card out."""
-    import cupy
-
-    engine, held = mpiinfer.Engine(network, "gpu"), cupy.asarray(rows)
-    out = cupy.empty((len(rows), network.outputs), np.float32)
-
-    def ours():
-        engine.scores(held, out=out)
-        synchronize()
-
-    ours()
-    require_right_scores("mpiinfer", network, rows, out[:500].get())
-    peer, run_peer = at_best_batch_size(
-        "CuPy", step_by_step(network, xp, gelu), xp.asarray(rows), BATCHES, joiner(xp, synchronize)
-    )
-    require_right_scores(peer, network, rows, run_peer())
-    contenders = {f"mpiinfer, {engine._placement.backend.kernel}": ours, peer: run_peer}
-    print_rates(title, len(rows), interleaved_seconds(contenders, rounds), peer)
+def table(title, *lines):
+    heading, *rest = (f"| {' | '.join(cells)} |" for cells in lines)
+    return "\n".join([f"### {title}", "", heading, "|" + "---|" * len(lines[0]), *rest, ""])
 
 
-def compare(title, network, rows, xp, synchronize, rounds=ROUNDS):
-    """Both sides are timed by the host's clock, from the first launch until the card is idle."""
-    backend = place(network, "gpu", 1, 0, Stopwatch()).backend
-    held, few = backend.hold(rows), backend.hold(rows[:52])
-    labels = np.empty(len(rows), np.int32)
-    backend.run(held, 0, len(rows), "labels", labels)
-    require_right_labels("mpiinfer", network, rows, labels)
-    contenders = {
-        f"mpiinfer, {backend.kernel}": partial(backend.run, held, 0, len(rows), "labels", None),
-        "mpiinfer, going round 52 rows": partial(backend.run, few, 0, len(rows), "labels", None),
-    }
+class Benchmark:
+    """Each section gives a Markdown table. `xp` is CuPy, and `synchronize` waits for the card."""
 
-    peer, contenders[peer] = at_best_batch_size(
-        "CuPy", layer_by_layer(network, xp), xp.asarray(rows), BATCHES, joiner(xp, synchronize)
-    )
-    require_right_labels(peer, network, rows, contenders[peer]())
-    print_rates(title, len(rows), interleaved_seconds(contenders, rounds), peer)
+    def __init__(self, network, few, sizes, peers, xp, synchronize):
+        self.network, self.few, self.sizes, self.peers = network, few, sizes, peers
+        self.xp, self.synchronize = xp, synchronize
+        self.rows = np.random.default_rng(1).standard_normal((sizes.rows, network.inputs), "f4")
+        self.pinned = pinned_copy(self.rows)
+        self.backends, self.labels, self.ceiling, self.gaps = {}, {}, {}, []
+
+    def rates(self, contenders, amount):
+        """The median for each, after a round that is not counted."""
+        seconds = interleaved_seconds(contenders, self.sizes.rounds + 1)
+        return {name: amount / statistics.median(times[1:]) for name, times in seconds.items()}
+
+    def answers(self):
+        lines = []
+        for precision in PRECISIONS:
+            try:
+                backend = self.backends[precision] = cuda_backend(self.network, precision)
+            except Unserved as reason:
+                self.gaps.append(str(reason))
+                continue
+            probe(backend)
+            cells = [precision]
+            for rows in (self.few, self.rows):
+                labels = self.labels[precision, len(rows)] = compute(backend, rows, "labels")
+                require_right_labels("mpiinfer", self.network, rows, labels, precision)
+                gap = gap_from_fp32(backend, rows, "labels")
+                cells.append(f"{gap.changed_answers} of {gap.rows:,}; {gap.largest_difference:.1e}")
+            lines.append(cells)
+        title = "Labels that differ from the CPU's, and the largest difference of a score"
+        return table(title, ["Precision", "Repeated rows", "Distinct rows"], *lines)
+
+    def ceilings(self):
+        import cupy
+
+        xp, size, passes = self.xp, self.sizes.matrix, self.sizes.passes
+        rows, landing = xp.asarray(self.rows), cupy.empty(self.rows.shape, np.float32)
+        square = np.random.default_rng(0).standard_normal((size, size), "f4")  # zeros run faster
+        works = {
+            "copy": (partial(xp.copyto, xp.empty_like(rows), rows), 2 * self.rows.nbytes),
+            "bus": (partial(landing.set, self.pinned), self.rows.nbytes),
+        }
+        for precision in ("fp32", "fp16"):
+            matrix = xp.asarray(square.astype(TYPES[precision]))
+            works[precision] = (partial(xp.dot, matrix, matrix), 2 * size**3)
+
+        def repeated(work):
+            for _ in range(passes):
+                work()
+            self.synchronize()
+
+        for name, (work, amount) in works.items():
+            self.ceiling |= self.rates({name: partial(repeated, work)}, amount * passes)
+        row_bytes, row_flops = self.rows[0].nbytes, 2 * multiply_adds(self.network)
+        lines = [
+            ("Copy on the card, read and written", "copy", 1e9, "GB/s", row_bytes),
+            ("Pinned host memory to the card", "bus", 1e9, "GB/s", row_bytes),
+            ("Matrix product, fp32", "fp32", 1e12, "TFLOP/s", row_flops),
+            ("Matrix product, fp16", "fp16", 1e12, "TFLOP/s", row_flops),
+        ]
+        return table(
+            "The card's ceilings",
+            ["Work", "Rate", "As M rows/s"],
+            *(
+                [
+                    title,
+                    f"{self.ceiling[key] / scale:,.1f} {unit}",
+                    millions(self.ceiling[key] / row),
+                ]
+                for title, key, scale, unit, row in lines
+            ),
+        )
+
+    def ours(self, backend, held, rows):
+        """Every timed result is checked, by its checksum."""
+        count = self.sizes.rows * self.sizes.passes
+        expected = expected_checksum(self.labels[backend.precision, len(rows)], count)
+
+        def run():
+            if backend.run(held, 0, count, "labels", None).checksum != expected:
+                raise SystemExit(f"mpiinfer's timed {backend.precision} labels changed")
+
+        return run
+
+    def rivals(self, precision, rows, runs_of):
+        """Each peer that works, at the fastest of the runs that `runs_of` gives for it."""
+        best = {}
+        for kind in self.peers:
+            try:
+                runs = dict(enumerate(runs_of(kind(self.network, precision))))
+                seconds = interleaved_seconds(runs, 3)
+                run = runs[min(seconds, key=lambda index: min(seconds[index]))]
+                labels = run()()
+            except Exception as error:  # the library, or its support for this type, is missing
+                self.gaps.append(f"{kind.name} did not run in {precision}: {describe(error)}")
+                continue
+            require_right_labels(kind.name, self.network, rows, labels, precision)
+            best[kind.name] = run
+        return best
+
+    def beside_peers(self, precision, rates):
+        theirs = [rates.get(kind.name) for kind in self.peers]
+        ratio = f"{rates['ours'] / max(filter(None, theirs)):.2f}" if any(theirs) else "-"
+        return [precision, *map(millions, (rates["ours"], *theirs)), ratio]
+
+    def heading(self, *more):
+        peers = (kind.name for kind in self.peers)
+        return ["Precision", "mpiinfer", *peers, "Over the faster peer", *more]
+
+    def resident(self, title, rows):
+        from mpiinfer.engines.cuda.launchers import Held
+
+        count = self.sizes.rows * self.sizes.passes
+        filled = np.resize(rows, self.rows.shape)
+
+        def runs_of(peer):
+            held = peer.hold(filled)
+            for batch in self.sizes.batches:  # one batch of repeated rows can stay in the cache
+                yield peer.resident(held if rows is self.rows else held[:batch], batch, count)
+
+        lines = []
+        for precision, backend in self.backends.items():
+            held = backend.hold(rows)
+            contenders = self.rivals(precision, filled[: min(self.sizes.batches)], runs_of)
+            contenders["ours"] = self.ours(backend, held, rows)
+            if held.rounded is not None:
+                contenders["unrounded"] = self.ours(backend, Held(held.rows), rows)
+            rates = self.rates(contenders, count)
+            lines.append([*self.beside_peers(precision, rates), millions(rates.get("unrounded"))])
+        return table(f"{title}, M rows/s", self.heading("mpiinfer, rows held in fp32"), *lines)
+
+    def streamed(self):
+        def runs_of(peer):
+            return (peer.streamed(self.pinned, batch) for batch in self.sizes.streamed_batches)
+
+        lines, bus = [], self.ceiling["bus"] / self.rows[0].nbytes
+        for precision, backend in self.backends.items():
+            contenders = self.rivals(precision, self.rows, runs_of)
+            outs = {name: np.full(len(self.rows), -2, np.int32) for name in ("ours", "ordinary")}
+            for (name, out), rows in zip(outs.items(), (self.pinned, self.rows), strict=True):
+                contenders[name] = partial(backend.compute, rows, "labels", out)
+            rates = self.rates(contenders, len(self.rows))
+            if any((out != self.labels[precision, len(out)]).any() for out in outs.values()):
+                raise SystemExit(f"mpiinfer's streamed {precision} labels changed")
+            ordinary = f"{millions(rates['ordinary'])} ({rates['ordinary'] / bus:.0%})"
+            lines.append(
+                [*self.beside_peers(precision, rates), f"{rates['ours'] / bus:.0%}", ordinary]
+            )
+        heading = self.heading("Of the bus", "mpiinfer, from ordinary memory")
+        return table("Streamed from pinned host memory, M rows/s", heading, *lines)
+
+    def plans(self, other_shapes):
+        lines = []
+        for precision in [each for each in other_shapes if each in self.backends]:
+            backends = {"as chosen": self.backends[precision]}
+            for shape in other_shapes[precision]:
+                name = f"{shape.threads}, {shape.tile_rows}, {shape.blocks}"
+                try:
+                    backends[name] = cuda_backend(self.network, precision, shape)
+                except Unserved:
+                    lines.append([precision, name, "does not fit"])
+            held = backends["as chosen"].hold(self.rows)
+            runs = {name: self.ours(each, held, self.rows) for name, each in backends.items()}
+            rates = self.rates(runs, self.sizes.rows * self.sizes.passes)
+            lines += [[precision, name, millions(rate)] for name, rate in rates.items()]
+        heading = ["Precision", "Threads, rows a block, blocks a multiprocessor", "M rows/s"]
+        return table("Launch plans, on distinct rows", heading, *lines)
+
+    def graphs(self, graphs, gelu):
+        lines = []
+        for title, graph in graphs:
+            rows = np.random.default_rng(1).standard_normal((self.sizes.rows, graph.shape[1]), "f4")
+            arguments = graph.network(), rows, self.sizes.batches, self.xp, self.synchronize, gelu
+            rates = self.rates(graph_contenders(*arguments), len(rows))
+            lines.append([title, *(millions(rates.get(key)) for key in ("fp32", "fp16", "CuPy"))])
+        heading = ["Model", "mpiinfer, fp32", "mpiinfer, fp16", "CuPy, fp32"]
+        return table("Exported models, to scores on the card, M rows/s", heading, *lines)
+
+    def sections(self, other_shapes, graphs, gelu):
+        yield self.answers()
+        yield self.ceilings()
+        yield self.resident(f"{len(self.few)} repeated rows", self.few)
+        yield self.resident(f"{len(self.rows):,} distinct rows on the card", self.rows)
+        yield self.streamed()
+        yield self.plans(other_shapes)
+        yield self.graphs(graphs, gelu)
+        yield "".join(f"- {gap}\n" for gap in dict.fromkeys(self.gaps))
 
 
-def main():
-    found = survey()
+def millions(rate):
+    return f"{rate / 1e6:,.1f}" if rate else "-"
+
+
+def publish(sections, path):
+    """Each as it comes, so that a late failure loses nothing."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        for section in sections:
+            for output in (sys.stdout, file):
+                print(section, file=output, flush=True)
+
+
+def main(path):
+    began, found = time.perf_counter(), survey()
     if found.problem:
         raise SystemExit(f"this benchmark needs a GPU: {found.problem}")
     import cupy
 
-    print(f"{found.cards[0]}, fp32, {ROWS:,} rows, medians of {ROUNDS} interleaved rounds")
-    print(", ".join(f"{name} {version}" for name, version in found.versions.items()))
-    cupy.cuda.Device(found.cards[0].index).use()
-    synchronize = cupy.cuda.get_current_stream().synchronize
-    for case in cases(ROWS):
-        compare(*case, cupy, synchronize)
+    claim(found.cards[0])
+    sample, (model, inputs) = next(iter(sample_files().items()))
+    network, sizes = mpiinfer.load(model), Sizes()
+    few = open_rows(inputs, network.inputs).read(0, 52)
+    synchronize = cupy.cuda.runtime.deviceSynchronize
+    benchmark = Benchmark(network, few, sizes, (CuPy, PyTorch), cupy, synchronize)
     gelu = cupy.ElementwiseKernel("T x", "T y", "y = x * normcdff(x)", "gelu")
-    for title, graph in exported_graphs():
-        rows = np.random.default_rng(1).standard_normal((ROWS, graph.shape[1]), np.float32)
-        compare_scores(title, graph.network(), rows, cupy, synchronize, gelu)
+
+    def sections():
+        versions = ", ".join(f"{name} {version}" for name, version in found.versions.items())
+        yield f"{found.cards[0].name}, {versions}."
+        yield f"The {sample} model; medians of {sizes.rounds} interleaved rounds.\n"
+        yield from benchmark.sections(OTHER_SHAPES, exported_graphs(), gelu)
+
+    publish(sections(), path)
+    print(f"Written to {path}, in {time.perf_counter() - began:.0f} s")
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

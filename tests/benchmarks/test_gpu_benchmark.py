@@ -1,34 +1,96 @@
-"""The GPU benchmark's own logic, with the shim as the card and NumPy as CuPy."""
+"""The GPU benchmark's own logic, with the shim as the card and NumPy in the peers' place."""
+
+import contextlib
+import itertools
 
 import numpy as np
 import pytest
 
 from mpiinfer.activations import ACTIVATIONS
+from mpiinfer.engines.cuda.shapes import Shape
+from tests.benchmarks import common
 from tests.benchmarks.common import require_right_labels, require_right_scores
-from tests.benchmarks.gpu import compare, compare_scores
+from tests.benchmarks.gpu import Benchmark, Sizes, publish
+from tests.benchmarks.gpu_peers import CuPy, Peer
 from tests.support.graphs import residual_graph
 from tests.support.networks import exact_scores, random_network, random_rows
 
 NETWORK, ROWS = random_network((33, 20, 3)), random_rows(200, 33)
+SIZES = Sizes(rows=64, passes=2, rounds=1, batches=(32, 64), streamed_batches=(16,), matrix=8)
 
 
-def test_it_prints_a_line_for_each_contender(capsys):
-    compare("small", NETWORK, ROWS, np, lambda: None, rounds=1)
-    title, *lines = capsys.readouterr().out.strip().splitlines()
-    assert title.startswith("small")
-    assert [line.split(",")[0].strip() for line in lines] == ["mpiinfer", "mpiinfer", "CuPy"]
-    assert lines[-1].endswith(" 1.00")
+class NumPy(CuPy):
+    name, xp, __init__ = "NumPy", np, Peer.__init__
+    to_host = staticmethod(np.asarray)
+    send = fetch = staticmethod(np.copyto)
+    new_stream = contextlib.nullcontext
+
+    def synchronize(self):
+        pass
 
 
-def test_it_times_a_graph_beside_its_steps(capsys):
-    graph = residual_graph(701, 24, 1, 5)  # another test's too, so that the shim builds it once
-    gelu = ACTIVATIONS["gelu"]
-    compare_scores("graph", graph.network(), graph.rows(), np, lambda: None, gelu, rounds=1)
-    assert capsys.readouterr().out.count(", ") == 2
+class Missing(NumPy):
+    name = "Missing"
+
+    def __init__(self, *_):
+        raise ImportError("not installed")
+
+
+def benchmark(*peers):
+    return Benchmark(NETWORK, ROWS[:5], SIZES, peers, np, lambda: None)
+
+
+def test_it_writes_every_table(tmp_path, capsys, monkeypatch):
+    microseconds = itertools.count()  # each timing takes one
+    monkeypatch.setattr(common, "perf_counter", lambda: next(microseconds) / 1e6)
+    shapes = {"fp16": (Shape(64, 32, 1), Shape(256, 256, 16))}
+    graphs = [("residual", residual_graph(301, 24, 1, 5))]
+    sections = benchmark(NumPy, Missing).sections(shapes, graphs, ACTIVATIONS["gelu"])
+    publish(sections, tmp_path / "new" / "table.md")
+    text = (tmp_path / "new" / "table.md").read_text()
+    assert text == capsys.readouterr().out
+    assert text.count("### ") == 7
+    assert text.index("| bf16 | 0 of 5;") < text.index("ceilings")
+    assert "| Pinned host memory to the card | 16.9 GB/s | 128.0 |" in text
+    assert text.count("| fp32 | 128.0 | 128.0 | - | 1.00 | - |") == 2
+    assert text.count("| bf16 | 128.0 | 128.0 | - | 1.00 | 128.0 |") == 2
+    assert "| fp16 | 64.0 | 64.0 | - | 1.00 | 50% | 64.0 (50%) |" in text
+    assert "| fp16 | 64, 32, 1 | 128.0 |" in text
+    assert "| fp16 | 256, 256, 16 | does not fit |" in text
+    assert "| residual | 64.0 | 64.0 | 64.0 |" in text
+    assert text.count("- Missing did not run in fp16: ImportError: not installed") == 1
+
+
+def test_the_ratio_is_over_the_faster_peer():
+    cells = benchmark(NumPy, Missing).beside_peers(
+        "fp16", {"ours": 9e6, "NumPy": 1e6, "Missing": 3e6}
+    )
+    assert cells == ["fp16", "9.0", "1.0", "3.0", "3.00"]
+
+
+def test_a_card_with_no_tensor_cores_is_timed_in_fp32(machine):
+    machine(cards=[{"capability": 75}])
+    old = benchmark()
+    assert "fp16" not in old.answers() + old.plans({"fp16": ()})
+    assert "fp16 needs compute capability 8.0" in old.gaps[0]
 
 
 def test_it_refuses_to_time_wrong_answers():
+    class Wrong(NumPy):
+        def dense(self, *layer):
+            return -super().dense(*layer)
+
+    wrong = benchmark(Wrong)
+    wrong.answers()
+    with pytest.raises(SystemExit, match="NumPy gave wrong labels"):
+        wrong.resident("", wrong.rows)
+    wrong.peers, wrong.labels["fp32", 64][9] = (), 7
+    with pytest.raises(SystemExit, match="timed fp32 labels changed"):
+        wrong.resident("", wrong.rows)
+    wrong.ceiling["bus"] = 1
+    with pytest.raises(SystemExit, match="streamed fp32 labels changed"):
+        wrong.streamed()
     with pytest.raises(SystemExit, match="wrong labels"):
-        require_right_labels("peer", NETWORK, ROWS, exact_scores(NETWORK, ROWS).argmin(axis=1))
+        require_right_labels("peer", NETWORK, ROWS, exact_scores(NETWORK, ROWS).argmin(1), "bf16")
     with pytest.raises(SystemExit, match="wrong scores"):
         require_right_scores("peer", NETWORK, ROWS, exact_scores(NETWORK, ROWS) * 1.001)

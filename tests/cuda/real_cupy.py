@@ -4,6 +4,7 @@ A request comes on standard input as JSON, and the answer goes to standard outpu
 """
 
 import functools
+import importlib
 import inspect
 import io
 import json
@@ -18,15 +19,14 @@ os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
 import cupy
 
 
-def compile_kernel(source, target, cubin_path=None):
+def compile_kernel(source, target, cubin_path):
     """RawKernel's own route, less the two steps that need a card. Returns the assembler's log."""
     compiler = cupy.cuda.compiler
 
     class Unloaded(compiler.function.Module):
         def load(self, cubin):
             assert cubin.startswith(b"\x7fELF")
-            if cubin_path:
-                Path(cubin_path).write_bytes(cubin + b"\0")  # CuPy cuts off the last byte
+            Path(cubin_path).write_bytes(cubin + b"\0")  # CuPy cuts off the last byte
 
     log = io.StringIO()
     with (
@@ -45,7 +45,8 @@ def compile_kernel(source, target, cubin_path=None):
 def describe(name):
     """None if CuPy lacks `name`; else its value, its parameters' names, or True."""
     try:
-        found = functools.reduce(getattr, name.split(".")[1:], cupy)
+        package, *path = name.split(".")
+        found = functools.reduce(getattr, path, importlib.import_module(package))
     except AttributeError:
         return None
     if isinstance(found, int):

@@ -1,4 +1,4 @@
-"""The fused kernel under each order of threads and each card's plan, and proof that the shim
+"""The fused kernels under each order of threads and each card's plan, and proof that the shim
 catches the faults that it is there for.
 """
 
@@ -9,10 +9,10 @@ import pytest
 
 from mpiinfer.devices.cards import survey
 from mpiinfer.engines.backend import empty_results
-from mpiinfer.engines.cuda import launchers, plan
+from mpiinfer.engines.cuda import launchers, source
 from mpiinfer.engines.cuda.backend import CudaBackend
 from mpiinfer.engines.cuda.source import read_source
-from tests.support.backends import compute
+from tests.support.backends import assert_near_float64, compute, cuda_backend
 from tests.support.graphs import Graph, assert_close
 from tests.support.networks import CONTEST_WIDTHS, assert_right, random_network, random_rows
 
@@ -80,9 +80,53 @@ def test_a_removed_barrier_or_wait_is_caught(machine, monkeypatch, safeguard):
             check_a_graph()
 
     without = SOURCE[: safeguard.start()] + SOURCE[safeguard.end() :]
-    monkeypatch.setattr(plan, "read_source", lambda name: without)
+    monkeypatch.setattr(source, "read_source", lambda name: without)
     with pytest.raises((AssertionError, RuntimeError), match=r"are off|checksum|copies under way"):
         check_every_order()
+
+
+TENSOR_SOURCE = read_source("tensor/tensor.cu")
+# The shim's shuffles order memory too, as a card's do not. So it cannot miss the one left out here.
+TENSOR_SAFEGUARDS = list(
+    re.finditer(r"(?:__sync\w+|finish_copies)\(\);(?=  // (?!the row before)(.*))", TENSOR_SOURCE)
+)
+
+
+def check_tensor_cores():
+    backend, rows = cuda_backend(random_network((33, 20, 3)), "fp16"), random_rows(1100, 33)
+    assert_near_float64(backend, rows)
+    tiny = rows[:40] * np.float32(1e-6)
+    assert_right(backend.network, tiny, scores=compute(backend, tiny, "scores"))
+    huge = rows[:40] * np.float32(1e5)
+    assert_right(backend.network, huge, labels=compute(backend, huge, "labels"))
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_tensor_kernel_in_any_order_of_threads(machine, order):
+    assert (
+        len(TENSOR_SAFEGUARDS) == len(re.findall(r"__sync|finish_copies\(\);", TENSOR_SOURCE)) - 1
+    )
+    machine(order=order)
+    check_tensor_cores()
+
+
+@pytest.mark.parametrize("safeguard", TENSOR_SAFEGUARDS, ids=lambda match: match[1][:24])
+def test_a_barrier_removed_from_the_tensor_kernel_is_caught(machine, monkeypatch, safeguard):
+    without = TENSOR_SOURCE[: safeguard.start()] + TENSOR_SOURCE[safeguard.end() :]
+    monkeypatch.setattr(source, "read_source", lambda name: without)
+    with pytest.raises(
+        (AssertionError, RuntimeError), match=r"are off|redone|copies under|min\(|>="
+    ):
+        check_tensor_cores()
+
+
+def test_a_lane_that_misses_a_shuffle_is_caught(monkeypatch):
+    early = TENSOR_SOURCE.replace(
+        "  constexpr int OUTPUTS", "if (lane() == 9) return; constexpr int OUTPUTS"
+    )
+    monkeypatch.setattr(source, "read_source", lambda name: early)
+    with pytest.raises(RuntimeError, match="threads part ways"):
+        check_tensor_cores()
 
 
 @pytest.mark.parametrize(

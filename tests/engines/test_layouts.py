@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpiinfer.devices.cards import Card
-from mpiinfer.engines.cuda.plan import make_plan, resident_blocks
+from mpiinfer.engines.cuda.plan import make_plan
 from mpiinfer.engines.program import buffer_offsets
 from mpiinfer.network import buffer_widths
 from mpiinfer.steps import Dense, Pick
@@ -15,7 +15,7 @@ WIDTHS = st.lists(st.integers(1, 600), min_size=2, max_size=5)
 
 
 def card_with(kib):
-    return Card(0, "", "", 132, 2048, kib * 1024, (kib + 1) * 1024)
+    return Card(0, "", "", 132, 2048, kib * 1024, (kib + 1) * 1024, 90)
 
 
 @given(st.integers(0, 10**6), st.booleans())
@@ -42,8 +42,5 @@ def test_a_plan_fits_its_card(widths, kib):
 def test_the_persistent_grid_is_what_the_card_holds_at_once():
     card = card_with(227)
     plan = make_plan(random_network(CONTEST_WIDTHS), card)
-    assert [resident_blocks(plan, card, registers) for registers in (64, 128, 129)] == [
-        264,
-        264,
-        132,
-    ]
+    grids = [plan.shape.resident_blocks(plan.shared_bytes, each, card) for each in (64, 128, 129)]
+    assert grids == [264, 264, 132]

@@ -1,8 +1,12 @@
 """Run a network on one kernel, with none of the job around it."""
 
+import numpy as np
+
 from mpiinfer.devices.cards import survey
 from mpiinfer.engines.backend import empty_results
 from mpiinfer.engines.checksum import expected_checksum
+from mpiinfer.network import deciding_buffer, reference_buffers
+from tests.support.graphs import assert_close
 
 
 def cuda_backend(network, precision="fp32", shape=None):
@@ -16,3 +20,20 @@ def compute(backend, rows, emit):
     done = backend.run(backend.hold(rows), 0, len(rows), emit, results)
     assert done.checksum == expected_checksum(results, len(rows)), "the checksum is off"
     return results
+
+
+def redone(backend, rows):
+    """How many of the rows a 16-bit kernel leaves to fp32."""
+    return backend.run(backend.hold(rows), 0, len(rows), "scores", None).redone
+
+
+def assert_near_float64(backend, rows):
+    """For a 16-bit kernel, which must not get there by redoing the rows in fp32."""
+    tolerance = {"fp16": 4e-3, "bf16": 3e-2}[backend.precision]
+    exact = reference_buffers(backend.network, rows)
+    assert_close(compute(backend, rows, "scores"), exact[-1], tolerance)
+    deciding, labels = exact[deciding_buffer(backend.network)], compute(backend, rows, "labels")
+    lead = deciding.max(axis=1) - deciding[np.arange(len(rows)), labels]
+    assert labels.min() >= 0
+    assert lead.max() <= tolerance * np.abs(deciding).max(), "labels are off"
+    assert redone(backend, rows) == 0, "rows were redone"

@@ -10,6 +10,9 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import mpiinfer
+from mpiinfer import steps
+from mpiinfer.activations import ACTIVATIONS
+from mpiinfer.network import Network
 
 _ML = {"Scaler", "Normalizer", "Binarizer", "ZipMap", "ArrayFeatureExtractor", "Imputer"}
 _ML |= {"LinearClassifier", "LinearRegressor", "LabelEncoder"}
@@ -111,6 +114,27 @@ def plain_graph(widths, activation, **options):
     for index, sizes in enumerate(itertools.pairwise(widths)):
         x = g.dense(getattr(g, activation)(x) if index else x, *sizes, gain=2)
     return g.gives(x)
+
+
+def every_step_network():
+    """Each function and each other kind of step, on 3 values that a dense step keeps positive."""
+    rng = np.random.default_rng(0)
+    weight, ones = rng.uniform(-0.2, 0.2, (3, 5)).astype("f4"), np.ones(3, "f4")
+    program = [
+        steps.Dense(0, weight, np.float32([2, 3, 4])),
+        steps.Scale(1, 3 * ones, np.float32([3, -2, 1]), -ones / 2),
+        steps.Reduce(2, "sum"),
+        steps.Reduce(2, "largest"),
+    ]
+    for name in ACTIVATIONS:
+        source = 1 if name in ("log", "sqrt", "reciprocal", "positive") else 2
+        program.append(steps.Activate(source, 3, name, (0.25, 3.0)))
+    sources = itertools.cycle([(2, 1), (3, 2), (2, 4)])  # 3 and 4 are 1 wide
+    program += [steps.Combine(next(sources), 3, name) for name in steps.COMBINATIONS]
+    program += [steps.Softmax(2, 3), steps.Softmax(2, 3, True), steps.Normalise(2, 3, 0.5)]
+    cells = np.array([(n, j) for n, step in enumerate(program) for j in range(step.outputs)])
+    program.append(steps.Pick(tuple(range(1, len(program) + 1)), *cells.T))
+    return Network(5, tuple(program), tuple(map(str, range(len(cells)))))
 
 
 _CURVES = [

@@ -51,7 +51,7 @@ template <int INDEX, int LEFT, int RIGHT>
 __device__ __forceinline__ auto combine_buffers(const Buffer<LEFT>& left,
                                                 const Buffer<RIGHT>& right) {
   constexpr int WIDTH = STEPS[INDEX].outputs;
-  float single[ROWS];  // a buffer that is 1 wide serves every column of the other
+  float single[ROWS] = {};  // a buffer that is 1 wide serves every column of the other
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
     if constexpr (LEFT < WIDTH) single[row] = from_column<0>(left, row);

@@ -1,0 +1,181 @@
+"""What a careful user would write instead: a ReLU classifier, layer by layer, on the card.
+
+Widths are padded to multiples of 8, without which cuBLAS leaves its fastest kernels unused.
+"""
+
+import ml_dtypes
+import numpy as np
+
+from mpiinfer.network import dense_steps
+
+STREAMS = 3
+TYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+
+def padded(array, axes):
+    return np.pad(array, [(0, -size % 8 * (axis in axes)) for axis, size in enumerate(array.shape)])
+
+
+class Peer:
+    """A subclass gives one library's few operations."""
+
+    def __init__(self, network, precision):
+        self._precision, self._inputs, self._classes = precision, network.inputs, network.outputs
+        self._layers = [
+            (
+                self.to_card(padded(step.weight, (0, 1)), precision),
+                self.to_card(padded(step.bias, (0,)), precision),
+                step.activation,
+            )
+            for step in dense_steps(network)
+        ]
+
+    def _classify(self, values):
+        for layer in self._layers:
+            values = self.dense(values, *layer)
+        return values[:, : self._classes].argmax(1)
+
+    def hold(self, rows):
+        return self.to_card(padded(rows, (1,)), self._precision)
+
+    def resident(self, held, batch, count):
+        """A function that computes `count` inferences, going round `held`, in whole batches."""
+        starts = [at % len(held) for at in range(0, count, batch)]
+        replay = self.graph(lambda: [self._classify(held[at : at + batch]) for at in starts])
+
+        def run():
+            batches = replay()
+            self.synchronize()
+            return lambda: np.concatenate([self.to_host(labels) for labels in batches])
+
+        return run
+
+    def streamed(self, rows, batch):
+        """The same for each of the pinned fp32 `rows` once, with labels back on the host."""
+        labels = self.pinned(np.zeros(len(rows), np.int64))
+        lanes = [self._lane(batch) for _ in range(STREAMS)]
+        self.synchronize()
+
+        def run():
+            for index, at in enumerate(range(0, len(rows), batch)):
+                stream, arrived, replay = lanes[index % STREAMS]
+                with self.using(stream):
+                    self.send(arrived, rows[at : at + batch])
+                    self.fetch(labels[at : at + batch], replay())
+            self.synchronize()
+            return lambda: np.asarray(labels)
+
+        return run
+
+    def _lane(self, batch):
+        blank = np.zeros((batch, self._inputs), np.float32)
+        arrived, held = self.to_card(blank, "fp32"), self.hold(blank)
+
+        def classify():
+            held[:, : self._inputs] = arrived
+            return self._classify(held)
+
+        return self.new_stream(), arrived, self.graph(classify)
+
+
+class CuPy(Peer):
+    name = "CuPy"
+
+    def __init__(self, *arguments):
+        import cupy
+
+        self.xp = cupy
+        super().__init__(*arguments)
+
+    def to_card(self, array, precision):
+        return self.xp.asarray(array.astype(TYPES[precision], copy=False))
+
+    def dense(self, values, weight, bias, activation):
+        values = values @ weight.T
+        values += bias
+        return self.xp.maximum(values, 0, out=values) if activation else values
+
+    def graph(self, function):
+        return function  # CuPy cannot capture cuBLAS
+
+    def to_host(self, array):
+        return array.get()
+
+    def pinned(self, array):
+        return pinned_copy(array)
+
+    def new_stream(self):
+        return self.xp.cuda.Stream(non_blocking=True)
+
+    def using(self, stream):
+        return stream
+
+    def send(self, on_card, on_host):
+        on_card.set(on_host)
+
+    def fetch(self, on_host, on_card):
+        on_card.get(out=on_host, blocking=False)
+
+    def synchronize(self):
+        self.xp.cuda.runtime.deviceSynchronize()
+
+
+class PyTorch(Peer):
+    name = "PyTorch, CUDA graphs"
+
+    def __init__(self, *arguments):
+        import torch
+
+        self.torch = torch
+        super().__init__(*arguments)
+
+    def to_card(self, array, precision):
+        dtype = getattr(self.torch, np.dtype(TYPES[precision]).name)
+        return self.torch.from_numpy(array).cuda().to(dtype)
+
+    def dense(self, values, weight, bias, activation):
+        fused = self.torch._addmm_activation if activation else self.torch.addmm  # with ReLU
+        return fused(bias, values, weight.T)
+
+    def graph(self, function):
+        function()  # cuBLAS must have started before a capture
+        self.synchronize()
+        graph = self.torch.cuda.CUDAGraph()
+        # A stream of its own gives a graph a cuBLAS workspace of its own.
+        with self.torch.cuda.graph(graph, stream=self.new_stream()):
+            results = function()
+
+        def replay(_keeps_its_inputs_alive=function):
+            graph.replay()
+            return results
+
+        return replay
+
+    def to_host(self, array):
+        return array.cpu().numpy()
+
+    def pinned(self, array):
+        return self.torch.from_numpy(array).pin_memory()
+
+    def new_stream(self):
+        return self.torch.cuda.Stream()
+
+    def using(self, stream):
+        return self.torch.cuda.stream(stream)
+
+    def send(self, on_card, on_host):
+        on_card.copy_(self.torch.from_numpy(on_host), non_blocking=True)
+
+    def fetch(self, on_host, on_card):
+        on_host.copy_(on_card, non_blocking=True)
+
+    def synchronize(self):
+        self.torch.cuda.synchronize()
+
+
+def pinned_copy(array):
+    import cupyx
+
+    copy = cupyx.empty_pinned(array.shape, array.dtype)
+    copy[...] = array
+    return copy

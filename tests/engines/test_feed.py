@@ -1,0 +1,102 @@
+"""Rows from the host. The stand-in's streams do their work as late as CUDA allows."""
+
+import numpy as np
+import pytest
+
+from mpiinfer.engines.cuda import feed
+from tests.support.backends import compute, cuda_backend
+from tests.support.networks import random_network, random_rows
+
+pytestmark = pytest.mark.gpu
+
+NETWORK, ROWS = random_network((33, 20, 3)), np.round(random_rows(290, 33) * 3)
+
+
+@pytest.fixture(autouse=True)
+def _chunks_of_20_rows(monkeypatch):
+    monkeypatch.setattr(feed, "CHUNK_BYTES", 20 * 33 * 4)
+
+
+def pinned(rows):
+    import cupyx
+
+    copy = cupyx.empty_pinned(rows.shape, rows.dtype)
+    copy[...] = rows
+    return copy
+
+
+def streamed(backend, rows):
+    scores = np.empty((len(rows), 3), np.float32)
+    backend.compute(rows, "scores", scores)
+    return scores
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda rows: rows,
+        lambda rows: rows.astype(">f8", order="F"),
+        lambda rows: rows.astype(np.int8).reshape(-1, 3, 11),
+        lambda rows: pinned(rows.reshape(-1, 3, 11)),
+        lambda rows: pinned(np.repeat(rows, 2, axis=0))[::2],
+    ],
+    ids=["plain", "big-endian columns", "int8 images", "pinned", "pinned with gaps"],
+)
+def test_more_chunks_than_buffers_give_the_bits_of_held_rows(form):
+    backend = cuda_backend(NETWORK)
+    assert streamed(backend, form(ROWS)).tobytes() == compute(backend, ROWS, "scores").tobytes()
+
+
+def test_cublas_gets_whole_batches():
+    backend, rows = cuda_backend(random_network((7, 1100, 3))), random_rows(600, 7)
+    assert backend._order(rows, "scores", rows, None).chunk_rows == backend.full_load
+    assert streamed(backend, rows).tobytes() == compute(backend, rows, "scores").tobytes()
+
+
+def test_pinned_rows_are_not_copied_on_the_host(monkeypatch):
+    import cupyx
+
+    backend, rows, shapes, allocate = (
+        cuda_backend(NETWORK),
+        pinned(ROWS[:30]),
+        [],
+        cupyx.empty_pinned,
+    )
+    monkeypatch.setattr(cupyx, "empty_pinned", lambda *a: shapes.append(a[0]) or allocate(*a))
+    streamed(backend, rows)
+    assert shapes == [(20, 3), (10, 3)]
+
+
+def test_rows_stay_on_the_card_and_the_streams_are_timed():
+    backend, labels = cuda_backend(NETWORK, "fp16"), np.empty(90, np.int32)
+    held, busy = backend.compute_and_hold(ROWS[:90], "labels", labels, lambda: None)
+    assert held.rows.get().tobytes() == ROWS[:90].tobytes()
+    assert held.rounded.get().tobytes() == backend.hold(ROWS[:90]).rounded.get().tobytes()
+    assert labels.tolist() == compute(backend, ROWS[:90], "labels").tolist()
+    assert min(busy.copy_in, busy.compute, busy.copy_out) > 0
+
+
+def test_a_job_can_stop_between_chunks_and_the_engine_still_works():
+    def stop():
+        raise KeyboardInterrupt
+
+    backend = cuda_backend(NETWORK)
+    with pytest.raises(KeyboardInterrupt):
+        backend.compute_and_hold(ROWS, "labels", np.empty(len(ROWS), np.int32), stop)
+    assert streamed(backend, ROWS[:5]).tobytes() == compute(backend, ROWS[:5], "scores").tobytes()
+
+
+def test_later_chunks_are_on_their_way_before_the_first_is_waited_for(standin):
+    backend = cuda_backend(NETWORK)
+    standin.journal.clear()
+    streamed(backend, ROWS[:90])
+    events = [event for event, _ in standin.journal]
+    assert events[:7] == ["launch"] * 3 + ["wait", "launch"] * 2
+
+
+@pytest.mark.parametrize("stream", [1, 2], ids=["computing", "outward"])
+def test_a_missing_wait_between_streams_is_caught(standin, stream):
+    backend = cuda_backend(NETWORK)
+    backend._feed._streams[stream].wait_event = lambda event: None
+    with pytest.raises(AssertionError, match="NotReady"):
+        streamed(backend, ROWS[:30])

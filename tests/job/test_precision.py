@@ -1,0 +1,114 @@
+"""`--precision` in a job: what runs, and what the report says of it."""
+
+import numpy as np
+import pytest
+
+import mpiinfer
+from mpiinfer.engines.cpu import CpuBackend
+from tests.support.backends import compute
+from tests.support.commands import with_patch
+from tests.support.networks import assert_right, exact_scores, random_network, random_rows
+
+NETWORK = random_network((33, 20, 3))
+
+
+def one_line(report):
+    return " ".join(report.split())
+
+
+@pytest.fixture
+def gpus(pytestconfig):
+    return "real" if pytestconfig.getoption("--gpu") else "stand-in"
+
+
+@pytest.mark.gpu
+def test_the_report_measures_the_distance_from_fp32_on_the_users_rows(job, gpus):
+    rows = random_rows(3000, 33)
+    words = (*job.files(NETWORK, rows), "--precision", "BF16", "-o", "results.npy")
+    exact = {e: compute(CpuBackend(NETWORK, 1), rows, e) for e in ("labels", "scores")}
+
+    report = one_line(job.run(*words, ranks=2, gpus=gpus))
+    changed = np.count_nonzero(np.load(job.folder / "results.npy") != exact["labels"])
+    assert 1 < changed < 60
+    assert f"From fp32 on 3,000 of your rows, bf16 changed {changed} labels" in report
+    assert "fused tensor-core CUDA" in report
+    assert "33-20-3, bf16" in report
+    assert "Redone" not in report
+
+    job.run(*words, "--emit", "scores", gpus=gpus)
+    record, scores = job.record(), np.load(job.folder / "results.npy")
+    difference = np.abs(scores - exact["scores"]).max()
+    assert 1e-4 < difference < 0.03
+    assert record["gap_from_fp32"] == {
+        "rows": 3000,
+        "changed_answers": 0,
+        "largest_difference": pytest.approx(difference),
+        "relative_difference": pytest.approx(difference, rel=0.05),
+    }
+    assert (record["precision"], record["precision_asked"]) == ("bf16", "bf16")
+
+
+@pytest.mark.gpu
+def test_rows_that_overflow_are_redone_counted_and_the_same_on_any_rank_count(job, gpus):
+    rows = random_rows(50, 33)
+    rows[[3, 40]] *= 1e5
+    rows[9, 0] = np.nan
+    words = (*job.files(NETWORK, rows), "7", "--precision", "fp16", "--emit", "scores")
+    report = one_line(job.run(*words, "-o", "results.npy", ranks=3, gpus=gpus))
+    assert "Redone 14 inferences (4%) left the range of fp16" in report
+    assert "try --precision bf16 or fp32" in report
+    assert "on 50 of your rows" in report
+    record, scores = job.record(), np.load(job.folder / "results.npy")
+    assert (record["redone_inferences"], record["invalid_rows"]) == (14, 1)
+    assert_right(NETWORK, rows[[3, 40]], scores=scores[[3, 40]])
+    assert np.abs(scores[10:] - exact_scores(NETWORK, rows[10:])).max() < 3e-3
+    job.run(*words, "-o", "alone.npy", gpus=gpus)
+    assert job.read("alone.npy") == job.read("results.npy")
+
+
+def test_with_no_gpu_it_runs_in_fp32_and_says_so(job):
+    rows = random_rows(10, 33)
+    report = one_line(job.run(*job.files(NETWORK, rows), "--precision", "fp16", "-o", "r.npy"))
+    assert "Precision computing in fp32: fp16 needs a GPU's tensor cores" in report
+    assert "33-20-3, fp32" in report
+    assert "From fp32" not in report
+    record = job.record("r.timing.json")
+    assert (record["precision"], record["precision_asked"]) == ("fp32", "fp16")
+    assert_right(NETWORK, rows, labels=np.load(job.folder / "r.npy"))
+
+
+def test_each_rank_that_cannot_use_tensor_cores_is_named_with_its_reason(job, machine):
+    machine(cards=[{}, {"capability": 75}, {"fault": "tensor answers"}])
+    words = (*job.files(NETWORK, random_rows(30, 33)), "--precision", "fp16", "--device", "gpu")
+    report = one_line(job.run(*words, ranks=3, gpus="stand-in"))
+    assert "rank 1: computing in fp32: fp16 needs compute capability 8.0" in report
+    assert "rank 2: computing in fp32: GPU 2 (Stand-in GPU) failed the start-up check" in report
+    assert "33-20-3, fp16 and fp32" in report
+    record = job.record()
+    assert [rank["precision"] for rank in record["ranks"]] == ["fp16", "fp32", "fp32"]
+    assert (record["precision"], record["gap_from_fp32"]["rows"]) == ("mixed", 10)
+
+
+def test_ranks_must_ask_for_one_precision(job):
+    differing = with_patch("sys.argv += ['--precision', ('fp32', 'fp16')[rank]]")
+    files = job.files(NETWORK, random_rows(3, 33))
+    assert "different arguments" in job.fail(*files, status=2, ranks=2, program=differing)
+
+
+def test_inspect_says_whether_tensor_cores_would_serve(job, machine):
+    model, _ = job.files(NETWORK, random_rows(1, 33))
+    assert "In fp16 fused tensor-core CUDA" in one_line(job.run("inspect", model, gpus="stand-in"))
+    machine(cards=[{"capability": 70}])
+    assert "In bf16 would compute in fp32" in one_line(job.run("inspect", model, gpus="stand-in"))
+
+
+@pytest.mark.gpu
+def test_an_engine_tells_its_precision_and_warns_if_that_is_not_the_one_asked_for():
+    engine, rows = mpiinfer.Engine(NETWORK, "gpu", "fp16"), random_rows(50, 33)
+    assert engine.precision == "fp16"
+    assert 2e-5 < np.abs(engine.scores(rows) - exact_scores(NETWORK, rows)).max() < 3e-3
+    with pytest.warns(UserWarning, match="computes in fp32: the network is too wide"):
+        engine = mpiinfer.Engine(random_network((7, 1100, 3)), "gpu", "bf16")
+    assert (engine.backend, engine.precision) == ("cuda", "fp32")
+    with pytest.warns(UserWarning, match="computes in fp32: fp16 needs a GPU"):
+        assert mpiinfer.Engine(NETWORK, "cpu", "fp16").precision == "fp32"
