@@ -45,7 +45,8 @@ bench: $(call environment,bench)
 	@echo
 	$(PYTHON) -m tests.benchmarks.job
 
-bench-gpu: $(call environment,$(CUDA))
+# The PyTorch that pip finds is built for CUDA 13.
+bench-gpu: $(call environment,$(CUDA:cuda13=cuda13 torch))
 	$(PYTHON) -m tests.benchmarks.gpu build/bench-gpu.md
 
 check-kernels: $(call environment,dev $(or $(CUDA),dev-nvrtc))

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from mpiinfer.activations import ACTIVATIONS, Array
-from mpiinfer.engines.backend import Backend, Emit, Results, empty_results
+from mpiinfer.engines.backend import Backend, Emit, Results, count_invalid, empty_results
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.errors import DeviceError
 from mpiinfer.network import Floats, Network, deciding_buffer, reference_buffers
-from mpiinfer.steps import Dense, Softmax
+from mpiinfer.steps import Dense, Scale, Softmax
 
 TOLERANCE = 2e-5
 # Softmax hides errors when it saturates, and ReLU when it is off, so no one scale will do.
@@ -27,8 +27,11 @@ _FLUSHED = 2e-38  # the kernels may take anything smaller as 0
 def probe(backend: Backend) -> None:
     """Raises `DeviceError` on any mismatch."""
     network = backend.network
-    scales = (*_SCALES, _PAST_FP16) if backend.precision == "fp16" else _SCALES
-    rows = _probe_rows(network.inputs, scales)
+    bits = _SIGNIFICANT_BITS.get(backend.precision)
+    groups = _probe_groups(network, backend.precision)
+    invalid = np.zeros((1, network.inputs))
+    invalid[0, -1] = np.nan
+    rows = np.concatenate([*groups.values(), invalid], dtype=np.float32)
     held = backend.hold(rows)
     scores, labels = (_answers(backend, held, len(rows), emit) for emit in ("scores", "labels"))
     if labels[-1] != -1 or not np.isnan(scores[-1]).all():
@@ -37,20 +40,35 @@ def probe(backend: Backend) -> None:
     backend.compute(rows, "scores", streamed)
     if streamed.tobytes() != scores.tobytes():
         raise _mismatch(backend, "rows from the host gave other results than held ones")
-    bits = _SIGNIFICANT_BITS.get(backend.precision)
-    for index, scale in enumerate(scales):
+    for index, name in enumerate(groups):
         group = slice(index * _ROWS_A_SCALE, (index + 1) * _ROWS_A_SCALE)
         if not _agrees(network, rows[group], scores[group], labels[group], bits):
-            raise _mismatch(backend, f"rows of scale {scale:g} differ from the float64 reference")
+            raise _mismatch(backend, f"rows of {name} differ from the float64 reference")
+    answered = len(rows) - count_invalid(scores)
+    if bits and backend.run(held, 0, len(rows), "scores", None).redone == answered:
+        raise _mismatch(backend, f"no test row stayed within the range of {backend.precision}")
 
 
-def _probe_rows(width: int, scales: tuple[float, ...]) -> Floats:
-    """A group of rows at each scale, then one row that holds NaN."""
-    rng = np.random.default_rng(0)
-    groups = [rng.normal(0, scale, (_ROWS_A_SCALE, width)) for scale in scales]
-    invalid = np.zeros((1, width))
-    invalid[0, -1] = np.nan
-    return np.concatenate([*groups, invalid], dtype=np.float32)
+def _probe_groups(network: Network, precision: str) -> dict[str, Array]:
+    rng, shape = np.random.default_rng(0), (_ROWS_A_SCALE, network.inputs)
+    scales = (*_SCALES, _PAST_FP16) if precision == "fp16" else _SCALES
+    groups = {f"scale {scale:g}": rng.normal(0, scale, shape) for scale in scales}
+    if precision == "fp16":
+        groups["the model's own scale"] = _fitted(network, rng.normal(0, 1, shape))
+    return groups
+
+
+def _fitted(network: Network, rows: Array) -> Array:
+    """Undo the scaling that a network starts with, and any that lies in its first weights."""
+    first = network.steps[0]
+    scaling = first if isinstance(first, Scale) else None
+    layer = network.steps[scaling is not None]
+    if isinstance(layer, Dense) and layer.source == (scaling is not None):
+        sizes = np.abs(layer.weight).max(axis=0) * network.inputs**0.5
+        rows = rows / np.where(sizes, sizes, 1)
+    if scaling:
+        rows = (rows - scaling.shift) / np.where(scaling.factor, scaling.factor, 1) + scaling.centre
+    return np.asarray(rows.clip(-1e30, 1e30))
 
 
 def _answers(backend: Backend, held: object, row_count: int, emit: Emit) -> Results:

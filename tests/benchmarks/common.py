@@ -47,9 +47,10 @@ def require_right_scores(name, network, rows, scores, precision="fp32"):
 
 
 def require_right_labels(name, network, rows, labels, precision="fp32"):
-    """A fast wrong answer is no result. Near ties may go either way."""
-    logits = reference_buffers(network, rows[:5000])[-2]
-    chosen = logits[np.arange(len(logits)), labels[: len(logits)].tolist()]
+    """A fast wrong answer is no result. Labels may go round the rows, and near ties either way."""
+    places = np.random.default_rng(0).permutation(len(labels))[:5000]
+    logits = reference_buffers(network, rows[places % len(rows)])[-2]
+    chosen = logits[np.arange(len(logits)), labels[places]]
     if (chosen < logits.max(axis=1) - TOLERANCES[precision] * np.abs(logits).max()).any():
         raise SystemExit(f"{name} gave wrong labels")
 

@@ -135,19 +135,19 @@ class Benchmark:
 
         return run
 
-    def rivals(self, precision, rows, runs_of):
-        """Each peer that works, at the fastest of the runs that `runs_of` gives for it."""
+    def rivals(self, precision, runs_of):
+        """Each peer that works, at its fastest. `runs_of` gives a peer's runs and their rows."""
         best = {}
         for kind in self.peers:
             try:
-                runs = dict(enumerate(runs_of(kind(self.network, precision))))
-                seconds = interleaved_seconds(runs, 3)
-                run = runs[min(seconds, key=lambda index: min(seconds[index]))]
+                runs = dict(runs_of(kind(self.network, precision)))
+                seconds = interleaved_seconds({run: run for run in runs}, 3)
+                run = min(runs, key=lambda each: min(seconds[each]))
                 labels = run()()
             except Exception as error:  # the library, or its support for this type, is missing
                 self.gaps.append(f"{kind.name} did not run in {precision}: {describe(error)}")
                 continue
-            require_right_labels(kind.name, self.network, rows, labels, precision)
+            require_right_labels(kind.name, self.network, runs[run], labels, precision)
             best[kind.name] = run
         return best
 
@@ -169,12 +169,13 @@ class Benchmark:
         def runs_of(peer):
             held = peer.hold(filled)
             for batch in self.sizes.batches:  # one batch of repeated rows can stay in the cache
-                yield peer.resident(held if rows is self.rows else held[:batch], batch, count)
+                size = len(filled) if rows is self.rows else batch
+                yield peer.resident(held[:size], batch, count), filled[:size]
 
         lines = []
         for precision, backend in self.backends.items():
             held = backend.hold(rows)
-            contenders = self.rivals(precision, filled[: min(self.sizes.batches)], runs_of)
+            contenders = self.rivals(precision, runs_of)
             contenders["ours"] = self.ours(backend, held, rows)
             if held.rounded is not None:
                 contenders["unrounded"] = self.ours(backend, Held(held.rows), rows)
@@ -184,11 +185,12 @@ class Benchmark:
 
     def streamed(self):
         def runs_of(peer):
-            return (peer.streamed(self.pinned, batch) for batch in self.sizes.streamed_batches)
+            for batch in self.sizes.streamed_batches:
+                yield peer.streamed(self.pinned, batch), self.rows
 
         lines, bus = [], self.ceiling["bus"] / self.rows[0].nbytes
         for precision, backend in self.backends.items():
-            contenders = self.rivals(precision, self.rows, runs_of)
+            contenders = self.rivals(precision, runs_of)
             outs = {name: np.full(len(self.rows), -2, np.int32) for name in ("ours", "ordinary")}
             for (name, out), rows in zip(outs.items(), (self.pinned, self.rows), strict=True):
                 contenders[name] = partial(backend.compute, rows, "labels", out)

@@ -105,8 +105,8 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 #define rsqrtf(x) (1 / sqrtf(x))
 #define __expf expf
 #define __logf logf
-#define __sinf sinf
-#define __cosf cosf
+#define __sinf(x) float(sin(2 * M_PI * ((x) * 0.15915494f)))  // a card takes turns, in fp32
+#define __cosf(x) float(cos(2 * M_PI * ((x) * 0.15915494f)))
 
 // kernels/cuda/hardware.cuh
 

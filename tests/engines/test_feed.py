@@ -86,6 +86,26 @@ def test_a_job_can_stop_between_chunks_and_the_engine_still_works():
     assert streamed(backend, ROWS[:5]).tobytes() == compute(backend, ROWS[:5], "scores").tobytes()
 
 
+def test_a_thread_may_go_on_after_the_main_one_has_ended(job, standin):
+    script = """
+import threading, numpy, mpiinfer, mpiinfer.engines.cuda.feed as feed
+from tests.support.networks import random_network
+feed.CHUNK_BYTES, engine = 20 * 33 * 4, mpiinfer.Engine(random_network((33, 20, 3)), "gpu")
+def late():
+    threading.main_thread().join()
+    print(len(engine.classify(numpy.ones((50, 33)))))
+threading.Thread(target=late).start()
+"""
+    assert job.run(program=("-c", script), gpus="stand-in") == "50\n"
+
+
+def test_an_error_in_a_copying_thread_reaches_the_caller():
+    rows = ROWS.astype(object)
+    rows[-1, 0] = "many"
+    with pytest.raises(ValueError, match="many"):
+        streamed(cuda_backend(NETWORK), rows)
+
+
 def test_later_chunks_are_on_their_way_before_the_first_is_waited_for(standin):
     backend = cuda_backend(NETWORK)
     standin.journal.clear()

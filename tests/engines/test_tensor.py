@@ -13,6 +13,7 @@ from mpiinfer.data import open_rows
 from mpiinfer.engines.backend import empty_results
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.engines.cuda.shapes import Shape
+from mpiinfer.engines.cuda.tensor import source
 from mpiinfer.engines.probe import probe
 from mpiinfer.network import Network, reference_buffers
 from tests.support.backends import assert_near_float64, compute, cuda_backend, redone
@@ -142,6 +143,60 @@ def test_scaling_that_was_folded_into_the_weights_may_be_far_outside_fp16():
     scores = compute(backend, rows, "scores") / outs.astype(np.float32)
     assert_close(scores, g.answers(rows) / outs, 3e-3)
     probe(backend)
+
+
+UNITS = np.array([1e-9, 1e-9, 1e-9, 1])
+
+
+def scaled_on_a_second_branch(g):
+    branch = g.dense(g.Div(g.Gather("x", [3, 2, 1, 0], axis=1), UNITS[::-1]), 4, 9)
+    return g.Add(g.dense("x", 4, 9), branch)
+
+
+def centred_and_then_scaled_by_the_weights(g):
+    return g.Gemm(g.Sub("x", UNITS), g.normal(4, 9) / UNITS[:, None], g.normal(9))
+
+
+@pytest.mark.parametrize(
+    "head", [scaled_on_a_second_branch, centred_and_then_scaled_by_the_weights]
+)
+def test_tiny_inputs_keep_their_bits_wherever_their_large_weights_are(head):
+    g = Graph(4)
+    backend = cuda_backend(g.gives(g.dense(g.Tanh(head(g)), 9, 3)).network(), "fp16")
+    assert_near_float64(backend, (g.rows(60) * UNITS).astype(np.float32))
+
+
+def test_hidden_values_that_are_too_small_are_redone():
+    g = Graph(8)
+    gated = g.Mul(g.MatMul("x", g.normal(8, 12)), g.MatMul("x", g.normal(8, 12)))
+    backend = cuda_backend(g.gives(g.MatMul(gated, g.normal(12, 3))).network(), "fp16")
+    rows = g.rows(40) / np.float32(2000)
+    assert redone(backend, rows) == 40
+    assert_close(compute(backend, rows, "scores"), g.answers(rows))
+    assert_near_float64(backend, g.rows(40))
+    probe(backend)
+
+
+def test_a_sine_keeps_its_digits_after_many_turns():
+    g = Graph(3)
+    backend = cuda_backend(g.gives(g.dense(g.Add(g.Sin("x"), g.Cos("x")), 3, 2)).network(), "fp16")
+    assert_near_float64(backend, g.rows(40) * np.float32(1e7))
+    probe(backend)
+
+
+def test_the_probe_reaches_the_tensor_cores_of_a_model_with_far_scaled_inputs(monkeypatch):
+    layers = [(step.weight, step.bias) for step in SMALL.steps[:2]]
+    network = network_of((layers[0][0] * np.geomspace(1, 1e12, 33), layers[0][1]), layers[1])
+    probe(cuda_backend(network, "fp16"))
+    pack = source.pack_dense
+    monkeypatch.setattr(
+        source, "pack_dense", lambda step, *rest: pack(replace(step, weight=-step.weight), *rest)
+    )
+    with pytest.raises(mpiinfer.DeviceError, match="rows of the model's own scale differ"):
+        probe(cuda_backend(network, "fp16"))
+    monkeypatch.setattr("mpiinfer.engines.probe._fitted", lambda network, rows: rows)
+    with pytest.raises(mpiinfer.DeviceError, match="no test row stayed within the range of fp16"):
+        probe(cuda_backend(network, "fp16"))
 
 
 @pytest.mark.parametrize("shape", [None, Shape(64, 32, 1)], ids=["32 a warp", "16 a warp"])

@@ -1,5 +1,7 @@
 """Which networks and cards the tensor-core kernel serves, and what it says of the rest."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -48,12 +50,11 @@ def test_a_plan_has_room_for_just_its_constants_and_its_redone_rows(widths, targ
 def test_balancing_keeps_the_answers_and_brings_the_weights_into_range(seed, decades):
     rng = np.random.default_rng(seed)
 
-    def sizes(*shape):
-        return 10.0 ** rng.uniform(-decades, decades, shape)
-
-    layers = dense_steps(random_network((6, 5, 4, 3), seed))
+    widths = (6, 5, 4, 3)
+    units = [10.0 ** rng.uniform(-decades, decades, width) for width in widths]  # of each value
+    layers = zip(dense_steps(random_network(widths, seed)), units, units[1:], strict=False)
     network = network_of(
-        *((s.weight * sizes(s.outputs, 1) * sizes(s.inputs), s.bias) for s in layers)
+        *((s.weight * outs[:, None] / ins, s.bias * outs) for s, ins, outs in layers)
     )
     after, rows = balanced(network), random_rows(9, 6)
     for step in dense_steps(after):
@@ -64,6 +65,12 @@ def test_balancing_keeps_the_answers_and_brings_the_weights_into_range(seed, dec
     np.testing.assert_allclose(*logits, rtol=1e-9)
 
 
-def test_ordinary_weights_are_left_alone():
-    network = random_network((225, 98, 52))
-    assert [type(step) for step in balanced(network).steps] == list(map(type, network.steps))
+def test_ordinary_weights_and_dead_units_are_left_alone():
+    network = random_network((225, 98, 65, 52))
+    layers = dense_steps(network)
+    for before, after in itertools.pairwise(layers):
+        before.weight[7] *= 1e-8
+        after.weight[:, 7] *= 1e-8
+    assert list(map(type, balanced(network).steps)) == list(map(type, network.steps))
+    layers[-1].weight[0, 7] = 1
+    assert len(balanced(network).steps) > len(network.steps)

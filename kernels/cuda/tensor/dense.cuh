@@ -81,7 +81,7 @@ __device__ __forceinline__ void finish_sums(int first, const float (&sums)[STRIP
 // A piece is all the inputs of a few outputs, so few sums are held at once.
 template <int INDEX, int INS>
 __device__ __forceinline__ auto run_dense(const Buffer<INS>& in, Doubts& doubts) {
-  if constexpr (INDEX == FIRST_DENSE_STEP) {
+  if constexpr (MINDS_TINY_ROWS[INDEX]) {
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       auto size = [&](int strip, int side) { return fabsf(in.values[strip][row][side]); };

@@ -16,11 +16,11 @@ struct Doubts {
           [](float mark, float value) { return fmaf(value, 0.0f, mark); });
   }
 
-  // fp16 keeps fewer bits below 2^-14, and none below 2^-25. `size` is this lane's largest.
+  // fp16 keeps fewer bits below 2^-14, and none below 2^-25. `size` is this lane's largest operand.
   __device__ __forceinline__ void if_tiny(int row, float size) {
     if constexpr (!IS_BF16) {
       size = join_quad(size, Larger{});
-      if (size > 0.0f && size < 0x1p-14f) marks[row] = __uint_as_float(0x7FC00000u);
+      if (size > 0.0f && size < 0x1p-12f) marks[row] = __uint_as_float(0x7FC00000u);
     }
   }
 

@@ -4,6 +4,12 @@ __device__ __forceinline__ float quick_sigmoid(float x) {
   return __fdividef(1.0f, 1.0f + __expf(-x));
 }
 
+// The unit's own way of taking off whole turns loses a digit for each power of ten.
+__device__ __forceinline__ float within_a_turn(float x) {
+  const float turns = rintf(x * 0.159154943f);
+  return fmaf(turns, 1.74845560e-7f, fmaf(turns, -6.28318548f, x));
+}
+
 // The special-function unit is as exact as fp16, in a fraction of the unrolled code.
 __device__ __forceinline__ float quick_curve(const Step& step, float x) {
   switch (step.function) {
@@ -18,8 +24,8 @@ __device__ __forceinline__ float quick_curve(const Step& step, float x) {
       const float rest = power < 0.01f ? fmaf(-0.5f * power, power, power) : __logf(1.0f + power);
       return fmaxf(x, 0.0f) + rest;
     }
-    case Function::sin: return __sinf(x);
-    case Function::cos: return __cosf(x);
+    case Function::sin: return __sinf(within_a_turn(x));
+    case Function::cos: return __cosf(within_a_turn(x));
     default: return curve(step.function, x, step.a, step.b);
   }
 }

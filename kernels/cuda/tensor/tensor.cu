@@ -13,6 +13,7 @@ struct Cell {
 
 constexpr Step STEPS[] = {STEP_LIST}, REDO_STEPS[] = {REDO_STEP_LIST};
 [[maybe_unused]] constexpr Cell PICKS[] = {PICK_LIST};
+[[maybe_unused]] constexpr bool MINDS_TINY_ROWS[] = {MINDING_LIST};
 constexpr int STEP_COUNT = sizeof STEPS / sizeof(Step);
 constexpr int REDO_STEP_COUNT = sizeof REDO_STEPS / sizeof(Step);
 

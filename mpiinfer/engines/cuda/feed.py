@@ -7,7 +7,7 @@ that as fast as the bus drains it, so several threads do. Only the caller's thre
 import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.engines.backend import Results
+from mpiinfer.engines.cuda.workers import Workers
 
 CHUNK_BYTES = 2**24  # 0.3 ms on a fast bus, which is well above Python's cost for a chunk
 _MAX_PINNED_BYTES = 2**28
@@ -58,7 +59,7 @@ class Feed:
             if len(starts) == 1:
                 slots[0].fill().send().await_results(busy).drain()
             else:
-                with ThreadPoolExecutor(self._threads) as pool:
+                with Workers(min(self._threads, len(slots))) as pool:
                     _keep_moving(slots, pool, busy, check)
         finally:
             for stream in self._streams:  # after an error, copies may still be using the slots
@@ -134,7 +135,7 @@ class _Slot:
 
 
 def _keep_moving(
-    slots: list[_Slot], pool: ThreadPoolExecutor, busy: BusySeconds, check: Callable[[], None]
+    slots: list[_Slot], pool: Workers, busy: BusySeconds, check: Callable[[], None]
 ) -> None:
     filling: deque[Future[_Slot | None]] = deque(pool.submit(slot.fill) for slot in slots)
     flying: deque[_Slot] = deque()

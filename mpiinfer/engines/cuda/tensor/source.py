@@ -7,7 +7,7 @@ from mpiinfer.engines.cuda.tensor.packing import pack_dense
 from mpiinfer.engines.cuda.tensor.plan import TensorPlan
 from mpiinfer.engines.program import buffer_offsets, lower
 from mpiinfer.network import Floats, Network, deciding_buffer, dense_steps
-from mpiinfer.steps import Dense, Pick
+from mpiinfer.steps import Dense, Pick, Step
 
 
 def tensor_kernel(network: Network, plan: TensorPlan) -> tuple[str, Floats, Floats]:
@@ -40,7 +40,7 @@ def tensor_kernel(network: Network, plan: TensorPlan) -> tuple[str, Floats, Floa
         HAS_ROUNDED_ROWS=plan.rounded_words > 0,
         PIECE_STRIPS=plan.piece_strips,
         SHARED_FLOATS=len(program.constants),
-        FIRST_DENSE_STEP=own.steps.index(first_dense),
+        MINDING_LIST=", ".join(str(int(_minds_tiny_rows(step))) for step in own.steps),
         LABEL_STEPS=deciding_buffer(own),
         STEP_LIST=step_list(program),
         PICK_LIST=", ".join(picks) or "{}",
@@ -50,3 +50,11 @@ def tensor_kernel(network: Network, plan: TensorPlan) -> tuple[str, Floats, Floa
         REDO_STEP_LIST=step_list(redo),
     )
     return source, program.constants, redo.constants
+
+
+def _minds_tiny_rows(step: Step) -> bool:
+    """What fp16 loses of tiny operands is nothing beside an ordinary bias."""
+    if not isinstance(step, Dense):
+        return False
+    is_small = np.abs(step.bias) < 2.0**-10 * np.abs(step.weight).max(axis=1)
+    return bool(is_small.mean() >= 0.5)
