@@ -53,6 +53,8 @@ def _probe_groups(network: Network, precision: str) -> dict[str, Array]:
     rng, shape = np.random.default_rng(0), (_ROWS_A_SCALE, network.inputs)
     scales = (*_SCALES, _PAST_FP16) if precision == "fp16" else _SCALES
     groups = {f"scale {scale:g}": rng.normal(0, scale, shape) for scale in scales}
+    if precision != "fp32":  # some row must reach the tensor cores, past any root or logarithm
+        groups["positive values"] = rng.uniform(0.1, 1, shape)
     if precision == "fp16":
         groups["the model's own scale"] = _fitted(network, rng.normal(0, 1, shape))
     return groups

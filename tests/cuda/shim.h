@@ -45,7 +45,7 @@ template <> constexpr const char* numpy_types<unsigned long long*> = " uint64[] 
 
 template <class T> T parse(const char* word, T) { return read_number(word); }
 template <class T> T* parse(const char* word, T*) { return (T*)read_array(word, true); }
-template <class T> const T* parse(const char* word, const T*) { return (T*)read_array(word, false); }
+template <class T> T* parse(const char* word, const T*) { return (T*)read_array(word, false); }
 
 // An argument is two words: its type between spaces, and its value or the file that holds it.
 template <class T>

@@ -13,7 +13,7 @@ from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.engines.cpu import CpuBackend
 from mpiinfer.engines.probe import probe
 from mpiinfer.network import Network
-from tests.support.backends import compute, cuda_backend
+from tests.support.backends import compute, cuda_backend, spoil_rows_and_check
 from tests.support.networks import (
     CONTEST_WIDTHS,
     assert_right,
@@ -87,12 +87,7 @@ def test_inferences_go_round_the_rows_from_any_start(make_backend, widths, emit)
 def test_a_row_that_is_not_finite_gets_no_answer_and_harms_no_other(make_backend, widths):
     backend = make_backend(random_network(widths))
     rows = random_rows(40, widths[0])
-    clean = {emit: compute(backend, rows, emit) for emit in ("labels", "scores")}
-    bad = [0, 17, 39]
-    rows[bad, [0, 3, -1]] = np.nan, np.inf, -np.inf
-    clean["labels"][bad], clean["scores"][bad] = -1, np.nan
-    for emit, expected in clean.items():
-        np.testing.assert_array_equal(compute(backend, rows, emit), expected)
+    spoil_rows_and_check(backend, rows)
 
 
 def test_relu_hides_neither_an_infinite_input_nor_an_overflow(make_backend):

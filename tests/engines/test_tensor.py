@@ -16,7 +16,13 @@ from mpiinfer.engines.cuda.shapes import Shape
 from mpiinfer.engines.cuda.tensor import source
 from mpiinfer.engines.probe import probe
 from mpiinfer.network import Network, reference_buffers
-from tests.support.backends import assert_near_float64, compute, cuda_backend, redone
+from tests.support.backends import (
+    assert_near_float64,
+    compute,
+    cuda_backend,
+    redone,
+    spoil_rows_and_check,
+)
 from tests.support.graphs import (
     Graph,
     assert_close,
@@ -184,6 +190,13 @@ def test_a_sine_keeps_its_digits_after_many_turns():
     probe(backend)
 
 
+def test_the_probe_passes_a_model_that_takes_only_positive_rows():
+    g = Graph(20)
+    backend = cuda_backend(g.gives(g.dense(g.Log("x"), 20, 2)).network(), "bf16")
+    probe(backend)
+    assert_near_float64(backend, np.abs(g.rows(40)))
+
+
 def test_the_probe_reaches_the_tensor_cores_of_a_model_with_far_scaled_inputs(monkeypatch):
     layers = [(step.weight, step.bias) for step in SMALL.steps[:2]]
     network = network_of((layers[0][0] * np.geomspace(1, 1e12, 33), layers[0][1]), layers[1])
@@ -253,12 +266,7 @@ def test_relu_does_not_hide_an_overflow():
 @each_precision
 def test_a_row_that_is_not_finite_gets_no_answer_and_harms_no_other(precision):
     backend, rows = cuda_backend(SMALL, precision), random_rows(40, 33)
-    clean = {emit: compute(backend, rows, emit) for emit in ("labels", "scores")}
-    bad = [0, 17, 39]
-    rows[bad, [0, 3, -1]] = np.nan, np.inf, -np.inf
-    clean["labels"][bad], clean["scores"][bad] = -1, np.nan
-    for emit, expected in clean.items():
-        np.testing.assert_array_equal(compute(backend, rows, emit), expected)
+    spoil_rows_and_check(backend, rows)
     assert redone(backend, rows) == 0
 
 

@@ -37,3 +37,13 @@ def assert_near_float64(backend, rows):
     assert labels.min() >= 0
     assert lead.max() <= tolerance * np.abs(deciding).max(), "labels are off"
     assert redone(backend, rows) == 0, "rows were redone"
+
+
+def spoil_rows_and_check(backend, rows):
+    """Three of 40 rows get a NaN or an infinity. They alone must lose their answers."""
+    clean = {emit: compute(backend, rows, emit) for emit in ("labels", "scores")}
+    bad = [0, 17, 39]
+    rows[bad, [0, 3, -1]] = np.nan, np.inf, -np.inf
+    clean["labels"][bad], clean["scores"][bad] = -1, np.nan
+    for emit, expected in clean.items():
+        np.testing.assert_array_equal(compute(backend, rows, emit), expected)

@@ -16,7 +16,7 @@ struct Doubts {
           [](float mark, float value) { return fmaf(value, 0.0f, mark); });
   }
 
-  // fp16 keeps fewer bits below 2^-14, and none below 2^-25. `size` is this lane's largest operand.
+  // fp16 keeps fewer bits below 2^-14, and none below 2^-25. `size` is the lane's largest.
   __device__ __forceinline__ void if_tiny(int row, float size) {
     if constexpr (!IS_BF16) {
       size = join_quad(size, Larger{});

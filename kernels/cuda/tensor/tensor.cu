@@ -29,11 +29,12 @@ template <int INDEX, class... Buffers>
 __device__ __forceinline__ auto run_step(Doubts& doubts, const Buffers&... buffers) {
   constexpr Step step = STEPS[INDEX];
   const auto& in = nth<step.source>(buffers...);
-  if constexpr (step.operation == Operation::dense) return run_dense<INDEX>(in, doubts);
-  else if constexpr (step.operation == Operation::activate) return activate_buffer<INDEX>(in, doubts);
-  else if constexpr (step.operation == Operation::scale) return scale_buffer<INDEX>(in);
-  else if constexpr (step.operation == Operation::pick) return pick_columns<INDEX>(buffers...);
-  else if constexpr (step.operation >= Operation::sum) return reduce_buffer<INDEX>(in, doubts);
+  constexpr Operation kind = step.operation;
+  if constexpr (kind == Operation::dense) return run_dense<INDEX>(in, doubts);
+  else if constexpr (kind == Operation::activate) return activate_buffer<INDEX>(in, doubts);
+  else if constexpr (kind == Operation::scale) return scale_buffer<INDEX>(in);
+  else if constexpr (kind == Operation::pick) return pick_columns<INDEX>(buffers...);
+  else if constexpr (kind >= Operation::sum) return reduce_buffer<INDEX>(in, doubts);
   else return combine_buffers<INDEX>(in, nth<step.other>(buffers...));
 }
 
@@ -67,17 +68,18 @@ __device__ __forceinline__ Outcome run_rows(const float* __restrict__ rows,
   if constexpr (STREAMED == 0) {
     return run_rest(wanted, doubts, load_whole(rows, numbers));
   } else {
+    constexpr int DENSE = STREAMED - 1;
     const auto first =
         HAS_ROUNDED_ROWS && is_rounded
-            ? stream_rows<STREAMED - 1, HAS_ROUNDED_ROWS>(rows, rounded, -is_rounded, numbers, doubts)
-            : stream_rows<STREAMED - 1, false>(rows, rounded, 0, numbers, doubts);
+            ? stream_rows<DENSE, HAS_ROUNDED_ROWS>(rows, rounded, -is_rounded, numbers, doubts)
+            : stream_rows<DENSE, false>(rows, rounded, 0, numbers, doubts);
     if constexpr (STREAMED == 1) return run_rest(wanted, doubts, Unheld{}, first);
     else return run_rest(wanted, doubts, Unheld{}, Unheld{}, first);
   }
 }
 
-__device__ __forceinline__ long long round_the_rows(long long number, unsigned step,
-                                                    long long row_count) {
+__device__ __forceinline__ long long row_after(long long number, unsigned step,
+                                               long long row_count) {
   number += step < row_count ? step : step % unsigned(row_count);
   return number < row_count ? number : number - row_count;
 }
@@ -106,13 +108,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     long long numbers[ROWS] = {number};
 #pragma unroll
     for (int row = 1; row < ROWS; ++row)
-      numbers[row] = round_the_rows(numbers[row - 1], 8, row_count);
+      numbers[row] = row_after(numbers[row - 1], 8, row_count);
     const int used = (count - start < TILE_ROWS ? int(count - start) : TILE_ROWS) - in_tile;
     const Wanted wanted = {want_scores != 0, results + store * (start + in_tile) * result_words,
                            store * used};
     Outcome outcome = run_rows<STREAMED_STEPS>(rows, rounded, is_rounded, numbers, wanted);
 
-    const long long own_number = round_the_rows(number, 8 * place(), row_count);
+    const long long own_number = row_after(number, 8 * place(), row_count);
     const bool has_row = place() < ROWS && own_in_warp < used;
     unsigned* result = store && has_row ? wanted.results + own_in_warp * result_words : nullptr;
     if (result && !want_scores) *result = unsigned(outcome.digest);
@@ -124,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
         atomicAdd(checksums + REDONE_SLOT, Checksum(1));
     }
     if (has_row) checksum += checksum_term(own_number, outcome.digest);
-    number = round_the_rows(number, gridDim.x * TILE_ROWS, row_count);
+    number = row_after(number, gridDim.x * TILE_ROWS, row_count);
   }
   atomicAdd(checksums + lane(), checksum);
 }
