@@ -11,10 +11,12 @@ from mpiinfer.arrays import check_out, host_out, host_rows, is_on_gpu, shape_pro
 from mpiinfer.devices.host import MAX_THREADS
 from mpiinfer.engines.backend import Backend, Emit, require_classes, result_layout
 from mpiinfer.engines.placement import Placement, place
+from mpiinfer.engines.precision import gap_from_fp32
 from mpiinfer.errors import InputError
 from mpiinfer.job.options import PRECISIONS
 from mpiinfer.job.world import local_rank_in
 from mpiinfer.network import Network
+from mpiinfer.report.accuracy import describe_gap
 from mpiinfer.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
@@ -55,6 +57,7 @@ class Engine:
         if placement.precision_reason:
             warnings.warn(f"mpiinfer computes in fp32: {placement.precision_reason}", stacklevel=2)
         self._placement: Placement = placement
+        self._is_unmeasured: bool = placement.backend.precision != "fp32"
 
     @property
     def backend(self) -> str:
@@ -92,6 +95,7 @@ class Engine:
         if problem := shape_problem(rows.shape, network.inputs, network.row_shape):
             raise InputError(f"rows have {problem}")
         if not on_gpu:
+            self._warn_if_far_from_fp32(rows, emit)
             return _run_from_host(backend, rows, emit, out)
         if backend.kind != "cuda":
             raise InputError(
@@ -101,6 +105,15 @@ class Engine:
         from mpiinfer.engines.cuda.arrays import run_on_card
 
         return run_on_card(cast("CudaBackend", backend), rows, emit, out)
+
+    def _warn_if_far_from_fp32(self, rows: NDArray[Any], emit: Emit) -> None:
+        """Once, on the first valid rows from the host: a caller has no report to read."""
+        backend = self._placement.backend
+        if self._is_unmeasured and len(rows) and (gap := gap_from_fp32(backend, rows, emit)):
+            self._is_unmeasured = False
+            if gap.is_wide(emit):
+                text = describe_gap(gap, backend.precision, emit)
+                warnings.warn(f"mpiinfer: {text}", stacklevel=4)
 
 
 def _run_from_host(backend: Backend, rows: NDArray[Any], emit: Emit, out: Any) -> Any:

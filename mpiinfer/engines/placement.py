@@ -53,8 +53,10 @@ def _place_on_card(
     if precision != "fp32":
         try:
             return Placement(_start_card(network, precision, card, clock), found, card)
-        except (Unserved, DeviceError) as error:
+        except Unserved as error:
             reason = str(error)
+        except DeviceError as error:
+            reason = f"this model may not suit {precision}: {error}"
         except Exception as error:  # whether the card itself is sound, fp32 will show
             reason = f"the {precision} kernel failed: {describe(error)}"
     return Placement(_start_card(network, "fp32", card, clock), found, card, None, reason)

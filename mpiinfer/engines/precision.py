@@ -1,44 +1,77 @@
 """How far a 16-bit backend's answers are from fp32, on a sample of the user's rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mpiinfer.engines.backend import Backend, Emit, Results, empty_results
 from mpiinfer.engines.cpu import CpuBackend
-from mpiinfer.network import Floats
 
 SAMPLE_ROWS = 4096
+_MANY_ANSWERS, _LARGE_DIFFERENCE = 0.01, 0.05
 
 
 @dataclass(frozen=True)
 class Gap:
-    rows: int
-    changed_answers: int  # another label; for scores, an answer in only one of the two
+    rows: int  # that got an answer in either precision
+    changed_answers: int  # another label, or an answer in only one of the two
     largest_difference: float  # between scores
-    relative_difference: float  # over the largest score; for a regression, its own column's
+    relative_difference: float  # over that score, or over its column's usual size if that is more
+    worst_column: int  # where the relative difference is
+
+    def is_wide(self, emit: Emit) -> bool:
+        has_moved = emit == "scores" and self.relative_difference > _LARGE_DIFFERENCE
+        return has_moved or self.changed_answers > _MANY_ANSWERS * self.rows
 
 
-def gap_from_fp32(backend: Backend, rows: Floats, emit: Emit) -> Gap:
-    """fp32 comes from the CPU kernel, which needs no compiling."""
+def gap_from_fp32(backend: Backend, rows: NDArray[Any], emit: Emit) -> Gap | None:
+    """None if no sampled row is valid. fp32 comes from the CPU kernel, which needs no compiling."""
     chosen = np.random.default_rng(0).choice(len(rows), min(len(rows), SAMPLE_ROWS), replace=False)
     sample, network = rows[np.sort(chosen)], backend.network
     backends = backend, CpuBackend(network, threads=1)
     ours, exact = (_answers(each, sample, "scores") for each in backends)
     has_ours, has_exact = ~np.isnan(ours[:, 0]), ~np.isnan(exact[:, 0])
-    changed = has_ours != has_exact
+    answered, changed = has_ours | has_exact, has_ours != has_exact
     if emit == "labels":
-        changed = np.not_equal(*(_answers(each, sample, "labels") for each in backends))
+        our_labels, exact_labels = (_answers(each, sample, "labels") for each in backends)
+        answered, changed = (our_labels >= 0) | (exact_labels >= 0), our_labels != exact_labels
+    if not answered.any():
+        return None
 
     ours, exact = (scores[has_ours & has_exact].astype(float) for scores in (ours, exact))
-    differences = np.abs(ours - exact).max(axis=0, initial=0)
-    sizes = np.maximum(np.abs(ours), np.abs(exact)).max(axis=0, initial=np.finfo(float).tiny)
-    # A class that no sampled row has would make a large ratio out of nothing.
-    ratios = differences / (sizes.max() if network.class_buffer or emit == "labels" else sizes)
-    return Gap(len(sample), int(changed.sum()), float(differences.max()), float(ratios.max()))
+    differences, sizes = np.abs(ours - exact), np.maximum(np.abs(ours), np.abs(exact))
+    if network.class_buffer or emit == "labels":  # an unlikely class is measured by the likeliest
+        sizes = sizes.max(axis=1, keepdims=True)
+    ratios = (differences / np.maximum(sizes, list(map(_usual_size, sizes.T)))).max(0, initial=0)
+    return Gap(
+        int(answered.sum()),
+        int(changed.sum()),
+        float(differences.max(initial=0)),
+        float(ratios.max()),
+        int(ratios.argmax()),
+    )
 
 
-def _answers(backend: Backend, rows: Floats, emit: Emit) -> Results:
+def widest(gaps: list[Gap]) -> Gap:
+    """Of samples that share no row."""
+    worst = max(gaps, key=lambda gap: gap.relative_difference)
+    return Gap(
+        sum(gap.rows for gap in gaps),
+        sum(gap.changed_answers for gap in gaps),
+        max(gap.largest_difference for gap in gaps),
+        worst.relative_difference,
+        worst.worst_column,
+    )
+
+
+def _usual_size(sizes: NDArray[Any]) -> float:
+    """Not the largest: one wild row would make every difference look small."""
+    return float(np.quantile(sizes[sizes > 0], 0.9, method="lower")) if sizes.any() else 1.0
+
+
+def _answers(backend: Backend, rows: NDArray[Any], emit: Emit) -> Results:
     results = empty_results(backend.network, len(rows), emit)
     backend.compute(rows, emit, results)
     return results

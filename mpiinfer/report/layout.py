@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 
 WIDTH = 80
 _LABEL_WIDTH = 11
@@ -58,6 +59,11 @@ def rate(per_second: float) -> str:
         if per_second >= scale:
             return f"{per_second / scale:.2f}{prefix}"
     return f"{per_second:.0f}"
+
+
+def percent(share: float) -> str:
+    """To two figures, with no exponent."""
+    return f"{Decimal(f'{100 * share:.2g}'):f}%"
 
 
 def counted(count: int, noun: str) -> str:

@@ -3,6 +3,7 @@
 import json
 import platform
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import mpiinfer
 from mpiinfer.data import RowSource
 from mpiinfer.devices.host import processor_name
 from mpiinfer.engines.placement import Placement
+from mpiinfer.engines.precision import Gap, widest
 from mpiinfer.job.options import Options
 from mpiinfer.job.shares import Share
 from mpiinfer.job.world import World
@@ -69,6 +71,7 @@ def job_record(
     busy = [rank["seconds"]["inference"] for rank in ranks if rank["inferences"]]
     is_always_1 = network.outputs == 1 and isinstance(network.steps[-1], Softmax)
     precisions = {rank["precision"] for rank in ranks}
+    gaps = [Gap(**rank["gap_from_fp32"]) for rank in ranks if rank["gap_from_fp32"]]
     used, detected = _count_gpus(ranks)
     return {
         "schema": SCHEMA,
@@ -86,7 +89,7 @@ def job_record(
         "verified": all(rank["verified"] for rank in ranks),
         "invalid_rows": sum(rank["invalid_rows"] for rank in ranks),
         "redone_inferences": sum(rank["redone_inferences"] for rank in ranks),
-        "gap_from_fp32": _widest_gap(ranks),
+        "gap_from_fp32": asdict(widest(gaps)) if gaps else None,
         "gpus_detected": detected,
         "gpus_used": used,
         "total_seconds": total_seconds,
@@ -104,12 +107,6 @@ def to_json(record: Record) -> bytes:
 
 def _rate(count: int, seconds: float) -> float:
     return count / seconds if seconds else 0.0
-
-
-def _widest_gap(ranks: list[Record]) -> Record | None:
-    gaps = [rank["gap_from_fp32"] for rank in ranks if rank["gap_from_fp32"]]
-    joins = {"rows": sum, "changed_answers": sum}
-    return {key: joins.get(key, max)(gap[key] for gap in gaps) for key in gaps[0]} if gaps else None
 
 
 def _count_gpus(ranks: list[Record]) -> tuple[int, int | None]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from mpiinfer.engines.precision import Gap
+from mpiinfer.report.accuracy import describe_gap, describe_redone
 from mpiinfer.report.layout import Column, counted, field, number_ranges, rate, table
 from mpiinfer.report.record import PHASES, Record
 
@@ -136,37 +138,17 @@ def _totals(record: Record) -> list[str]:
             if invalid
             else []
         ),
-        *_redone(record),
-        *_gap(record),
+        *_accuracy(record),
         *field("Results", record["results_path"]),
     ]
 
 
-def _redone(record: Record) -> list[str]:
-    if not (count := record.get("redone_inferences")):
-        return []
-    asked, share = record["precision_asked"], count / record["inferences"]
-    wider = "bf16 or fp32" if asked == "fp16" else "fp32"
-    return field(
-        "Redone",
-        f"{counted(count, 'inference')} ({100 * share:.3g}%) left the range of {asked}, and got "
-        "the answer of fp32" + f"; that is slow, so try --precision {wider}" * (share > 0.001),
-    )
-
-
-def _gap(record: Record) -> list[str]:
-    if not (gap := record.get("gap_from_fp32")):
-        return []
-    changed = gap["changed_answers"]
-    text = f"on {gap['rows']:,} of your rows, "
-    if record["emit"] == "labels":
-        text += f"{record['precision_asked']} changed {counted(changed, 'label')}, and moved"
-    else:
-        text += f"{record['precision_asked']} moved"
-    text += (
-        f" scores by at most {gap['largest_difference']:.2g} "
-        f"({100 * gap['relative_difference']:.2g}% of their size)"
-    )
-    if changed and record["emit"] == "scores":
-        text += f"; {counted(changed, 'row')} got an answer in only one of the two"
-    return field("From fp32", text)
+def _accuracy(record: Record) -> list[str]:
+    lines = []
+    if count := record.get("redone_inferences"):
+        text = describe_redone(count, record["inferences"], record["precision_asked"])
+        lines += field("Redone", text)
+    if gap := record.get("gap_from_fp32"):
+        text = describe_gap(Gap(**gap), record["precision_asked"], record["emit"])
+        lines += field("From fp32", text)
+    return lines

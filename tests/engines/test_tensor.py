@@ -79,7 +79,7 @@ def test_operands_are_rounded_to_nearest_and_sums_are_fp32(precision):
 
 @pytest.mark.parametrize(
     "widths",
-    [(1, 1, 2), (64, 128, 64), (12, 520, 9), (784, 75, 10), (42, 260, 33), (20, *[9] * 9)],
+    [(1, 1, 2), (64, 128, 64), (12, 520, 9), (784, 128, 10), (42, 260, 33), (20, *[9] * 9)],
     ids=lambda widths: "-".join(map(str, widths[:3])),
 )
 def test_shapes_at_the_edges_of_each_plan(widths):

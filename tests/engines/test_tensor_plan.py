@@ -32,6 +32,19 @@ def test_a_refusal_gives_the_limit(widths, target, reason):
         make_tensor_plan(random_network(widths), "fp16", card_for(target))
 
 
+def test_a_linear_model_with_far_scaled_weights_is_left_to_bf16():
+    """Nothing in it says whether its first input is tiny or its first output huge."""
+    network = network_of(([[1e8, 1], [0, 1e5]], [0, 0]))
+    make_tensor_plan(network, "bf16", card_for(90))
+    with pytest.raises(Unserved, match="too large or too small for fp16; bf16 can"):
+        make_tensor_plan(network, "fp16", card_for(90))
+
+
+def test_the_usual_mnist_network_fits_an_h100_with_fewer_warps():
+    plan = make_tensor_plan(random_network((784, 128, 10)), "fp16", card_for(90))
+    assert plan.shape.threads == 128
+
+
 def test_a_network_with_no_dense_step_is_refused():
     g = Graph(5)
     with pytest.raises(Unserved, match="no dense layer"):

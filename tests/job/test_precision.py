@@ -1,5 +1,7 @@
 """`--precision` in a job: what runs, and what the report says of it."""
 
+from unittest.mock import ANY
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,13 @@ import mpiinfer
 from mpiinfer.engines.cpu import CpuBackend
 from tests.support.backends import compute
 from tests.support.commands import with_patch
-from tests.support.networks import assert_right, exact_scores, random_network, random_rows
+from tests.support.networks import (
+    assert_right,
+    exact_scores,
+    network_of,
+    random_network,
+    random_rows,
+)
 
 NETWORK = random_network((33, 20, 3))
 
@@ -43,7 +51,8 @@ def test_the_report_measures_the_distance_from_fp32_on_the_users_rows(job, gpus)
         "rows": 3000,
         "changed_answers": 0,
         "largest_difference": pytest.approx(difference),
-        "relative_difference": pytest.approx(difference, rel=0.05),
+        "relative_difference": pytest.approx(1.3 * difference, rel=0.25),
+        "worst_column": ANY,
     }
     assert (record["precision"], record["precision_asked"]) == ("bf16", "bf16")
 
@@ -55,15 +64,31 @@ def test_rows_that_overflow_are_redone_counted_and_the_same_on_any_rank_count(jo
     rows[9, 0] = np.nan
     words = (*job.files(NETWORK, rows), "7", "--precision", "fp16", "--emit", "scores")
     report = one_line(job.run(*words, "-o", "results.npy", ranks=3, gpus=gpus))
-    assert "Redone 14 inferences (4%) left the range of fp16" in report
+    assert "Redone 14 inferences (4%) had values too large or too small for fp16" in report
     assert "try --precision bf16 or fp32" in report
-    assert "on 50 of your rows" in report
+    assert "on 49 of your rows" in report
     record, scores = job.record(), np.load(job.folder / "results.npy")
     assert (record["redone_inferences"], record["invalid_rows"]) == (14, 1)
     assert_right(NETWORK, rows[[3, 40]], scores=scores[[3, 40]])
     assert np.abs(scores[10:] - exact_scores(NETWORK, rows[10:])).max() < 3e-3
     job.run(*words, "-o", "alone.npy", gpus=gpus)
     assert job.read("alone.npy") == job.read("results.npy")
+
+
+@pytest.mark.gpu
+def test_features_that_16_bits_cannot_tell_apart_bring_a_warning(job, gpus):
+    """Years, say: 2,000 and a little. The first layer takes the offset off again."""
+    first, second = ((step.weight, step.bias) for step in NETWORK.steps[:2])
+    network = network_of((first[0], first[1] - 2000 * first[0].sum(axis=1)), second)
+    rows = random_rows(100, 33) + 2000
+    report = one_line(job.run(*job.files(network, rows), "--precision", "bf16", gpus=gpus))
+    assert "Warning: that is far from fp32; use fp16 or fp32" in report
+    engine = mpiinfer.Engine(network, "gpu", "fp16")
+    engine.scores(rows[:0])
+    engine.scores(rows * np.nan)
+    with pytest.warns(UserWarning, match=r"on 100 of your rows, fp16 moved .* use fp32") as caught:
+        assert engine.scores(rows).tobytes() == engine.scores(rows).tobytes()
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_with_no_gpu_it_runs_in_fp32_and_says_so(job):
@@ -82,7 +107,7 @@ def test_each_rank_that_cannot_use_tensor_cores_is_named_with_its_reason(job, ma
     words = (*job.files(NETWORK, random_rows(30, 33)), "--precision", "fp16", "--device", "gpu")
     report = one_line(job.run(*words, ranks=3, gpus="stand-in"))
     assert "rank 1: computing in fp32: fp16 needs compute capability 8.0" in report
-    assert "rank 2: computing in fp32: GPU 2 (Stand-in GPU) failed the start-up check" in report
+    assert "rank 2: computing in fp32: this model may not suit fp16: GPU 2" in report
     assert "33-20-3, fp16 and fp32" in report
     record = job.record()
     assert [rank["precision"] for rank in record["ranks"]] == ["fp16", "fp32", "fp32"]

@@ -1,8 +1,7 @@
 """Bring a network's weights into fp16's range, by powers of two, which change no result.
 
-An importer folds input and output scaling into the weights, which may then be 1e-9 or 1e9. Whether
-a factor came from the inputs or the outputs can only be guessed. A wrong guess takes a row's values
-out of range, where the kernel sees it, and so costs time and no more.
+An importer folds input and output scaling into the weights, which may then be 1e-9 or 1e9. A
+network's hidden values are taken to be near 1, and that tells the two kinds of factor apart.
 """
 
 from collections import Counter
@@ -11,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from mpiinfer.activations import Array
+from mpiinfer.engines.cuda.shapes import Unserved
 from mpiinfer.network import Network, deciding_buffer
 from mpiinfer.steps import Activate, Dense, Scale, Step
 
@@ -23,6 +23,7 @@ def balanced(network: Network) -> Network:
     readers = Counter(source for step in network.steps for source in step.sources)
     readers[deciding_buffer(network)] += 1
     dead, inner = _dead_units(network, readers), _feeding_a_layer(network)
+    raw = _holding_inputs(network)
     steps: list[Step] = []
     numbers = {0: 0}
     for buffer, original in enumerate(network.steps, 1):
@@ -30,6 +31,11 @@ def balanced(network: Network) -> Network:
         if isinstance(step, Dense):
             source = original.sources[0]
             weight, ins, outs = _split(step.weight, buffer in inner, dead[source], dead[buffer])
+            if source in raw and buffer not in inner and (ins is not None or outs is not None):
+                raise Unserved(
+                    "a layer leads straight from the inputs to the outputs, with weights too "
+                    "large or too small for fp16; bf16 can hold them"
+                )
             if ins is not None:
                 step = replace(step, source=_scale(steps, step.source, ins, readers[source] == 1))
             _add_dense(steps, replace(step, weight=weight), outs)
@@ -89,6 +95,15 @@ def _feeding_a_layer(network: Network) -> set[int]:
     for buffer, step in reversed(list(enumerate(network.steps, 1))):
         if isinstance(step, Dense) or buffer in buffers:
             buffers.update(step.sources)
+    return buffers
+
+
+def _holding_inputs(network: Network) -> set[int]:
+    """The buffers that the inputs reach without passing through a layer."""
+    buffers = {0}
+    for buffer, step in enumerate(network.steps, 1):
+        if not isinstance(step, Dense) and buffers.intersection(step.sources):
+            buffers.add(buffer)
     return buffers
 
 

@@ -16,7 +16,8 @@ _SPARE_REGISTERS = 40  # a thread needs these beside its buffers
 _PIECE_SUMS = 32  # enough multiplications in flight to hide the wait for each
 
 # In order of preference. A warp of 32 rows loads each weight half as often as one of 16.
-SHAPES = (Shape(256, 256, 2), Shape(256, 256, 1), Shape(256, 128, 1))
+# Fewer warps need less shared memory for the rows that they redo.
+SHAPES = (Shape(256, 256, 2), Shape(256, 256, 1), Shape(256, 128, 1), Shape(128, 128, 1))
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,9 @@ def make_tensor_plan(
     for plan in plans:
         if plan.shape.fits(plan.shared_bytes, card):
             return plan
+    least = min(plan.shared_bytes for plan in plans)
     raise Unserved(
-        f"the {precision} kernel needs {-(-plans[-1].shared_bytes // 1024):,} KiB of shared memory "
+        f"the {precision} kernel needs {-(-least // 1024):,} KiB of shared memory "
         f"for this network, and {card} has {card.shared_per_block // 1024}"
     )
 

@@ -1,0 +1,30 @@
+"""What 16 bits did to the answers, in words."""
+
+from mpiinfer.engines.backend import Emit
+from mpiinfer.engines.precision import Gap
+from mpiinfer.report.layout import counted, percent
+
+_SLOW_SHARE = 0.001
+
+
+def describe_gap(gap: Gap, precision: str, emit: Emit) -> str:
+    text = f"on {gap.rows:,} of your rows, {precision} "
+    if emit == "labels":
+        text += f"changed {counted(gap.changed_answers, 'label')}, and "
+    text += f"moved scores by at most {percent(gap.relative_difference)} of their size"
+    if emit == "scores":
+        text += f" (in output {gap.worst_column}, counting from 0)" * gap.is_wide(emit)
+        one_sided = f"; {counted(gap.changed_answers, 'row')} got an answer in only one of the two"
+        text += one_sided * (gap.changed_answers > 0)
+    closer = "fp16 or fp32" if precision == "bf16" else "fp32"
+    return text + f". Warning: that is far from fp32; use {closer} if it matters" * gap.is_wide(
+        emit
+    )
+
+
+def describe_redone(count: int, inferences: int, precision: str) -> str:
+    wider = "bf16 or fp32" if precision == "fp16" else "fp32"
+    return (
+        f"{counted(count, 'inference')} ({percent(count / inferences)}) had values too large or "
+        f"too small for {precision}, and got the answer of fp32"
+    ) + f"; that is slow, so try --precision {wider}" * (count > _SLOW_SHARE * inferences)
