@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import mpiinfer
+from mpiinfer.engines.backend import as_kernel_rows
+from mpiinfer.engines.probe import probe
+from tests.support.backends import assert_near_float64, cuda_backend
 from tests.support.graphs import assert_close
 from tests.support.samples import exported_models
 
@@ -60,3 +63,15 @@ def test_the_fused_cuda_kernel_gives_them_too(pytestconfig, folder):
     assert_expected(engine.scores(rows), folder)
     if case["labels"]:
         assert [network.labels[index] for index in engine.classify(rows)] == case["labels"]
+
+
+@pytest.mark.gpu
+@cases(refused=False)
+def test_the_tensor_cores_come_near_them(pytestconfig, folder):
+    case = CASES[folder]
+    if not pytestconfig.getoption("--gpu") and not folder.name.endswith("pipeline"):
+        pytest.skip("each model costs the shim a build, so the rest need a card")
+    network = mpiinfer.load(folder / case["model"], activation=(case["args"] or [None])[-1])
+    backend = cuda_backend(network, "fp16")
+    probe(backend)
+    assert_near_float64(backend, as_kernel_rows(np.load(folder / "inputs.npy")))
