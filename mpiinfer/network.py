@@ -5,6 +5,7 @@ i + 1, and the last buffer is the output.
 """
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +48,13 @@ def classifier(layers: list[tuple[Floats, Floats]], labels: tuple[str, ...]) -> 
 def deciding_buffer(network: Network) -> int:
     """A row's label is the place of this buffer's largest value. Later steps are for scores."""
     return network.class_buffer or len(network.steps)
+
+
+def reader_counts(network: Network) -> Counter[int]:
+    """By buffer. Choosing the label counts as reading."""
+    readers = Counter(source for step in network.steps for source in step.sources)
+    readers[deciding_buffer(network)] += 1
+    return readers
 
 
 def dense_steps(network: Network) -> list[Dense]:

@@ -15,6 +15,8 @@ _MANY_ANSWERS, _LARGE_DIFFERENCE = 0.01, 0.05
 
 @dataclass(frozen=True)
 class Gap:
+    """Timing records store these fields, so a new one needs a default."""
+
     rows: int  # that got an answer in either precision
     changed_answers: int  # another label, or an answer in only one of the two
     largest_difference: float  # between scores

@@ -12,14 +12,14 @@ def describe_gap(gap: Gap, precision: str, emit: Emit) -> str:
     if emit == "labels":
         text += f"changed {counted(gap.changed_answers, 'label')}, and "
     text += f"moved scores by at most {percent(gap.relative_difference)} of their size"
-    if emit == "scores":
-        text += f" (in output {gap.worst_column}, counting from 0)" * gap.is_wide(emit)
-        one_sided = f"; {counted(gap.changed_answers, 'row')} got an answer in only one of the two"
-        text += one_sided * (gap.changed_answers > 0)
-    closer = "fp16 or fp32" if precision == "bf16" else "fp32"
-    return text + f". Warning: that is far from fp32; use {closer} if it matters" * gap.is_wide(
-        emit
-    )
+    if emit == "scores" and gap.is_wide(emit):
+        text += f" (in output {gap.worst_column}, counting from 0)"
+    if emit == "scores" and gap.changed_answers:
+        text += f"; {counted(gap.changed_answers, 'row')} got an answer in only one of the two"
+    if gap.is_wide(emit):
+        closer = "fp16 or fp32" if precision == "bf16" else "fp32"
+        text += f". Warning: that is far from fp32; use {closer} if it matters"
+    return text
 
 
 def describe_redone(count: int, inferences: int, precision: str) -> str:

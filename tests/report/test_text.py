@@ -18,6 +18,15 @@ def test_a_stored_record_renders():
     assert "verified: every timed result" in report
 
 
+def test_the_stored_fields_on_precision_render():
+    gap = {"rows": 52, "changed_answers": 0, "largest_difference": 0.1}  # as released
+    gap |= {"relative_difference": 0.002, "worst_column": 0}
+    fields = {"precision_asked": "fp16", "redone_inferences": 26, "gap_from_fp32": gap}
+    report = " ".join(render(STORED | fields).split())
+    assert "26 inferences (0.05%) had values too large or too small for fp16" in report
+    assert "fp16 changed 0 labels, and moved scores by at most 0.2% of their size" in report
+
+
 def test_a_new_record_has_every_released_field(job):
     job.run(*sample_files()["bundled"])
     new = job.record()

@@ -1,10 +1,9 @@
 """What both fused kernels' plans start from: a block's shape, and how the rows get in."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from mpiinfer.devices.cards import Card
-from mpiinfer.network import Network, deciding_buffer
+from mpiinfer.network import Network, reader_counts
 from mpiinfer.steps import Dense, Scale
 
 _RESERVED_BYTES = 1024  # the driver's own shared memory in each block
@@ -42,8 +41,7 @@ class Shape:
 
 def streamed_steps(network: Network) -> int:
     """Rows that only a dense step reads, scaled or not, need no room, and may have any width."""
-    readers = Counter(source for step in network.steps for source in step.sources)
-    readers[deciding_buffer(network)] += 1
+    readers = reader_counts(network)
     for buffer, step in enumerate(network.steps[:2]):
         if step.sources != (buffer,) or readers[buffer] > 1:
             break

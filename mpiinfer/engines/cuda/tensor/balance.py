@@ -11,7 +11,7 @@ import numpy as np
 
 from mpiinfer.activations import Array
 from mpiinfer.engines.cuda.shapes import Unserved
-from mpiinfer.network import Network, deciding_buffer
+from mpiinfer.network import Network, reader_counts
 from mpiinfer.steps import Activate, Dense, Scale, Step
 
 _SMALLEST = 2.0**-13  # below this fp16 starts to lose bits
@@ -20,8 +20,7 @@ _LARGEST_OF_INPUT = 2.0**8  # larger weights are there because their input is ti
 
 
 def balanced(network: Network) -> Network:
-    readers = Counter(source for step in network.steps for source in step.sources)
-    readers[deciding_buffer(network)] += 1
+    readers = reader_counts(network)
     dead, inner = _dead_units(network, readers), _feeding_a_layer(network)
     raw = _holding_inputs(network)
     steps: list[Step] = []
