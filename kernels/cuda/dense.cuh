@@ -5,9 +5,7 @@
 // the next chunk is copied while this one is used.
 
 template <int COUNT>
-struct alignas(4 * COUNT) Floats {
-  float at[COUNT];
-};
+using Floats = Vector<float, COUNT>;
 
 // Packed weights are one line for each input, then a line of biases. A line is [quad][group][4].
 // The last chunk is the lines left over, and the biases.

@@ -2,6 +2,12 @@
 #include "../checksum.h"
 #include "../steps.h"
 
+// Words that one instruction loads or stores.
+template <class T, int COUNT>
+struct alignas(4 * COUNT) Vector {
+  T at[COUNT];
+};
+
 // A row's features, `stride` floats apart.
 template <class Index>
 struct Row {

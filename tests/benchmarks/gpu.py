@@ -24,8 +24,8 @@ from mpiinfer.job.options import PRECISIONS
 from mpiinfer.network import multiply_adds
 from tests.benchmarks.common import exported_graphs, interleaved_seconds, require_right_labels
 from tests.benchmarks.gpu_graphs import graph_contenders
-from tests.benchmarks.gpu_peers import TYPES, CuPy, PyTorch, pinned_copy
-from tests.support.backends import compute, cuda_backend
+from tests.benchmarks.gpu_peers import CuPy, PyTorch
+from tests.support.backends import TYPES, compute, cuda_backend, pinned_copy
 from tests.support.samples import sample_files
 
 OTHER_SHAPES = {

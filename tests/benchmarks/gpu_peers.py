@@ -3,13 +3,12 @@
 Widths are padded to multiples of 8, without which cuBLAS leaves its fastest kernels unused.
 """
 
-import ml_dtypes
 import numpy as np
 
 from mpiinfer.network import dense_steps
+from tests.support.backends import TYPES, pinned_copy
 
 STREAMS = 3
-TYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 def padded(array, axes):
@@ -171,11 +170,3 @@ class PyTorch(Peer):
 
     def synchronize(self):
         self.torch.cuda.synchronize()
-
-
-def pinned_copy(array):
-    import cupyx
-
-    copy = cupyx.empty_pinned(array.shape, array.dtype)
-    copy[...] = array
-    return copy

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mpiinfer.engines.cuda import feed
-from tests.support.backends import compute, cuda_backend
+from tests.support.backends import compute, cuda_backend, pinned_copy
 from tests.support.networks import random_network, random_rows
 
 pytestmark = pytest.mark.gpu
@@ -15,14 +15,6 @@ NETWORK, ROWS = random_network((33, 20, 3)), np.round(random_rows(290, 33) * 3)
 @pytest.fixture(autouse=True)
 def _chunks_of_20_rows(monkeypatch):
     monkeypatch.setattr(feed, "CHUNK_BYTES", 20 * 33 * 4)
-
-
-def pinned(rows):
-    import cupyx
-
-    copy = cupyx.empty_pinned(rows.shape, rows.dtype)
-    copy[...] = rows
-    return copy
 
 
 def streamed(backend, rows):
@@ -37,8 +29,8 @@ def streamed(backend, rows):
         lambda rows: rows,
         lambda rows: rows.astype(">f8", order="F"),
         lambda rows: rows.astype(np.int8).reshape(-1, 3, 11),
-        lambda rows: pinned(rows.reshape(-1, 3, 11)),
-        lambda rows: pinned(np.repeat(rows, 2, axis=0))[::2],
+        lambda rows: pinned_copy(rows.reshape(-1, 3, 11)),
+        lambda rows: pinned_copy(np.repeat(rows, 2, axis=0))[::2],
     ],
     ids=["plain", "big-endian columns", "int8 images", "pinned", "pinned with gaps"],
 )
@@ -58,7 +50,7 @@ def test_pinned_rows_are_not_copied_on_the_host(monkeypatch):
 
     backend, rows, shapes, allocate = (
         cuda_backend(NETWORK),
-        pinned(ROWS[:30]),
+        pinned_copy(ROWS[:30]),
         [],
         cupyx.empty_pinned,
     )

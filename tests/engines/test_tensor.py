@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -17,6 +16,7 @@ from mpiinfer.engines.cuda.tensor import source
 from mpiinfer.engines.probe import probe
 from mpiinfer.network import Network, reference_buffers
 from tests.support.backends import (
+    TYPES,
     assert_near_float64,
     compute,
     cuda_backend,
@@ -36,8 +36,8 @@ from tests.support.samples import sample_files
 pytestmark = pytest.mark.gpu
 
 SMALL = random_network((33, 20, 3))
-TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
-each_precision = pytest.mark.parametrize("precision", TYPES)
+SHORT = ["fp16", "bf16"]
+each_precision = pytest.mark.parametrize("precision", SHORT)
 
 
 def letters(sample):
@@ -89,7 +89,7 @@ def test_shapes_at_the_edges_of_each_plan(widths):
 
 def test_random_networks(pytestconfig):
     @settings(max_examples=30 if pytestconfig.getoption("--gpu") else 3)  # each costs a build
-    @given(st.integers(0, 10**6), st.sampled_from(list(TYPES)))
+    @given(st.integers(0, 10**6), st.sampled_from(SHORT))
     def check(seed, precision):
         rng = np.random.default_rng(seed)
         widths = rng.integers(2, 150, rng.integers(2, 6)).tolist()

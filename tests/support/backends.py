@@ -1,5 +1,6 @@
 """Run a network on one kernel, with none of the job around it."""
 
+import ml_dtypes
 import numpy as np
 
 from mpiinfer.devices.cards import survey
@@ -7,6 +8,8 @@ from mpiinfer.engines.backend import empty_results
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.network import deciding_buffer, reference_buffers
 from tests.support.graphs import assert_close
+
+TYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 def cuda_backend(network, precision="fp32", shape=None):
@@ -47,3 +50,11 @@ def spoil_rows_and_check(backend, rows):
     clean["labels"][bad], clean["scores"][bad] = -1, np.nan
     for emit, expected in clean.items():
         np.testing.assert_array_equal(compute(backend, rows, emit), expected)
+
+
+def pinned_copy(array):
+    import cupyx
+
+    copy = cupyx.empty_pinned(array.shape, array.dtype)
+    copy[...] = array
+    return copy

@@ -21,11 +21,6 @@ __device__ __forceinline__ bool is_real(int strip, int side) {
   return 8 * strip + 8 <= WIDTH || column_of(strip, side) < WIDTH;
 }
 
-template <class T, int COUNT>
-struct alignas(4 * COUNT) Vector {
-  T at[COUNT];
-};
-
 // A step fills in both forms, and the compiler drops whichever no later step reads.
 // Past the width, `values` may hold anything, and `operands` hold 0.
 template <int WIDTH_>

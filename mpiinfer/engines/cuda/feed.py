@@ -54,7 +54,8 @@ class Feed:
         chunk_bytes = 4 * order.chunk_rows * (order.rows[0].size + order.out[0].size)
         count = min(self._threads + _IN_FLIGHT, max(_MAX_PINNED_BYTES // chunk_bytes, 2))
         busy = BusySeconds()
-        slots = [_Slot(order, self._streams, start) for start in starts[:count]]
+        is_pinned = _is_pinned(order.rows)
+        slots = [_Slot(order, self._streams, start, is_pinned) for start in starts[:count]]
         try:
             if len(starts) == 1:
                 slots[0].fill().send().await_results(busy).drain()
@@ -70,13 +71,13 @@ class Feed:
 class _Slot:
     """One chunk's buffers, on the host and on the card."""
 
-    def __init__(self, order: Order, streams: list[Any], start: int) -> None:
+    def __init__(self, order: Order, streams: list[Any], start: int, is_pinned: bool) -> None:
         self._order, self._start = order, start
         self._inward, self._computing, self._outward = streams
         self._marks = [cupy.cuda.Event() for _ in range(6)]
         shape = self._part(order.rows).shape
         out = self._part(order.out)
-        self._pinned_rows = None if _is_pinned(order.rows) else cupyx.empty_pinned(shape, "f4")
+        self._pinned_rows = None if is_pinned else cupyx.empty_pinned(shape, "f4")
         self._pinned_results = cupyx.empty_pinned(out.shape, out.dtype)
         # CuPy's pool hands out a block that its stream may still be using.
         with self._inward:
