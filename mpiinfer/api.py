@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.arrays import check_out, host_out, host_rows, is_on_gpu, shape_problem
+from mpiinfer.devices.cards import survey, try_claim
 from mpiinfer.devices.host import MAX_THREADS
+from mpiinfer.devices.seating import Binding
 from mpiinfer.engines.backend import Backend, Emit, require_classes, result_layout
 from mpiinfer.engines.placement import Placement, place
 from mpiinfer.engines.precision import gap_from_fp32
@@ -51,7 +53,8 @@ class Engine:
             raise InputError(f"precision is {precision!r}; use 'fp32', 'fp16' or 'bf16'")
         if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
             raise InputError(f"threads is {threads!r}; use a whole number, 1 to {MAX_THREADS}")
-        placement = place(network, device, precision, int(threads), local_rank, Stopwatch())
+        binding = Binding() if device == "cpu" else _bind(local_rank)
+        placement = place(network, binding, device, precision, int(threads), Stopwatch())
         if placement.fallback_reason and placement.survey and placement.survey.detected:
             warnings.warn(f"mpiinfer runs on the CPU: {placement.fallback_reason}", stacklevel=2)
         if placement.precision_reason:
@@ -114,6 +117,17 @@ class Engine:
             if gap.is_wide(emit):
                 text = describe_gap(gap, backend.precision, emit)
                 warnings.warn(f"mpiinfer: {text}", stacklevel=4)
+
+
+def _bind(local_rank: int) -> Binding:
+    """Never another card than the local rank's: the caller's own arrays are likely to be there."""
+    found = survey()
+    if not found.cards:
+        return Binding(found, None, found.problem)
+    card = found.cards[local_rank % len(found.cards)]
+    if refusal := try_claim(card):
+        return Binding(found, None, f"{card} {refusal.reason}")
+    return Binding(found, card)
 
 
 def _run_from_host(backend: Backend, rows: NDArray[Any], emit: Emit, out: Any) -> Any:

@@ -1,4 +1,3 @@
-import json
 import os
 import sys
 
@@ -6,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.commands import STANDIN, Job
+from tests.support.machine import Machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--gpu"):
         sys.path.insert(0, str(STANDIN))
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # the stand-in would obey it
         return
     from mpiinfer.devices.cards import survey
 
@@ -36,9 +37,8 @@ def _standin_builds(tmp_path_factory):
 
 
 @pytest.fixture
-def machine(monkeypatch):
-    """Sets the stand-in's cards and thread order, for this process and those that it starts."""
-    return lambda **settings: monkeypatch.setenv("STANDIN_MACHINE", json.dumps(settings))
+def machine(monkeypatch, tmp_path_factory):
+    return Machine(monkeypatch, tmp_path_factory.mktemp("machine"))
 
 
 @pytest.fixture

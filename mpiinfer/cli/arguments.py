@@ -9,13 +9,22 @@ from typing import NoReturn
 
 import mpiinfer
 from mpiinfer.devices.host import MAX_THREADS
+from mpiinfer.devices.seating import POLICIES, Policy
 from mpiinfer.errors import InputError
-from mpiinfer.job.options import PRECISIONS, Inspection, ModelOptions, Options
+from mpiinfer.job.options import (
+    PRECISIONS,
+    RETRY_SECONDS,
+    DeviceListing,
+    Inspection,
+    ModelOptions,
+    Options,
+)
 from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 
 _BUNDLED_ITERATIONS = 100_000
 # A point only before an exponent: 100.000 may mean a hundred or a hundred thousand.
 _COUNT = re.compile(r"\d{1,30}|\d{1,3}([,_]\d{3}){1,9}|\d{1,9}(\.\d{1,9})?[eE]\+?\d\d?", re.ASCII)
+_TIME = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(s|sec|m|min|h)?")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,6 +36,7 @@ def _parser() -> _Parser:
     parser = _Parser(
         prog="mpiinfer",
         usage="[mpirun -np N] python -m mpiinfer [MODEL INPUTS [ITERATIONS]] [options]\n"
+        "       [mpirun -np N] mpiinfer devices [--gpus POLICY] [--idle] [--json]\n"
         "       mpiinfer inspect MODEL [--activation NAME] [--layers LIST] [--layout LAYOUT]",
         description="Run a small dense network over many rows, on every GPU of an MPI job. With "
         f"no files, time the bundled letter model for {_BUNDLED_ITERATIONS:,} iterations.",
@@ -64,6 +74,13 @@ def _parser() -> _Parser:
         default="auto",
         help="with no usable GPU, auto (default) takes the CPU and says why, and gpu aborts",
     )
+    _add_policy(parser)
+    add(
+        "--wait",
+        metavar="TIME",
+        help="how long to keep trying for a taken or busy GPU: 90, 5m, 1h "
+        f"(default {RETRY_SECONDS:g} s)",
+    )
     add(
         "--precision",
         type=str.lower,
@@ -77,6 +94,16 @@ def _parser() -> _Parser:
     add("--version", action="store_true", help="show the version")
     add("-h", "--help", action="store_true", help="show this text")
     return parser
+
+
+def _add_policy(parser: _Parser) -> None:
+    parser.add_argument(
+        "--gpus",
+        metavar="POLICY",
+        default=POLICIES[0],
+        help="how a host's ranks get cards: local-rank (default), idle, most-free, "
+        "or a list such as 0,0,2",
+    )
 
 
 def _add_model_options(parser: _Parser) -> None:
@@ -110,10 +137,33 @@ def _parse_inspection(words: Sequence[str]) -> Inspection | str:
     return Inspection(given.model, _model_options(given))
 
 
-def parse(words: Sequence[str]) -> Options | Inspection | str:
+def _parse_listing(words: Sequence[str]) -> DeviceListing | str:
+    parser = _Parser(
+        prog="mpiinfer devices",
+        description="Show the GPUs, and which rank would get which. Under mpirun, show all hosts.",
+        add_help=False,
+        allow_abbrev=False,
+    )
+    _add_policy(parser)
+    add = parser.add_argument
+    add("--idle", action="store_true", help="print only the idle ones, for CUDA_VISIBLE_DEVICES")
+    add("--json", action="store_true", help="print JSON")
+    if {"-h", "--help"} & set(words):
+        return parser.format_help()
+    given = parser.parse_args(words)
+    return DeviceListing(_policy(given.gpus), given.idle, given.json)
+
+
+def parse(words: Sequence[str]) -> Options | Inspection | DeviceListing | str:
     """What to do, or the text that --help or --version asks for."""
     if words and words[0] == "inspect" and not Path("inspect").is_file():
         return _parse_inspection(words[1:])
+    if words and words[0] == "devices":
+        try:
+            return _parse_listing(words[1:])
+        except InputError:
+            if not Path("devices").is_file():  # a model may have that name
+                raise
     parser = _parser()
     given, extra = parser.parse_known_intermixed_args(words)
     if extra and not extra[0].startswith("-"):
@@ -145,7 +195,29 @@ def parse(words: Sequence[str]) -> Options | Inspection | str:
         threads=threads,
         labels=given.labels,
         model_options=_model_options(given),
+        gpus=_policy(given.gpus),
+        wait=RETRY_SECONDS if given.wait is None else _seconds(given.wait),
     )
+
+
+def _policy(text: str) -> Policy:
+    name = re.sub("[_ ]", "-", text.strip().lower())
+    if name in POLICIES:
+        return name
+    items = re.split(r"[,;\s]+", text.strip(" ,;[]"))
+    if not all(re.fullmatch(r"-?[0-9]{1,9}", item) for item in items):
+        raise InputError(
+            f"--gpus is {text[:40]!r}; give {', '.join(POLICIES)}, or a list of ids such as 0,0,2 "
+            "(a UUID goes in CUDA_VISIBLE_DEVICES)"
+        )
+    return tuple(map(int, items))
+
+
+def _seconds(text: str) -> float:
+    match = _TIME.fullmatch(text.strip().lower())
+    if not match:
+        raise InputError(f"--wait is {text[:40]!r}; give seconds, or a time such as 90s, 5m or 1h")
+    return float(match[1]) * {"m": 60, "h": 3600}.get((match[2] or "s")[0], 1)
 
 
 def _count(name: str, text: str) -> int:

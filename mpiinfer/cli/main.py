@@ -5,16 +5,16 @@ import signal
 import sys
 import time
 
+from mpiinfer.cli import signals
 from mpiinfer.cli.arguments import parse
 from mpiinfer.errors import InputError, describe
 from mpiinfer.job import launcher
-from mpiinfer.job.options import Inspection
-from mpiinfer.job.world import JobStopped, LaunchError, World, join_world
+from mpiinfer.job.options import DeviceListing, Inspection
+from mpiinfer.job.world import JobStopped, World, join_world
 from mpiinfer.report.layout import printable
 from mpiinfer.stopwatch import Stopwatch
 
 _FAILED, _BAD_INPUT = 1, 2
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def main() -> int:
@@ -22,11 +22,11 @@ def main() -> int:
     # Only the start-up check uses BLAS. A pool in every rank would take cores from the kernel.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A rank that left halfway through joining up would leave the others waiting for ever.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    signals.hold_back()
     try:
         with clock.phase("setup"):
             world = join_world()
-    except LaunchError as error:
+    except launcher.LaunchError as error:
         # With no MPI the ranks cannot agree on a speaker, so one a host it is.
         if launcher.is_first_on_host():
             _say(str(error))
@@ -35,13 +35,12 @@ def main() -> int:
         return _FAILED
 
     try:
-        _on_stop_signals(signal.default_int_handler)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        signals.raise_interrupts(lambda: _say("interrupted") if world.is_root else None)
         text = _run(world, clock)
     except (Exception, KeyboardInterrupt) as error:
-        _on_stop_signals(signal.SIG_IGN)  # stopping takes seconds at most
+        signals.handle_with(signal.SIG_IGN)  # stopping takes seconds at most
         return world.stop(*_status_and_message(error), _say)
-    _on_stop_signals(signal.SIG_DFL)
+    signals.handle_with(signal.SIG_DFL)
     return _show(text) if world.is_root else 0
 
 
@@ -55,17 +54,15 @@ def _run(world: World, clock: Stopwatch) -> str:
         text = inspect_model(options.model, options.model_options) if world.is_root else ""
         world.wait_for_root()
         return text
+    if isinstance(options, DeviceListing):
+        from mpiinfer.cli.devices import list_devices
+
+        return list_devices(options, world)
     with clock.phase("setup"):  # NumPy loads here, after its threads are limited
         from mpiinfer.job.run import run_job
         from mpiinfer.report.text import render
-    record = run_job(options, world, clock)
+    record = run_job(options, world, clock, _say)
     return render(record) if record else ""
-
-
-def _on_stop_signals(handler: "signal._HANDLER") -> None:
-    for number in _STOP_SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, handler)
 
 
 def _status_and_message(error: BaseException) -> tuple[int, str]:

@@ -1,6 +1,7 @@
 """NumPy's `.npy` files: rows in, results out."""
 
 import mmap
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -12,8 +13,12 @@ from mpiinfer.engines.backend import Results, as_kernel_rows
 from mpiinfer.errors import InputError
 from mpiinfer.network import Floats
 
+_SAMPLE_ROWS = 16
+
 
 class NpyRows:
+    is_text = False
+
     def __init__(self, path: Path, width: int, row_shape: tuple[int, ...] = ()) -> None:
         try:
             array = np.lib.format.open_memmap(path, mode="r")  # never unpickles
@@ -40,6 +45,11 @@ class NpyRows:
         elif array.dtype.name == "float16":
             self.notes.append(f"{path}: float16 values were converted to fp32")
         self._array = np.asarray(array)
+
+    def digest(self) -> int:
+        """Of a few rows, evenly spread: enough to tell a stale copy on another host by."""
+        places = np.linspace(0, self.count - 1, _SAMPLE_ROWS).astype(np.int64)
+        return zlib.crc32(as_kernel_rows(self._array[places]).data)
 
     def read(self, start: int, stop: int) -> Floats:
         rows = as_kernel_rows(self._array[start:stop])

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ _MISNAMED_TENSOR = re.compile(r"(\d|.*\dout).*\.txt", re.IGNORECASE)
 
 
 class TensorFolder:
-    is_mapped = False
+    is_mapped, is_text = False, True
 
     def __init__(self, folder: Path, width: int) -> None:
         files: dict[int, Path] = {}
@@ -49,6 +50,10 @@ class TensorFolder:
             self.notes.append(f"{folder}: passed over what is not named NNout.txt: {names}")
         self.files = [files[number] for number in self.numbers]
         self._width = width
+
+    def digest(self) -> int:
+        """Enough to tell another folder by, without opening a file."""
+        return zlib.crc32(repr(self.numbers).encode())
 
     def read(self, start: int, stop: int) -> Floats:
         rows = np.empty((stop - start, self._width), np.float32)

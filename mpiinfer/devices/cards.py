@@ -1,9 +1,14 @@
-"""Survey the GPUs, choose one, and claim it. Only claiming opens a CUDA context."""
+"""Survey the GPUs that CUDA shows this process, and claim one. Only claiming opens a context."""
 
 import ctypes
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 
+from mpiinfer.devices import advice
+from mpiinfer.devices.telemetry import Gpu, cuda_version, read_telemetry, standard_pci_id
 from mpiinfer.errors import describe
+
+_DEVICE_UNAVAILABLE = 46  # CUDA's error number
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,13 @@ class Card:
     shared_per_block: int
     shared_per_multiprocessor: int
     capability: int  # 90 for 9.0
+    slice_id: str | None = None
+    visible_as: str = ""  # its entry in CUDA_VISIBLE_DEVICES, or its index if that is not set
+
+    @property
+    def identity(self) -> str:
+        """The same in every process of a host, and equal to its `Gpu`'s."""
+        return self.slice_id or self.pci_id
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
@@ -27,10 +39,15 @@ class Survey:
     cards: tuple[Card, ...] = ()
     problem: str | None = None  # why there are no cards
     versions: dict[str, str] = field(default_factory=dict)
+    gpus: dict[str, Gpu] = field(default_factory=dict)  # by identity; each card has one
+    telemetry_problem: str | None = None
+    visible_devices: str | None = None
 
 
-def choose(cards: tuple[Card, ...], local_rank: int) -> Card:
-    return cards[local_rank % len(cards)]
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    is_taken: bool = False  # and so may come free
 
 
 def claim(card: Card) -> None:
@@ -40,46 +57,43 @@ def claim(card: Card) -> None:
     cupy.cuda.Device(card.index).use()
 
 
+def try_claim(card: Card) -> Refusal | None:
+    try:
+        claim(card)
+    except Exception as error:  # CuPy's errors have no base class of their own
+        if getattr(error, "status", None) == _DEVICE_UNAVAILABLE:
+            return Refusal("is taken by another process", is_taken=True)
+        return Refusal(f"failed: {describe(error)}")
+    return None
+
+
 def survey() -> Survey:
-    detected, versions = _ask_nvml()
+    telemetry, visible = read_telemetry(), os.environ.get("CUDA_VISIBLE_DEVICES")
     # CuPy takes most of a second to import, so look for a driver first.
-    if not versions and not _has_cuda_driver():
-        return Survey(problem="no NVIDIA driver is installed")
+    if telemetry.problem and not _has_cuda_driver():
+        return Survey(problem=advice.no_driver(), visible_devices=visible)
+    versions = dict(telemetry.versions)
+    cards: list[Card] = []
     try:
         import cupy
 
         runtime = cupy.cuda.runtime
-        cards = tuple(_describe_card(index) for index in range(runtime.getDeviceCount()))
-        cuda = runtime.runtimeGetVersion()
-        versions |= {"CuPy": cupy.__version__, "CUDA": f"{cuda // 1000}.{cuda % 1000 // 10}"}
+        versions["CuPy"] = cupy.__version__
+        for index in range(runtime.getDeviceCount()):
+            cards.append(_describe_card(index, visible, telemetry.gpus, cards))
+        versions["CUDA"] = cuda_version(runtime.runtimeGetVersion())
+        problem = None if cards else advice.no_cards()
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
-            problem = "CuPy is not installed; install mpiinfer's cuda12 or cuda13 extra"
-        elif isinstance(error, OSError):  # importing CuPy creates its cache folder
-            problem = (
-                f"CuPy cannot start ({describe(error)}); set CUPY_CACHE_DIR to a writable folder"
-            )
-        else:
-            problem = (
-                f"CUDA cannot start ({describe(error)}); "
-                "check CUDA_VISIBLE_DEVICES, and that CuPy suits the driver"
-            )
-        return Survey(detected, problem=problem, versions=versions)
-    no_cards = None if cards else "CUDA lists no GPU; check CUDA_VISIBLE_DEVICES"
-    return Survey(max(detected, len(cards)), cards, no_cards, versions)
+        cards, problem = [], advice.no_cuda(error, telemetry)
 
-
-def _ask_nvml() -> tuple[int, dict[str, str]]:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        try:
-            return pynvml.nvmlDeviceGetCount(), {"driver": pynvml.nvmlSystemGetDriverVersion()}
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return 0, {}
+    # A reading with no PCI id may be of one of the cards, and must not be listed beside it.
+    gpus = {gpu.identity: gpu for gpu in telemetry.gpus if gpu.pci_id or not cards}
+    for card in cards:
+        unread = Gpu(pci_id=card.pci_id, slice_ids=(card.slice_id,) if card.slice_id else ())
+        gpu = gpus.get(card.identity, unread)
+        gpus[card.identity] = replace(gpu, name=card.name, capability=card.capability)
+    detected = max(len(telemetry.gpus), len(cards))
+    return Survey(detected, tuple(cards), problem, versions, gpus, telemetry.problem, visible)
 
 
 def _has_cuda_driver() -> bool:
@@ -91,7 +105,9 @@ def _has_cuda_driver() -> bool:
     return True
 
 
-def _describe_card(index: int) -> Card:
+def _describe_card(
+    index: int, visible: str | None, gpus: tuple[Gpu, ...], earlier: list[Card]
+) -> Card:
     import cupy
 
     runtime = cupy.cuda.runtime
@@ -100,13 +116,35 @@ def _describe_card(index: int) -> Card:
         return int(runtime.deviceGetAttribute(which, index))
 
     properties = runtime.getDeviceProperties(index)
-    return Card(
+    entries = visible.split(",") if visible else []
+    card = Card(
         index=index,
         name=properties["name"].decode(errors="replace"),
-        pci_id=runtime.deviceGetPCIBusId(index),
+        pci_id=standard_pci_id(runtime.deviceGetPCIBusId(index)),
         multiprocessors=attribute(runtime.cudaDevAttrMultiProcessorCount),
         threads_per_multiprocessor=attribute(runtime.cudaDevAttrMaxThreadsPerMultiProcessor),
         shared_per_block=attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
         shared_per_multiprocessor=attribute(runtime.cudaDevAttrMaxSharedMemoryPerMultiprocessor),
         capability=10 * properties["major"] + properties["minor"],
+        visible_as=entries[index].strip() if index < len(entries) else str(index),
     )
+    slices = [gpu for gpu in gpus if gpu.slice_ids and gpu.pci_id == card.pci_id]
+    if known := _find_slice(slices, card.visible_as, properties.get("uuid", b"")):
+        return replace(card, slice_id=known.identity)
+    if card.visible_as.startswith("MIG-"):
+        return replace(card, slice_id=card.visible_as)
+    if slices or any(other.pci_id == card.pci_id for other in earlier):
+        return replace(card, slice_id=f"{card.pci_id} slice {index}")
+    return card
+
+
+def _find_slice(slices: list[Gpu], entry: str, cuda_uuid: bytes) -> Gpu | None:
+    # CuPy reads the UUID as a C string, so it may come cut short or run long.
+    digits = f"MIG{cuda_uuid[:16].hex()}"
+    clues = (
+        [gpu for gpu in slices if entry in gpu.slice_ids],
+        [gpu for gpu in slices if entry.startswith("MIG-") and gpu.identity.startswith(entry)],
+        [gpu for gpu in slices if gpu.identity.replace("-", "").startswith(digits)],
+        slices,
+    )
+    return next((matches[0] for matches in clues if len(matches) == 1), None)

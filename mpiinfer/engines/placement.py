@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from mpiinfer.devices.cards import Card, Survey, choose, claim, survey
+from mpiinfer.devices.cards import Card, Survey
+from mpiinfer.devices.seating import Binding
 from mpiinfer.engines.backend import Backend
 from mpiinfer.engines.cpu import CpuBackend
 from mpiinfer.engines.cuda.shapes import Unserved
@@ -15,58 +16,59 @@ from mpiinfer.stopwatch import Stopwatch
 @dataclass(frozen=True)
 class Placement:
     backend: Backend
+    probe_digest: int
     survey: Survey | None  # None if no GPU was looked for
     card: Card | None = None
     fallback_reason: str | None = None
     precision_reason: str | None = None  # why it is fp32, if another was asked for
 
 
+def no_usable_gpu(reason: str | None) -> DeviceError:
+    return DeviceError(f"no usable GPU: {reason}. Device 'auto' or 'cpu' runs without one")
+
+
 def place(
-    network: Network, device: str, precision: str, threads: int, local_rank: int, clock: Stopwatch
+    network: Network, binding: Binding, device: str, precision: str, threads: int, clock: Stopwatch
 ) -> Placement:
-    found, reason = None, None
-    if device != "cpu":
-        found = survey()
-        reason = found.problem
-        if found.cards:
-            card = choose(found.cards, local_rank)
-            try:
-                return _place_on_card(network, precision, found, card, clock)
-            except DeviceError as error:
-                reason = str(error)
-            except Exception as error:  # CuPy's errors have no base class of their own
-                reason = f"{card} failed: {describe(error)}"
-        if device == "gpu":
-            raise DeviceError(f"no usable GPU: {reason}. Device 'auto' or 'cpu' runs without one")
+    found, card, reason = binding.survey, binding.card, binding.reason
+    if card:
+        try:
+            return _place_on_card(network, precision, found, card, clock)
+        except DeviceError as error:
+            reason = str(error)
+        except Exception as error:  # CuPy's errors have no base class of their own
+            reason = f"{card} failed: {describe(error)}"
+    if device == "gpu":
+        raise no_usable_gpu(reason)
     backend = CpuBackend(network, threads)
     with clock.phase("warmup"):
-        probe(backend)
+        digest = probe(backend)
     no_tensor_cores = None if precision == "fp32" else f"{precision} needs a GPU's tensor cores"
-    return Placement(backend, found, None, reason, no_tensor_cores)
+    return Placement(backend, digest, found, None, reason, no_tensor_cores)
 
 
 def _place_on_card(
-    network: Network, precision: str, found: Survey, card: Card, clock: Stopwatch
+    network: Network, precision: str, found: Survey | None, card: Card, clock: Stopwatch
 ) -> Placement:
-    claim(card)  # here, so that opening the context does not count as compiling
     reason = None
     if precision != "fp32":
         try:
-            return Placement(_start_card(network, precision, card, clock), found, card)
+            return Placement(*_start_card(network, precision, card, clock), found, card)
         except Unserved as error:
             reason = str(error)
         except DeviceError as error:
             reason = f"this model may not suit {precision}: {error}"
         except Exception as error:  # whether the card itself is sound, fp32 will show
             reason = f"the {precision} kernel failed: {describe(error)}"
-    return Placement(_start_card(network, "fp32", card, clock), found, card, None, reason)
+    return Placement(*_start_card(network, "fp32", card, clock), found, card, None, reason)
 
 
-def _start_card(network: Network, precision: str, card: Card, clock: Stopwatch) -> Backend:
+def _start_card(
+    network: Network, precision: str, card: Card, clock: Stopwatch
+) -> tuple[Backend, int]:
     from mpiinfer.engines.cuda.backend import CudaBackend
 
     with clock.phase("compile"):
         backend = CudaBackend(network, card, precision)
     with clock.phase("warmup"):
-        probe(backend)
-    return backend
+        return backend, probe(backend)

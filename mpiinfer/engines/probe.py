@@ -1,5 +1,6 @@
 """Check a device's answers against the float64 reference before it is trusted."""
 
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -24,8 +25,8 @@ _CURVE_ERROR = 5e-8
 _FLUSHED = 2e-38  # the kernels may take anything smaller as 0
 
 
-def probe(backend: Backend) -> None:
-    """Raises `DeviceError` on any mismatch."""
+def probe(backend: Backend) -> int:
+    """A digest of its answers, to compare with other devices'. Raises `DeviceError` if wrong."""
     network = backend.network
     bits = _SIGNIFICANT_BITS.get(backend.precision)
     groups = _probe_groups(network, backend.precision)
@@ -47,6 +48,7 @@ def probe(backend: Backend) -> None:
     answered = len(rows) - count_invalid(scores)
     if bits and backend.run(held, 0, len(rows), "scores", None).redone == answered:
         raise _mismatch(backend, f"no test row stayed within the range of {backend.precision}")
+    return zlib.crc32(scores.data)
 
 
 def _probe_groups(network: Network, precision: str) -> dict[str, Array]:

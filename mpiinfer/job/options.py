@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from mpiinfer.devices.seating import Policy
+
 PRECISIONS = ("fp32", "fp16", "bf16")
+RETRY_SECONDS = 2.0  # between tries for a card, and the default of --wait
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,13 @@ class Inspection:
 
 
 @dataclass(frozen=True)
+class DeviceListing:
+    gpus: Policy
+    only_idle: bool
+    as_json: bool
+
+
+@dataclass(frozen=True)
 class Options:
     model: Path
     inputs: Path
@@ -35,3 +45,5 @@ class Options:
     threads: int | None
     labels: Path | None
     model_options: ModelOptions = ModelOptions()
+    gpus: Policy = "local-rank"
+    wait: float = RETRY_SECONDS

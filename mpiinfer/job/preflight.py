@@ -3,6 +3,7 @@
 from mpiinfer.data import RowSource
 from mpiinfer.devices.host import memory_bytes
 from mpiinfer.errors import InputError
+from mpiinfer.job.loading import are_rows_passed_round
 from mpiinfer.job.options import Options
 from mpiinfer.job.shares import MAX_INFERENCES, Share
 from mpiinfer.job.world import World
@@ -20,6 +21,8 @@ def check_size(
     copies = (not source.is_mapped) + (len(share.row_ranges) > 1)
     row_values = copies * network.inputs + (network.outputs if options.emit == "scores" else 1)
     needed = 4 * row_values * share.distinct_rows * len(world.cores_by_local_rank)
+    if world.is_root and are_rows_passed_round(source, options.iterations, world):
+        needed += 4 * network.inputs * source.count
     if needed > memory_bytes():
         raise InputError(
             f"{options.inputs}: the ranks on {world.host} need {needed / 2**30:,.1f} GiB for rows "
@@ -28,11 +31,13 @@ def check_size(
 
 
 def check_agreement(options: Options, world: World, network: Network, source: RowSource) -> None:
-    """Also the point where bad input on any rank stops all, before a device is claimed."""
+    """Ranks on different hosts may read different files by one name."""
     view = {
         f"{options.model}: different weights": fingerprint(network),
         f"{options.inputs}: a different number of rows": source.count,
+        f"{options.inputs}: different inputs": source.digest(),
         "different arguments": (options.iterations, options.emit, options.precision),
+        "a different --gpus or --wait": (options.gpus, options.wait),
     }
     for rank, (host, values) in enumerate(world.gather((world.host, list(view.values())))):
         for (difference, own), theirs in zip(view.items(), values, strict=True):

@@ -2,13 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, astuple, dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
-from mpiinfer.data import RowSource, open_rows
+from mpiinfer.data import open_rows
 from mpiinfer.data.outputs import check_outputs, staged, write_results
 from mpiinfer.devices.host import fair_threads
 from mpiinfer.engines.backend import (
@@ -20,21 +18,23 @@ from mpiinfer.engines.backend import (
     require_classes,
 )
 from mpiinfer.engines.checksum import expected_checksum
-from mpiinfer.engines.placement import place
+from mpiinfer.engines.placement import Placement, place
 from mpiinfer.engines.precision import Gap, gap_from_fp32
 from mpiinfer.errors import DeviceError
+from mpiinfer.job.answers import compare_answers
+from mpiinfer.job.binding import bind
+from mpiinfer.job.loading import are_rows_passed_round, load_network, pass_rows_round, read_share
 from mpiinfer.job.options import Options
 from mpiinfer.job.passes import timed_pass, untimed_pass
 from mpiinfer.job.preflight import check_agreement, check_size
 from mpiinfer.job.shares import Share, even_shares
+from mpiinfer.job.transfer import receive_in_order, send_to_root
 from mpiinfer.job.world import World
-from mpiinfer.models import read_model
 from mpiinfer.models.labels import read_labels
 from mpiinfer.network import Floats, Network
-from mpiinfer.report.record import Record, job_record, rank_record, to_json
+from mpiinfer.report.hosts import Record
+from mpiinfer.report.record import job_record, rank_record, to_json
 from mpiinfer.stopwatch import Stopwatch
-
-MESSAGE_BYTES = 2**24  # of results at a time: far below MPI's 2 GiB, and light on the root
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,17 @@ class _Outcome:
     gap: Gap | None
 
 
-def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
+def run_job(
+    options: Options, world: World, clock: Stopwatch, say: Callable[[str], None]
+) -> Record | None:
     """Returns the timing record on the root, once it and the results are on disk."""
     with clock.phase("load"):
-        network = read_model(options.model, *astuple(options.model_options))
+        network = load_network(options, world, clock)
         emit = _emit(options, network)
         options = replace(options, emit=emit)
         labels = network.labels if emit == "labels" else network.output_names
-        labels = read_labels(options.labels, len(labels)) if options.labels else labels
+        if options.labels and world.is_root:
+            labels = read_labels(options.labels, len(labels))
     with clock.phase("read"):
         source = open_rows(options.inputs, network.inputs, network.row_shape)
         shares = even_shares(world.size, source.count, options.iterations)
@@ -62,18 +65,20 @@ def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
         if world.is_root:
             read = [options.model, Path(f"{options.model}.data"), *source.files, options.labels]
             check_outputs(options.output, options.report, [path for path in read if path])
-        rows = _read_share(source, share, network.inputs)
-    with clock.phase("wait"):
-        check_agreement(options, world, network, source)
+        with clock.phase("wait"):
+            check_agreement(options, world, network, source)
+        if are_rows_passed_round(source, options.iterations, world):
+            rows = pass_rows_round(source, share, network.inputs, world, clock)
+        else:
+            rows = read_share(source, share, network.inputs)
 
+    binding, seatings = bind(options, world, clock, say)
     with clock.phase("setup"):
         threads = options.threads or fair_threads(
             os.sched_getaffinity(0), world.cores_by_local_rank
         )
-        placement = place(
-            network, options.device, options.precision, threads, world.local_rank, clock
-        )
-    outcome = _compute(placement.backend, rows, share, emit, world, clock)
+        placement = place(network, binding, options.device, options.precision, threads, clock)
+    outcome = _compute(placement, rows, shares, emit, world, clock)
     with clock.phase("wait"):
         _check_verdicts(world, outcome, placement.backend)
 
@@ -88,19 +93,18 @@ def run_job(options: Options, world: World, clock: Stopwatch) -> Record | None:
 
     if not world.is_root:
         with clock.phase("gather"):
-            for block in _blocks(outcome.results):
-                world.send(block)
+            send_to_root(world, outcome.results)
         records_of_ranks()
         world.wait_for_root()
         return None
     # The results, the inner file, move into place first, and only once the record is written.
     with staged(options.report) as report_file, staged(options.output) as results_file:
         with clock.phase("write"):
-            blocks = _gather_results(world, outcome.results, shares, clock)
+            blocks = receive_in_order(world, outcome.results, shares, clock, "gather")
             write_results(results_file, options.output, blocks, source, labels)
             results_file.flush()
         ranks = records_of_ranks()
-        record = job_record(options, network, source, ranks, clock.elapsed())
+        record = job_record(options, network, source, ranks, seatings, clock.elapsed())
         report_file.write(to_json(record))
         report_file.flush()
     world.wait_for_root()
@@ -115,16 +119,15 @@ def _emit(options: Options, network: Network) -> Emit:
     return emit
 
 
-def _read_share(source: RowSource, share: Share, width: int) -> Floats:
-    parts = [source.read(start, stop) for start, stop in share.row_ranges]
-    if len(parts) == 1:
-        return parts[0]
-    return np.concatenate(parts) if parts else np.empty((0, width), np.float32)
-
-
 def _compute(
-    backend: Backend, rows: Floats, share: Share, emit: Emit, world: World, clock: Stopwatch
+    placement: Placement,
+    rows: Floats,
+    shares: list[Share],
+    emit: Emit,
+    world: World,
+    clock: Stopwatch,
 ) -> _Outcome:
+    backend, share = placement.backend, shares[world.rank]
     held, results, gap = None, empty_results(backend.network, 0, emit), None
     if len(rows):
         held, results = untimed_pass(backend, rows, emit, clock, world.check)
@@ -133,6 +136,7 @@ def _compute(
         if backend.precision != "fp32" and share.reported_rows:
             gap = gap_from_fp32(backend, rows[: share.reported_rows], emit)
     with clock.phase("wait"):
+        compare_answers(world, placement, shares, results)
         world.barrier()
     start = time.perf_counter()
     timed = timed_pass(backend, held, len(rows), share.count, emit, world.check)
@@ -150,22 +154,3 @@ def _check_verdicts(world: World, outcome: _Outcome, backend: Backend) -> None:
             "did not change during the run"
         )
     world.barrier()
-
-
-def _blocks(results: Results) -> Iterator[Results]:
-    size = max(1, MESSAGE_BYTES // results[:1].nbytes) if len(results) else 1
-    return (results[start : start + size] for start in range(0, len(results), size))
-
-
-def _gather_results(
-    world: World, own: Results, shares: list[Share], clock: Stopwatch
-) -> Iterator[Results]:
-    """Every row's result, in order."""
-    yield from _blocks(own)
-    for rank in range(1, world.size):
-        missing = shares[rank].reported_rows
-        while missing:
-            with clock.phase("gather"):
-                block = world.receive(rank)
-            missing -= len(block)
-            yield block

@@ -12,15 +12,18 @@ class Share:
     rows: int  # in the whole input
 
     @property
+    def first_row(self) -> int:
+        return self.start % self.rows
+
+    @property
     def distinct_rows(self) -> int:
         return min(self.count, self.rows)
 
     @property
     def row_ranges(self) -> list[tuple[int, int]]:
         """The distinct rows, in the order that the share meets them."""
-        first = self.start % self.rows
-        stop = first + self.distinct_rows
-        ranges = [(first, min(stop, self.rows)), (0, stop - self.rows)]
+        stop = self.first_row + self.distinct_rows
+        ranges = [(self.first_row, min(stop, self.rows)), (0, stop - self.rows)]
         return [(start, stop) for start, stop in ranges if start < stop]
 
     @property

@@ -8,11 +8,12 @@ last resort, because launchers add their own text to it and may drop ours.
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from mpiinfer.errors import describe
+from mpiinfer.errors import DeviceError
 from mpiinfer.job import launcher
+from mpiinfer.job.neighbour import Neighbour, Process
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -20,10 +21,6 @@ if TYPE_CHECKING:
 _ROOT = 0
 _DATA, _ALARM, _CLAIM = 1, 2, 3  # message tags; a rank sends no data after its alarm
 _GRACE_SECONDS = 3.0
-
-
-class LaunchError(Exception):
-    """MPI could not join the ranks up."""
 
 
 class JobStopped(Exception):
@@ -54,6 +51,7 @@ class World:
     def __init__(self) -> None:
         self.rank, self.size, self.local_rank = 0, 1, 0
         self.host = socket.gethostname()
+        self.node = self.host  # one name for ranks that share a machine from separate containers
         self.cores_by_local_rank = [os.sched_getaffinity(0)]
         self.versions: dict[str, str] = {}
 
@@ -63,6 +61,13 @@ class World:
 
     def check(self) -> None:
         """Raise `JobStopped` if another rank has failed. Long work calls this often."""
+
+    def sleep(self, seconds: float) -> None:
+        def never() -> bool:
+            self.check()
+            return False
+
+        _poll(never, seconds)
 
     def send(self, value: Any, rank: int = _ROOT) -> None:
         raise RuntimeError("a single process has no one to send to")
@@ -87,6 +92,10 @@ class World:
     def barrier(self) -> None:
         """Leave together."""
 
+    def broadcast(self, values: list[Any]) -> Iterator[Any]:
+        """The root's values, one message each. Every rank must take them all, without pause."""
+        return iter(values)
+
     def stop(self, status: int, message: str, say: Callable[[str], None]) -> int:
         """End the job after a failure. One rank says why; each returns the exit status."""
         say(message)
@@ -96,27 +105,16 @@ class World:
 class MpiWorld(World):
     def __init__(self) -> None:
         super().__init__()
-        try:
-            import mpi4py
-            from mpi4py import MPI
-        except (ImportError, RuntimeError) as error:
-            raise LaunchError(
-                f"started by a launcher, but MPI cannot be loaded ({describe(error)}); "
-                "load the cluster's MPI module, or install mpiinfer's mpich extra"
-            ) from None
-        self._mpi, self._comm = MPI, MPI.COMM_WORLD
+        self._mpi, self.versions = launcher.start_mpi()
+        self._comm: Intracomm = self._mpi.COMM_WORLD
         self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
-        vendor, version = MPI.get_vendor()
-        library = f"{vendor} {'.'.join(map(str, version))}"
-        if self.size == 1 and launcher.promised_ranks() > 1:
-            raise LaunchError(
-                f"the launcher started {launcher.promised_ranks()} ranks, but {library} sees each "
-                "alone; use that library's launcher, or set MPI4PY_LIBMPI to the launcher's library"
-            )
-        self.versions = {"mpi4py": mpi4py.__version__, "MPI": library}
-        self.local_rank, self.cores_by_local_rank = _meet_on_host(
-            self._comm, os.sched_getaffinity(0)
+        process = Process.own(self.rank)
+        self.local_rank, local = _meet_on_host(
+            self._comm, (self.host, os.sched_getaffinity(0), process)
         )
+        names, self.cores_by_local_rank, processes = map(list, zip(*local, strict=True))
+        self.node = names[0]
+        self._neighbour = Neighbour(process, processes)
         self._stopped: set[int] = set()  # the ranks whose alarm has come
         self._is_outranked = False  # a lower rank has claimed to speak for the root
         self._status = 1
@@ -124,6 +122,11 @@ class MpiWorld(World):
     def check(self) -> None:
         if self._comm.iprobe(tag=_ALARM):
             raise JobStopped(*self._take(_ALARM))
+        if self._neighbour.is_lost():
+            raise DeviceError(
+                f"rank {self._neighbour.rank} on {self.host} was killed, or crashed; "
+                "see the launcher's log, and whether the host ran out of memory"
+            )
 
     def send(self, value: Any, rank: int = _ROOT) -> None:
         self._comm.send(value, rank, _DATA)
@@ -140,6 +143,11 @@ class MpiWorld(World):
         self.gather(None)
         self.wait_for_root()
         self._comm.Barrier()  # all are known to be here; this only lines up the start
+
+    def broadcast(self, values: list[Any]) -> Iterator[Any]:
+        self.barrier()  # so that the blocking calls below wait for no rank that has failed
+        for index in range(self._comm.bcast(len(values))):
+            yield self._comm.bcast(values[index] if self.is_root else None)
 
     def stop(self, status: int, message: str, say: Callable[[str], None]) -> int:
         self._status = status
@@ -171,14 +179,14 @@ class MpiWorld(World):
     def _must_speak_for_root(self, root_answered: Callable[[], bool]) -> bool:
         """While the root is busy or stuck, the lowest rank that failed speaks for it."""
         # Low ranks go first, so that few of thousands have to send a claim.
-        if _poll(root_answered, 0.2 * self.rank.bit_length()):
+        if _poll(root_answered, 0.1 * self.rank.bit_length()):
             return False
         if not self._is_outranked:
             higher = range(self.rank + 1, self.size)
             self._claims = [self._comm.isend(None, rank, _CLAIM) for rank in higher]
         if _poll(root_answered, 1.0):
             return False
-        return not (self._is_outranked and _poll(root_answered, _GRACE_SECONDS))
+        return not (self._is_outranked and _poll(root_answered, 2.0))
 
     def _take(self, tag: int) -> Any:
         envelope = self._mpi.Status()

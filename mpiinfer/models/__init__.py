@@ -26,6 +26,11 @@ _NEVER_OPENED = {
         f"Keras's own files cannot be read; load it, and export it with {_FROM_KERAS}",
     ),
 }
+_BINARY = (".onnx", ".safetensors", ".npz", ".npy", ".data", *_NEVER_OPENED)
+
+
+def is_text_model(path: Path) -> bool:
+    return path.suffix.lower() not in _BINARY
 
 
 def load(

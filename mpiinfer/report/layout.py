@@ -2,13 +2,17 @@
 
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import TypeVar
 
 WIDTH = 80
 _LABEL_WIDTH = 11
 _GAP = "  "
+_MAX_GROUPS, _MAX_RANGES = 6, 8
+
+_Member = TypeVar("_Member")
 
 
 class _Wrapper(textwrap.TextWrapper):
@@ -39,6 +43,20 @@ def field(label: str, text: str) -> list[str]:
         subsequent_indent=" " * _LABEL_WIDTH,
         break_on_hyphens=False,
     ).wrap(printable(text))
+
+
+def grouped(
+    label: str, texts: dict[_Member, str], who: Callable[[list[_Member]], str], noun: str
+) -> list[str]:
+    """Each distinct text once, with whom it is about unless it holds for all."""
+    groups: dict[str, list[_Member]] = {}
+    for member, text in texts.items():
+        groups.setdefault(text, []).append(member)
+    told = [text for text in groups if text]
+    items = [f"{who(groups[text])}: " * (len(groups) > 1) + text for text in told[:_MAX_GROUPS]]
+    if rest := sum(len(groups[text]) for text in told[_MAX_GROUPS:]):
+        items.append(f"and {counted(rest, f'more {noun}')}; the JSON has them all")
+    return [line for at, item in enumerate(items) for line in field("" if at else label, item)]
 
 
 def table(key: Column, columns: Iterable[Column]) -> list[str]:
@@ -75,4 +93,11 @@ def number_ranges(numbers: list[int]) -> str:
     members = set(numbers)
     firsts = (number for number in numbers if number - 1 not in members)
     lasts = (number for number in numbers if number + 1 not in members)
-    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
+    ranges = list(zip(firsts, lasts, strict=True))
+    rest = sum(last + 1 - first for first, last in ranges[_MAX_RANGES:])
+    text = ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in ranges[:_MAX_RANGES])
+    return text + f" and {rest:,} more" * bool(rest)
+
+
+def named_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {number_ranges(sorted(ranks))}"

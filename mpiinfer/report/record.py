@@ -4,22 +4,21 @@ import json
 import platform
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
 import mpiinfer
 from mpiinfer.data import RowSource
 from mpiinfer.devices.host import processor_name
+from mpiinfer.devices.seating import Seating
 from mpiinfer.engines.placement import Placement
 from mpiinfer.engines.precision import Gap, widest
 from mpiinfer.job.options import Options
 from mpiinfer.job.shares import Share
 from mpiinfer.job.world import World
 from mpiinfer.network import Network, layer_widths, multiply_adds
+from mpiinfer.report.hosts import Record, host_record
 from mpiinfer.steps import Softmax
-
-Record = dict[str, Any]
 
 SCHEMA = 1
 PHASES = (
@@ -64,7 +63,12 @@ def rank_record(
 
 
 def job_record(
-    options: Options, network: Network, source: RowSource, ranks: list[Record], total_seconds: float
+    options: Options,
+    network: Network,
+    source: RowSource,
+    ranks: list[Record],
+    seatings: list[Seating],
+    total_seconds: float,
 ) -> Record:
     inferences = sum(rank["inferences"] for rank in ranks)
     inference_seconds = max(rank["seconds_from_barrier"] for rank in ranks)
@@ -72,7 +76,9 @@ def job_record(
     is_always_1 = network.outputs == 1 and isinstance(network.steps[-1], Softmax)
     precisions = {rank["precision"] for rank in ranks}
     gaps = [Gap(**rank["gap_from_fp32"]) for rank in ranks if rank["gap_from_fp32"]]
-    used, detected = _count_gpus(ranks)
+    on_cpus = {rank["rank"] for rank in ranks if not rank["gpu"]}
+    hosts = [host_record(seating, on_cpus) for seating in seatings]
+    detected = [host["gpus_detected"] for host in hosts if host["gpus_detected"] is not None]
     return {
         "schema": SCHEMA,
         "model": str(options.model),
@@ -90,13 +96,14 @@ def job_record(
         "invalid_rows": sum(rank["invalid_rows"] for rank in ranks),
         "redone_inferences": sum(rank["redone_inferences"] for rank in ranks),
         "gap_from_fp32": asdict(widest(gaps)) if gaps else None,
-        "gpus_detected": detected,
-        "gpus_used": used,
+        "gpus_detected": sum(detected) if detected else None,
+        "gpus_used": sum(host["gpus_used"] for host in hosts),
         "total_seconds": total_seconds,
         "inference_seconds": inference_seconds,
         "inferences_per_second": _rate(inferences, inference_seconds),
         "imbalance": max(busy) * len(busy) / sum(busy) - 1 if sum(busy) else 0.0,
         "notes": [*network.notes, *source.notes, *[_ONE_OUTPUT] * is_always_1],
+        "hosts": hosts,
         "ranks": ranks,
     }
 
@@ -107,17 +114,3 @@ def to_json(record: Record) -> bytes:
 
 def _rate(count: int, seconds: float) -> float:
     return count / seconds if seconds else 0.0
-
-
-def _count_gpus(ranks: list[Record]) -> tuple[int, int | None]:
-    """(used, detected). A scheduler may show each rank just its own card, always as card 0."""
-    used: dict[str, set[str]] = {}
-    detected: dict[str, int] = {}
-    for rank in ranks:
-        cards = used.setdefault(rank["host"], set())
-        if rank["gpu"]:
-            cards.add(rank["gpu"]["pci_id"])
-        if rank["gpus_detected"] is not None:
-            known = detected.get(rank["host"], 0)
-            detected[rank["host"]] = max(known, rank["gpus_detected"], len(cards))
-    return sum(map(len, used.values())), sum(detected.values()) if detected else None

@@ -4,19 +4,17 @@ from collections.abc import Callable
 
 from mpiinfer.engines.precision import Gap
 from mpiinfer.report.accuracy import describe_gap, describe_redone
-from mpiinfer.report.layout import Column, counted, field, number_ranges, rate, table
-from mpiinfer.report.record import PHASES, Record
-
-_MAX_HOST_LENGTH = 32
+from mpiinfer.report.gpu_log import gpu_remarks, gpu_tables
+from mpiinfer.report.hosts import Record
+from mpiinfer.report.layout import counted, field, grouped, named_ranks, rate
+from mpiinfer.report.ranks import MAX_ROWS, rank_tables
 
 
 def render(record: Record) -> str:
-    ranks = record["ranks"]
-    key = Column("Rank", [str(rank["rank"]) for rank in ranks])
     parts = [
         _heading(record),
-        table(key, _work_columns(ranks)),
-        ["Seconds by phase", *table(key, _phase_columns(ranks))],
+        *gpu_tables(record.get("hosts", []), MAX_ROWS),  # older records have no hosts
+        *rank_tables(record["ranks"]),
         _totals(record),
     ]
     return "\n\n".join("\n".join(lines) for lines in parts) + "\n"
@@ -35,7 +33,8 @@ def _heading(record: Record) -> list[str]:
     return [
         *_by_rank("Versions", ranks, _versions),
         *field("GPUs", gpus),
-        *_by_rank("Fallback", ranks, _fallback),
+        *gpu_remarks(record.get("hosts", [])),
+        *([] if _is_mixed(ranks) else _by_rank("Fallback", ranks, _fallback)),
         *_by_rank("Kernel", ranks, _kernel),
         *_by_rank("Precision", ranks, _precision),
         *field("Model", record["model"]),
@@ -56,16 +55,7 @@ def _heading(record: Record) -> list[str]:
 
 
 def _by_rank(label: str, ranks: list[Record], describe: Callable[[Record], str]) -> list[str]:
-    """Each distinct text once, with its ranks unless it holds for all."""
-    groups: dict[str, list[int]] = {}
-    for rank in ranks:
-        groups.setdefault(describe(rank), []).append(rank["rank"])
-    lines: list[str] = []
-    for text, members in groups.items():
-        who = f"rank{'s' * (len(members) > 1)} {number_ranges(members)}: " * (len(groups) > 1)
-        if text:
-            lines += field("" if lines else label, who + text)
-    return lines
+    return grouped(label, {rank["rank"]: describe(rank) for rank in ranks}, named_ranks, "rank")
 
 
 def _versions(rank: Record) -> str:
@@ -73,6 +63,22 @@ def _versions(rank: Record) -> str:
         version if name == "MPI" else f"{name} {version}"
         for name, version in rank["versions"].items()
     )
+
+
+def _is_mixed(ranks: list[Record]) -> bool:
+    return len({rank["backend"] for rank in ranks}) > 1
+
+
+def _held_back(ranks: list[Record]) -> list[str]:
+    """In the totals, beside the figures that it explains."""
+
+    def reason(rank: Record) -> str:
+        return _fallback(rank) or "running on the CPU: --device cpu" * (not rank["gpu"])
+
+    if not _is_mixed(ranks):
+        return []
+    advice = "(a rank on a CPU keeps its full share; --device gpu aborts instead)"
+    return [*_by_rank("Held back", ranks, reason), *field("", advice)]
 
 
 def _fallback(rank: Record) -> str:
@@ -86,35 +92,6 @@ def _precision(rank: Record) -> str:
 
 def _kernel(rank: Record) -> str:
     return f"{rank['kernel']} on {rank['gpu']['name'] if rank['gpu'] else rank['processor']}"
-
-
-def _work_columns(ranks: list[Record]) -> list[Column]:
-    def iterations(count: float) -> str:
-        return f"{count:,}" if isinstance(count, int) else f"{count:,.2f}"
-
-    def host(name: str) -> str:
-        return name if len(name) <= _MAX_HOST_LENGTH else name[: _MAX_HOST_LENGTH - 3] + "..."
-
-    def device(rank: Record) -> str:
-        return f"GPU {rank['gpu']['index']}" if rank["gpu"] else str(rank["device"])
-
-    return [
-        Column("Host", [host(rank["host"]) for rank in ranks], is_text=True),
-        Column("Local", [str(rank["local_rank"]) for rank in ranks]),
-        Column("Device", [device(rank) for rank in ranks], is_text=True),
-        Column("Iterations", [iterations(rank["iterations"]) for rank in ranks]),
-        Column("Inferences", [f"{rank['inferences']:,}" for rank in ranks]),
-        Column("Rate/s", [rate(rank["inferences_per_second"]) for rank in ranks]),
-    ]
-
-
-def _phase_columns(ranks: list[Record]) -> list[Column]:
-    """Phases that no rank had, such as copies on a CPU, are left out."""
-    return [
-        Column(phase, [f"{rank['seconds'][phase]:.3f}" for rank in ranks])
-        for phase in PHASES
-        if any(rank["seconds"][phase] for rank in ranks)
-    ]
 
 
 def _totals(record: Record) -> list[str]:
@@ -132,6 +109,7 @@ def _totals(record: Record) -> list[str]:
         *field(
             "Imbalance", f"{record['imbalance']:.1%} (the slowest, rank {slowest}, over the mean)"
         ),
+        *_held_back(record["ranks"]),
         *field("Checksum", verdict),
         *(
             field("Invalid", f"{counted(invalid, 'row')} with NaN or infinity got no answer")

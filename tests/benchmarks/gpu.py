@@ -56,6 +56,7 @@ class Benchmark:
         self.network, self.few, self.sizes, self.peers = network, few, sizes, peers
         self.xp, self.synchronize = xp, synchronize
         self.rows = np.random.default_rng(1).standard_normal((sizes.rows, network.inputs), "f4")
+        claim(survey().cards[0])  # pinning memory needs a context
         self.pinned = pinned_copy(self.rows)
         self.backends, self.labels, self.ceiling, self.gaps = {}, {}, {}, []
 

@@ -1,8 +1,6 @@
 """The stand-ins are true to the real CuPy and NVML."""
 
 import inspect
-import subprocess
-import sys
 
 import cupy as standin
 import cupyx as standin_extras
@@ -35,6 +33,12 @@ def test_the_standin_has_the_names_and_signatures_of_the_real_cupy():
             assert {p.name for p in ours} <= set(real), name
 
 
-def test_the_standin_has_the_names_of_the_real_nvml():
-    names = ", ".join(name for name in vars(standin_nvml) if not name.startswith("_"))
-    assert subprocess.run([sys.executable, "-c", f"from pynvml import {names}"]).returncode == 0
+def test_the_standin_has_the_names_and_signatures_of_the_real_nvml():
+    members = {name: m for name, m in vars(standin_nvml).items() if not name.startswith("_")}
+    answers = ask("describe", [(f"pynvml.{name}",) for name in members])
+    for (name, member), real in zip(members.items(), answers, strict=True):
+        assert real is not None, f"NVML has no {name}"
+        if isinstance(member, int):
+            assert member == real, name
+        elif inspect.isfunction(member):
+            assert list(inspect.signature(member).parameters) == real, name

@@ -27,7 +27,7 @@ def test_ranks_take_cards_by_local_rank_and_touch_no_other(job, machine):
 
 def test_a_scheduler_that_shows_each_rank_only_its_own_card(job):
     own_card = with_patch(
-        """os.environ['STANDIN_MACHINE'] = '{"cards": [{"pci_id": "%d"}]}' % rank"""
+        """os.environ['STANDIN_MACHINE'] = '{"cards": [{"pci_id": "0000:0%d:00.0"}]}' % rank"""
     )
     report = job.run(*job.files(NETWORK, ROWS), ranks=3, gpus="stand-in", program=own_card)
     assert [rank["gpu"]["index"] for rank in job.record()["ranks"]] == [0, 0, 0]
@@ -55,7 +55,7 @@ def test_a_card_without_cupy_says_what_to_install(job):
     without_cupy = with_patch("sys.modules['cupy'] = None")
     report = job.run(*job.files(NETWORK, ROWS), gpus="stand-in", program=without_cupy)
     assert "1 detected, 0 used" in report
-    assert "cuda12 or cuda13 extra" in job.record()["ranks"][0]["fallback_reason"]
+    assert "cupy-cuda13x[ctk]" in job.record()["ranks"][0]["fallback_reason"]
 
 
 def test_a_cache_folder_that_the_real_cupy_cannot_create(job):

@@ -46,7 +46,7 @@ def test_scores_are_the_same_bytes_on_any_rank_count_and_message_size(job):
     files = job.files(NETWORK, rows)
     job.run(*files, "--emit", "scores", "-o", "one.npy")
     assert_right(NETWORK, rows, scores=np.load(job.folder / "one.npy"))
-    tiny_messages = with_patch("import mpiinfer.job.run as run; run.MESSAGE_BYTES = 24")
+    tiny_messages = with_patch("from mpiinfer.job import transfer; transfer.MESSAGE_BYTES = 24")
     for ranks, iterations in ((3, 1), (4, 3), (3, 7)):
         words = (*files, iterations, "--emit", "scores", "-o", "many.npy")
         job.run(*words, ranks=ranks, program=tiny_messages)

@@ -13,7 +13,8 @@ from tests.support.networks import model_text
 from tests.support.samples import ROOT
 
 STANDIN = ROOT / "tests" / "cuda" / "standin"
-MPIRUN = shutil.which("mpirun", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+_PROGRAMS = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+MPIRUN = shutil.which(os.environ.get("MPIRUN") or "mpirun", path=_PROGRAMS)
 # Tests may run as root, and start more ranks than there are cores.
 _OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

@@ -38,7 +38,7 @@ class CudaBackend:
         cupy.cuda.get_current_stream().synchronize()  # other streams will read the weights
         # Queued work may outlive this object, and CuPy's pool would hand its weights out again.
         in_use = (self._launcher, self._unread_tallies)
-        weakref.finalize(self, _await_card, cupy.cuda.Device(card.index), in_use).atexit = False
+        weakref.finalize(self, _await_card, card, in_use).atexit = False
         self.network = network
         self.precision = precision
         self.device = str(card)
@@ -133,6 +133,9 @@ def _work(
     )
 
 
-def _await_card(device: Any, _in_use: object) -> None:
+def _await_card(card: Card, _in_use: object) -> None:
     with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # a failed card runs nothing
-        device.synchronize()
+        # CuPy goes back to the thread's device afterwards, which in a new thread would be card 0.
+        if not cupy.cuda.driver.ctxGetCurrent():
+            claim(card)
+        cupy.cuda.Device(card.index).synchronize()

@@ -1,10 +1,6 @@
-"""The machine behind the stand-ins for CuPy and NVML, and the CPU shim that runs its kernels.
-
-Its settings are JSON in STANDIN_MACHINE, so that ranks under mpirun get them too.
-"""
+"""The stand-in card at work: its streams, and the CPU shim that runs its kernels."""
 
 import hashlib
-import json
 import os
 import re
 import subprocess
@@ -15,15 +11,8 @@ from collections import deque
 from pathlib import Path
 
 import numpy as np
+from hardware import cards, settings
 
-DEFAULT_CARD = {
-    "name": "Stand-in GPU",
-    "multiprocessors": 1,  # a small grid gives each block several tiles
-    "shared_per_block": 232_448,
-    "capability": 90,
-    "memory": 2**30,
-    "fault": None,  # "claim", "compile", "answers" or "tensor answers"
-}
 _SHIM = Path(__file__).resolve().parents[1]
 _FLAGS = ["-std=c++17", "-w", "-fno-strict-aliasing", "-ffp-contract=off", "-I", _SHIM]
 _KERNEL_FLAGS = [
@@ -67,18 +56,6 @@ def is_pinned(address):
 
 def note(event):
     journal.append((event, getattr(thread, "stream", 0)))
-
-
-def settings():
-    defaults = {"cards": [{}], "order": "shuffled"}
-    return defaults | json.loads(os.environ.get("STANDIN_MACHINE", "{}"))
-
-
-def cards():
-    return [
-        DEFAULT_CARD | {"pci_id": f"0000:{index:02X}:00.0"} | card
-        for index, card in enumerate(settings()["cards"])
-    ]
 
 
 def current_device():

@@ -1,5 +1,5 @@
 """A strict stand-in for CuPy: it has only what mpiinfer uses, and refuses what would go wrong
-silently on a card. test_standin.py holds every public name here to the real CuPy's signature.
+silently on a card. test_real_cupy.py holds every public name here to the real CuPy's signature.
 """
 
 import types as _types

@@ -1,8 +1,10 @@
 import functools as _functools
 import time as _time
 
+import hardware as _hardware
 import simulated as _machine
 
+from cupy.cuda import driver as driver
 from cupy.cuda import runtime as runtime
 
 
@@ -11,12 +13,15 @@ class Device:
         self._index = device
 
     def use(self):
-        if _machine.cards()[self._index]["fault"] == "claim":
-            raise runtime.CUDARuntimeError(46)
+        if status := _hardware.open_context(self._index):
+            raise runtime.CUDARuntimeError(status)
         _machine.thread.device = self._index
 
     def synchronize(self):
+        previous = getattr(_machine.thread, "device", 0)
+        self.use()
         _machine.note("wait for the card")
+        Device(previous).use()
 
 
 class Stream:

@@ -1,5 +1,6 @@
 import types as _types
 
+import hardware as _hardware
 import simulated as _machine
 
 cudaDevAttrMultiProcessorCount = 16
@@ -10,13 +11,17 @@ memoryTypeHost = 1
 
 
 class CUDARuntimeError(RuntimeError):
-    pass
+    def __init__(self, status):
+        super().__init__(f"cudaError {status}")
+        self.status = status
 
 
 def getDeviceCount():
-    if not _machine.cards():
+    if status := _hardware.settings()["cuda_error"]:
+        raise CUDARuntimeError(status)
+    if not _hardware.cards():
         raise CUDARuntimeError(100)
-    return len(_machine.cards())
+    return len(_hardware.cards())
 
 
 def runtimeGetVersion():
@@ -24,9 +29,10 @@ def runtimeGetVersion():
 
 
 def getDeviceProperties(device):
-    card = _machine.cards()[device]
+    card = _hardware.cards()[device]
     major, minor = divmod(card["capability"], 10)
-    return {"name": card["name"].encode(), "major": major, "minor": minor}
+    uuid = bytes.fromhex(card["uuid"][4:].replace("-", "")).partition(b"\0")[0]  # as a C string
+    return {"name": card["name"].encode(), "major": major, "minor": minor, "uuid": uuid}
 
 
 def pointerGetAttributes(ptr):
@@ -34,11 +40,11 @@ def pointerGetAttributes(ptr):
 
 
 def deviceGetPCIBusId(device):
-    return _machine.cards()[device]["pci_id"]
+    return _hardware.cards()[device]["pci_id"]
 
 
 def deviceGetAttribute(attrib, device):
-    card = _machine.cards()[device]
+    card = _hardware.cards()[device]
     return {
         cudaDevAttrMultiProcessorCount: card["multiprocessors"],
         cudaDevAttrMaxThreadsPerMultiProcessor: 2048,

@@ -1,0 +1,38 @@
+"""Ctrl-C and its kin."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PATIENCE_SECONDS = 8.5  # more than an orderly stop can take
+
+
+def hold_back() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+
+
+def raise_interrupts(last_words: Callable[[], None]) -> None:
+    """Python raises only between statements, so a thread ends a process that is stuck in one."""
+    readable, writable = os.pipe()
+    os.set_blocking(writable, False)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+
+    def watch() -> None:
+        while os.read(readable, 1)[0] not in _STOP_SIGNALS:
+            pass
+        time.sleep(_PATIENCE_SECONDS)
+        last_words()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    handle_with(signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+
+
+def handle_with(handler: "signal._HANDLER") -> None:
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, handler)

@@ -1,0 +1,5 @@
+import simulated as _machine
+
+
+def ctxGetCurrent():
+    return int(hasattr(_machine.thread, "device"))
