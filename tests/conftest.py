@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from tests.support.commands import STANDIN, Job
 from tests.support.machine import Machine
+from tests.support.networks import random_network, random_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -53,3 +54,10 @@ def standin(pytestconfig):
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path)
+
+
+@pytest.fixture
+def files(job):
+    """A small job's model and rows, beside earlier results."""
+    (job.folder / "results.csv").write_text("earlier")
+    return job.files(random_network((33, 20, 3)), random_rows(10, 33))

@@ -58,7 +58,8 @@ class Seating:
     @property
     def may_gain_by_waiting(self) -> bool:
         if self.policy == "idle":
-            return any(self._may_come_idle(c) for r in self.unseated for c in self._reach(r))
+            busy = sum(map(self._may_come_idle, self.cards.values()))
+            return 0 < len(self.unseated) - len(self._plan()) <= busy
         return any(
             card.identity in self.refused and self.refused[card.identity].is_taken
             for rank in self.unseated

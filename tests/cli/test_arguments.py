@@ -10,6 +10,7 @@ def test_defaults():
     assert parse([]).iterations == 100_000
     options = parse(["m", "i"])
     assert (options.iterations, options.device, options.emit) == (1, "auto", None)
+    assert (options.gpus, options.wait) == ("local-rank", 2)
     assert (options.output, options.report) == (Path("results.csv"), Path("results.timing.json"))
     assert parse(["-o", "out/run.2.npy"]).report == Path("out/run.2.timing.json")
 
@@ -29,6 +30,27 @@ def test_a_bad_count(text):
         parse(["m", "i", text])
 
 
+@pytest.mark.parametrize("text", ["0,0,2", "0, 0, 2", "0 0 2", "0;0;2;", "[0,0,2]"])
+def test_ways_to_write_a_list_of_gpus(text):
+    assert parse(["--gpus", text]).gpus == (0, 0, 2)
+
+
+@pytest.mark.parametrize("text", ["most-free", "Most_Free", "most free"])
+def test_ways_to_write_a_policy(text):
+    assert parse(["devices", "--gpus", text]).gpus == "most-free"
+
+
+@pytest.mark.parametrize("text", ["90", "90s", "1.5m", "1.5 MIN", "0.025h"])
+def test_ways_to_write_a_time(text):
+    assert parse(["--wait", text]).wait == pytest.approx(90)
+
+
+def test_a_model_that_is_named_devices(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("devices").touch()
+    assert parse(["devices", "rows.npy"]).model == Path("devices")
+
+
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
@@ -38,6 +60,11 @@ def test_a_bad_count(text):
         (["--threads", "5000"], "limit of 4,096"),
         (["--dev", "cpu"], "unrecognized"),
         (["--precision", "fp8"], "invalid choice"),
+        (["--gpus", "all"], "--gpus is 'all'; give local-rank, idle, most-free, or a list"),
+        (["--gpus", ""], "--gpus is ''"),
+        (["devices", "--gpus", "GPU-8f3a"], "a UUID goes in CUDA_VISIBLE_DEVICES"),
+        (["--wait", "-1"], "--wait is '-1'"),
+        (["--wait", "1:30"], "--wait is '1:30'"),
     ],
 )
 def test_bad_usage(words, complaint):

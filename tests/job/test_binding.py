@@ -4,34 +4,99 @@ import numpy as np
 import pytest
 
 from tests.support.commands import with_patch
+from tests.support.machine import BUSY, EXCLUSIVE, TAKEN, pci_id
 from tests.support.networks import assert_right, random_network, random_rows
 
 NETWORK = random_network((33, 20, 3))
 ROWS = random_rows(10, 33)
+QUICK_RETRIES = with_patch("from mpiinfer.job import options; options.RETRY_SECONDS = 0.1")
+
+
+def cards_of(job):
+    return [rank["gpu"] and rank["gpu"]["pci_id"] for rank in job.record()["ranks"]]
 
 
 def test_ranks_take_cards_by_local_rank_and_touch_no_other(job, machine):
     machine(cards=[{"name": "First"}, {"name": "Second"}])
-    own_claims = with_patch(
-        "import cupy; use = cupy.cuda.Device.use\n"
-        "def checked(self): assert self._index == rank % 2; use(self)\n"
-        "cupy.cuda.Device.use = checked"
-    )
     words = (*job.files(NETWORK, ROWS), "--device", "gpu", "-o", "results.npy")
-    report = job.run(*words, ranks=3, gpus="stand-in", program=own_claims)
+    report = job.run(*words, ranks=3, gpus="stand-in")
     assert_right(NETWORK, ROWS, labels=np.load(job.folder / "results.npy"))
     devices = [rank["device"] for rank in job.record()["ranks"]]
     assert devices == ["GPU 0 (First)", "GPU 1 (Second)", "GPU 0 (First)"]
+    assert machine.contexts() == {(0, 0), (1, 1), (2, 0)}
     assert "2 detected, 2 used" in report
+    assert "ranks 0, 2 share GPU 0" in report
 
 
-def test_a_scheduler_that_shows_each_rank_only_its_own_card(job):
+@pytest.mark.parametrize(("place", "used"), [("rank", 4), ("7", 1)])
+def test_a_scheduler_that_shows_each_rank_only_its_own_card(job, place, used):
     own_card = with_patch(
-        """os.environ['STANDIN_MACHINE'] = '{"cards": [{"pci_id": "0000:0%d:00.0"}]}' % rank"""
+        f"""os.environ['STANDIN_MACHINE'] = '{{"cards": [{{"pci_id": "0:%d:0.0"}}]}}' % {place}"""
     )
-    report = job.run(*job.files(NETWORK, ROWS), ranks=3, gpus="stand-in", program=own_card)
-    assert [rank["gpu"]["index"] for rank in job.record()["ranks"]] == [0, 0, 0]
-    assert "3 detected, 3 used" in report
+    report = job.run(*job.files(NETWORK, ROWS), ranks=4, gpus="stand-in", program=own_card)
+    assert [rank["gpu"]["index"] for rank in job.record()["ranks"]] == [0, 0, 0, 0]
+    assert f"{used} detected, {used} used" in report
+    assert ("ranks 0-3 share GPU 0" in report) == ("Shared" in report) == (used == 1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "places"), [("idle", [3, 2, 1]), ("most-free", [3, 2, 1]), ("3,0,3", [0, 3, 0])]
+)
+def test_a_policy_when_cuda_and_nvml_differ_in_order(job, machine, policy, places):
+    machine(cards=[BUSY, {}, {}, {}], cuda_order=[3, 2, 1, 0])
+    report = job.run(*job.files(NETWORK, ROWS), "--gpus", policy, ranks=3, gpus="stand-in")
+    assert cards_of(job) == list(map(pci_id, places))
+    assert machine.contexts() == set(enumerate(places))
+    assert "00:00.0  9.0   0.5/1.0    87%" in report
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "complaint"),
+    [
+        (["--gpus", "idle", "--wait", "0"], 1, "1 of 2 is idle; GPU 1 (0000:01:00.0) has 87%"),
+        (["--gpus", "0,2"], 2, "valid ids are 0 to 1"),
+    ],
+)
+def test_a_policy_that_cannot_be_met_claims_nothing(job, machine, words, status, complaint):
+    machine(cards=[{}, BUSY])
+    files = job.files(NETWORK, ROWS)
+    assert complaint in job.fail(*files, *words, status=status, ranks=2, gpus="stand-in")
+    assert machine.attempts() == []
+
+
+def test_a_taken_exclusive_card_is_passed_over(job, machine):
+    machine(cards=[TAKEN, EXCLUSIVE, EXCLUSIVE])
+    report = job.run(*job.files(NETWORK, ROWS), "--device", "gpu", ranks=2, gpus="stand-in")
+    assert (machine.refusals(), machine.contexts()) == ([(0, 0)], {(0, 2), (1, 1)})
+    assert "GPU 0 is taken by another process" in report
+
+
+@pytest.mark.parametrize(("policy", "card"), [("local-rank", TAKEN), ("idle", BUSY)])
+def test_a_card_that_comes_free_during_the_wait(job, machine, policy, card):
+    machine(cards=[{}, card | {"until": str(machine.folder / "free")}])
+    words = (*job.files(NETWORK, ROWS), "--gpus", policy, "--wait", "1h", "--device", "gpu")
+    process = job.start(*words, ranks=2, gpus="stand-in", program=QUICK_RETRIES)
+    assert "waiting up to 3,600 s for a GPU" in process.stderr.readline()
+    (machine.folder / "free").touch()
+    assert job.finish(process).returncode == 0
+    assert cards_of(job) == [pci_id(0), pci_id(1)]
+
+
+def test_with_no_card_free_a_rank_retries_once_and_takes_the_cpu(job, machine):
+    machine(cards=[EXCLUSIVE, TAKEN])
+    report = job.run(*job.files(NETWORK, ROWS), ranks=2, gpus="stand-in")
+    assert (machine.refusals(), machine.contexts()) == ([(1, 1)] * 2, {(0, 0)})
+    assert job.record()["ranks"][0]["seconds"]["wait"] >= 2
+    summary = " ".join(report[report.index("Whole run") :].split())
+    assert "Held back rank 1: running on the CPU: GPU 1 (Stand-in GPU) is taken" in summary
+
+
+def test_with_no_card_free_device_gpu_gives_up_on_time(job, machine):
+    machine(cards=[EXCLUSIVE, TAKEN])
+    words = (*job.files(NETWORK, ROWS), "--device", "gpu", "--wait", "0.5")
+    message = job.fail(*words, status=1, ranks=2, gpus="stand-in", program=QUICK_RETRIES)
+    assert "a longer --wait would keep trying" in message
+    assert 2 <= len(machine.refusals()) <= 7
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """Run the command as a user does, in a folder of its own. The test runner never loads MPI."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from tests.support.networks import model_text
 from tests.support.samples import ROOT
 
 STANDIN = ROOT / "tests" / "cuda" / "standin"
+ENDLESS = 10**15  # iterations: a job that is not stopped fails the test by its time limit
 _PROGRAMS = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 MPIRUN = shutil.which(os.environ.get("MPIRUN") or "mpirun", path=_PROGRAMS)
 # Tests may run as root, and start more ranks than there are cores.
@@ -44,6 +47,20 @@ def with_patch(code):
     rank = "int(os.environ.get('PMI_RANK') or os.environ.get('OMPI_COMM_WORLD_RANK') or 0)"
     start = "from mpiinfer.cli.main import main; sys.exit(main())"
     return "-c", f"import os, sys, time\nrank = {rank}\n{code}\n{start}"
+
+
+def in_the_timed_pass(statement):
+    """The command, with `statement` run after each timed slice. It may change `done`."""
+    return with_patch(
+        "from mpiinfer.engines.cpu import CpuBackend, Pass\n"
+        "run = CpuBackend.run\n"
+        "def patched(self, held, first, count, emit, out):\n"
+        "    done = run(self, held, first, count, emit, out)\n"
+        "    if out is None:\n"
+        f"        {statement}\n"
+        "    return done\n"
+        "CpuBackend.run = patched"
+    )
 
 
 class Job:
@@ -86,10 +103,22 @@ class Job:
         done = self.finish(self.start(*words, **options))
         assert (done.returncode, done.stdout) == (status, ""), done.stderr
         assert self.contents() == before
+        self.assert_no_process_is_left()
         message, *more = done.stderr.splitlines()
         assert not more, done.stderr
         assert message.startswith("mpiinfer: ")
         return message
+
+    def assert_no_process_is_left(self):
+        """A launcher may return just before the ranks that it killed are gone."""
+        deadline = time.monotonic() + 5
+        while left := [link for link in Path("/proc").glob("[0-9]*") if self._is_ours(link)]:
+            assert time.monotonic() < deadline, left
+            time.sleep(0.05)
+
+    def _is_ours(self, process):
+        with contextlib.suppress(OSError):
+            return (process / "cwd").readlink() == self.folder and process.name != str(os.getpid())
 
     def contents(self):
         return {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}

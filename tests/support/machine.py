@@ -2,6 +2,9 @@
 
 import json
 
+from mpiinfer.devices.cards import Card, Survey
+from mpiinfer.devices.telemetry import Gpu
+
 BUSY = {"utilisation": 87, "used": 2**29, "processes": 1}
 EXCLUSIVE = {"mode": "exclusive"}
 TAKEN = EXCLUSIVE | {"processes": 1}
@@ -31,3 +34,17 @@ class Machine:
 
     def contexts(self):
         return {(rank, place) for rank, place, status in self.attempts() if not status}
+
+    def refusals(self):
+        return [(rank, place) for rank, place, status in self.attempts() if status]
+
+
+def survey_of(readings):
+    """With no stand-in at all: a card for each set of changes to an idle `Gpu`."""
+    idle = {"total_bytes": 100, "free_bytes": 100, "used_bytes": 0, "utilisation": 0}
+    cards = [Card(n, "Card", pci_id(n), 1, 1, 1, 1, 90, None, str(n)) for n in range(len(readings))]
+    gpus = {
+        card.pci_id: Gpu(card.index, card.name, card.pci_id, **idle | changes)
+        for card, changes in zip(cards, readings, strict=True)
+    }
+    return Survey(len(cards), tuple(cards), gpus=gpus)

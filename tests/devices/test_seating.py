@@ -1,0 +1,120 @@
+"""The policies, on hosts that exist only as data."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mpiinfer import InputError
+from mpiinfer.devices.cards import Refusal
+from mpiinfer.devices.idle import why_too_few_are_idle
+from mpiinfer.devices.seating import POLICIES, Seating
+from tests.support.machine import survey_of
+
+BUSY = {"utilisation": 87, "used_bytes": 50, "free_bytes": 50, "processes": 2}
+EXCLUSIVE = {"compute_mode": "exclusive"}
+TAKEN = EXCLUSIVE | {"processes": 1}
+PROHIBITED = {"compute_mode": "prohibited"}
+UNKNOWN = dict.fromkeys(("utilisation", "used_bytes", "free_bytes", "total_bytes"))
+
+
+def seat(policy, cards, ranks):
+    """Claims go as on a real host. Gives the seating, and each rank's card or None."""
+    seating = Seating("node", policy, dict.fromkeys(range(ranks), survey_of(cards)))
+    while claims := seating.next_claims():
+        for rank, card in claims.items():
+            assert rank not in seating.held, "a second context"
+            reading = cards[card.index]
+            assert reading != PROHIBITED
+            is_taken = reading == TAKEN or (reading == EXCLUSIVE and seating.holders(card.identity))
+            rivals = [other for other in claims.values() if other == card]
+            assert len(rivals) == 1 or seating.holders(card.identity), "a race for a card"
+            seating.note(rank, card, Refusal("is taken", is_taken=True) if is_taken else None)
+    held = map(seating.held.get, range(ranks))
+    return seating, [card and card.index for card in held]
+
+
+@pytest.mark.parametrize(
+    ("policy", "cards", "expected"),
+    [
+        ("local-rank", [BUSY, {}], [0, 1, 0]),
+        ("local-rank", [TAKEN, {}, {}], [2, 1]),
+        ("local-rank", [TAKEN, {}], [None, 1]),
+        ("local-rank", [PROHIBITED, {}], [1]),
+        ("local-rank", [EXCLUSIVE], [0, None]),
+        ("idle", [{}, {}, {}], [0, 1, 2]),
+        ("idle", [BUSY, UNKNOWN, TAKEN, {}], [3]),
+        ("idle", [BUSY, {}], [None, None]),
+        ("most-free", [{}, {}, {}], [0, 1, 2]),
+        ("most-free", [BUSY, UNKNOWN, {}], [2, 0, 1, 2]),
+        ("most-free", [{"total_bytes": 1000, "free_bytes": 600}, {"free_bytes": 70}], [1]),
+        ("most-free", [TAKEN, BUSY], [1]),
+        ((2, 2, 0), [{}, {}, {}], [2, 2, 0, 2]),
+        ((0,), [TAKEN, {}], [None]),
+    ],
+)
+def test_who_gets_which(policy, cards, expected):
+    assert seat(policy, cards, len(expected))[1] == expected
+
+
+@given(
+    st.sampled_from(POLICIES),
+    st.lists(st.sampled_from([{}, BUSY, EXCLUSIVE, TAKEN, PROHIBITED, UNKNOWN]), min_size=1),
+    st.integers(1, 9),
+)
+def test_any_host_is_seated_fairly(policy, cards, ranks):
+    seating, chosen = seat(policy, cards, ranks)
+    load = Counter(index for index in chosen if index is not None)
+    closed = [TAKEN, PROHIBITED, *[BUSY, UNKNOWN] * (policy == "idle")]
+    usable = {index for index, card in enumerate(cards) if card not in closed}
+    assert set(load) <= usable
+    assert max(load.values(), default=0) <= -(-ranks // len(cards))
+    if len(usable) >= ranks:
+        assert len(load) == ranks
+    elif policy != "idle":
+        assert set(load) == usable
+    assert all(bool(seating.binding(r).reason) == (chosen[r] is None) for r in range(ranks))
+
+    forecast = Seating("node", policy, seating.surveys)
+    forecast.rehearse()
+    assert forecast.held == seating.held
+
+
+def test_a_list_counts_by_a_ranks_place_on_its_host():
+    seating = Seating("node", (2, 0), dict.fromkeys([5, 7, 9], survey_of([{}] * 3)))
+    seating.rehearse()
+    assert {rank: card.index for rank, card in seating.held.items()} == {5: 2, 7: 0, 9: 2}
+
+
+@pytest.mark.parametrize("bad", [3, -1])
+def test_a_bad_id_names_the_range(bad):
+    with pytest.raises(InputError, match=f"names GPU {bad}, .* on node valid ids are 0 to 2"):
+        seat((0, bad), [{}] * 3, 1)
+
+
+def test_too_few_idle_cards_says_what_the_others_are_doing():
+    seating, _ = seat("idle", [{}, BUSY, UNKNOWN, PROHIBITED], 2)
+    assert why_too_few_are_idle(seating).split("; ") == [
+        "--gpus idle needs 2 idle GPUs on node, one for each rank, but 1 of 4 is idle",
+        "GPU 1 (0000:01:00.0) has 87% utilisation and 50.0% of its memory in use, by 2 processes",
+        "GPU 2 (0000:02:00.0) has unknown utilisation and an unknown share of its memory in use",
+        "GPU 3 (0000:03:00.0) has the compute mode 'prohibited'",
+        "start fewer ranks, or --wait longer, or use --gpus most-free",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("policy", "cards", "ranks", "may_gain"),
+    [
+        ("local-rank", [TAKEN], 1, True),
+        ("local-rank", [EXCLUSIVE], 2, False),
+        ("local-rank", [PROHIBITED], 1, False),
+        ("idle", [BUSY], 1, True),
+        ("idle", [UNKNOWN], 1, False),
+        ("idle", [{}], 2, False),
+        ("idle", [{}, BUSY], 3, False),
+    ],
+)
+def test_waiting_is_only_for_what_may_come_free(policy, cards, ranks, may_gain):
+    assert seat(policy, cards, ranks)[0].may_gain_by_waiting == may_gain

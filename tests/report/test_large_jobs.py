@@ -1,0 +1,61 @@
+"""The report of thousands of ranks is short, and names the few that matter."""
+
+import copy
+import json
+from pathlib import Path
+
+from mpiinfer.devices.seating import Seating
+from mpiinfer.report.hosts import host_record
+from mpiinfer.report.text import render
+from tests.support.machine import survey_of
+
+STORED = json.loads(Path(__file__).with_name("schema-1.timing.json").read_text())
+
+
+def record_of(hosts, cards, ranks_a_host):
+    ranks, seatings = [], []
+    for number in range(hosts):
+        own = range(number * ranks_a_host, (number + 1) * ranks_a_host)
+        seating = Seating(f"node{number}", "local-rank", dict.fromkeys(own, survey_of(cards)))
+        seating.rehearse()
+        seatings.append(seating)
+        for local, rank in enumerate(own):
+            gpu = {"index": seating.held[rank].index, "name": "Card"}
+            place = {"rank": rank, "local_rank": local, "host": seating.host, "gpu": gpu}
+            entry = copy.deepcopy(STORED["ranks"][0]) | place
+            ranks.append(entry | {"backend": "cuda", "fallback_reason": None})
+    return STORED | {"ranks": ranks, "hosts": list(map(host_record, seatings))}
+
+
+def slow_down(rank, factor):
+    rank["inferences_per_second"] /= factor
+    rank["seconds"]["inference"] *= factor
+
+
+def short_report(record):
+    lines = render(record).splitlines()
+    assert len(lines) < 100
+    assert max(map(len, lines)) <= 80
+    return [" ".join(line.split()) for line in lines]
+
+
+def test_one_slow_rank_among_thousands():
+    record = record_of(512, [{}] * 8, 8)
+    assert any(line.startswith("No rank is more than 10%") for line in short_report(record))
+    slow_down(record["ranks"][2405], 2)
+    lines = short_report(record)
+    assert lines[lines.index("The 8 slowest of 512 hosts") + 2].startswith("node300 8 8 ")
+    (outlier,) = [line for line in lines if line.startswith("2405 ")]
+    assert outlier.startswith("2405 node300 5 GPU 5 ")
+    assert outlier.endswith(" 50.0%")
+
+
+def test_a_remark_on_every_host_and_a_reason_for_every_other_rank():
+    record = record_of(300, [{}] * 2, 4)
+    for rank in record["ranks"][::2]:
+        rank |= {"backend": "cpu", "gpu": None, "fallback_reason": f"fault {rank['rank']}"}
+        slow_down(rank, 100)
+    lines = short_report(record)
+    assert "Held back rank 0: running on the CPU: fault 0" in lines
+    assert "and 594 more ranks; the JSON has them all" in lines
+    assert "and 294 more hosts; the JSON has them all" in lines
