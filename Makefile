@@ -24,7 +24,7 @@ CAN_LOAD_MPI = $(PYTHON) -c "import mpi4py; mpi4py.rc.initialize = False; import
 ONE_THREAD = OPENBLAS_NUM_THREADS=1
 comma := ,
 
-.PHONY: run test test-gpu test-exporters bench bench-gpu check-kernels lint clean ready-python
+.PHONY: run test test-openmpi test-gpu test-exporters bench bench-gpu check-kernels lint clean ready-python
 
 # Containers run as root, which Open MPI refuses unless it is told twice.
 run: $(call environment,$(CUDA))
@@ -33,6 +33,11 @@ run: $(call environment,$(CUDA))
 
 test: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 	$(ONE_THREAD) $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# The tests that start ranks, again under Debian's Open MPI.
+test-openmpi: $(call environment,dev $(or $(CUDA),dev-nvrtc))
+	$(ONE_THREAD) MPIRUN=mpirun.openmpi MPI4PY_LIBMPI=libmpi.so.40 $(PYTHON) -m pytest \
+		-n auto --maxprocesses 8 --dist worksteal tests/job tests/cli tests/cluster tests/test_api.py $(ARGS)
 
 test-gpu: $(call environment,dev $(CUDA))
 	$(PYTHON) -m pytest --gpu -m gpu tests/cuda/test_fragments.py tests/engines tests/job tests/models tests/test_api*.py $(ARGS)

@@ -36,15 +36,15 @@ def environment(gpus="none", **extra):
     return os.environ | _OPEN_MPI | search | hidden | extra
 
 
-def command(*words, ranks=None, program=("-m", "mpiinfer")):
+def command(*words, ranks=None, launcher=(), program=("-m", "mpiinfer")):
     assert MPIRUN or not ranks, "no mpirun: install the mpich extra"
-    launcher = [MPIRUN, "-np", ranks] if ranks else []
+    launcher = [MPIRUN, "-np", ranks] if ranks else launcher
     return [str(word) for word in (*launcher, sys.executable, *program, *words)]
 
 
 def with_patch(code):
     """The command, with `code` run first in each rank. It may use `rank`."""
-    rank = "int(os.environ.get('PMI_RANK') or os.environ.get('OMPI_COMM_WORLD_RANK') or 0)"
+    rank = "int(os.environ.get('PMI_RANK') or os.environ.get('PMIX_RANK') or 0)"
     start = "from mpiinfer.cli.main import main; sys.exit(main())"
     return "-c", f"import os, sys, time\nrank = {rank}\n{code}\n{start}"
 
@@ -89,6 +89,9 @@ class Job:
             output = process.communicate(timeout=120)
         finally:
             process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()  # unshare ignores the gentler signal
         return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
     def run(self, *words, **options):

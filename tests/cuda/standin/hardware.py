@@ -93,7 +93,7 @@ def open_context(index):
     else:
         status = 0
     if folder := settings()["folder"]:
-        rank = os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or 0
+        rank = os.environ.get("PMI_RANK") or os.environ.get("PMIX_RANK") or 0
         with Path(folder, "contexts").open("a") as log:
             log.write(f"{rank} {card['pci_id']} {status}\n")
     return status

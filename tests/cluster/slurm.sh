@@ -1,0 +1,38 @@
+#!/bin/bash
+# Runs a command beside a Slurm of one node with two GPUs. Start it in namespaces of its own.
+set -eu
+mount -t tmpfs -o mode=755 none /run
+printf '127.0.0.1 localhost\n192.0.2.1 node1\n' >/run/hosts
+mount --bind /run/hosts /etc/hosts
+hostname node1
+ip link set lo up
+ip link add eth0 type veth peer name eth1 # with only the loopback, Slurm resolves no name
+ip address add 192.0.2.1/24 dev eth0
+ip link set eth0 up
+ip link set eth1 up
+# MPICH fails if one rank starts before the link is up, and another after.
+until [ "$(ip link show | grep -c 'state UP')" = 2 ]; do sleep 0.05; done
+
+mkdir /run/munge /run/slurm
+mungekey --create --keyfile /run/munge/key
+munged --force --key-file /run/munge/key --log-file /run/munge/log --seed-file /run/munge/seed
+
+export SLURM_CONF=/run/slurm/slurm.conf
+cat >$SLURM_CONF <<'END'
+ClusterName=test
+SlurmctldHost=node1
+SlurmUser=root
+StateSaveLocation=/run/slurm/state
+SlurmdSpoolDir=/run/slurm/spool
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+GresTypes=gpu
+NodeName=node1 CPUs=4 Gres=gpu:2 State=IDLE
+PartitionName=all Nodes=node1 Default=YES
+END
+echo 'Name=gpu File=/dev/null,/dev/zero' >/run/slurm/gres.conf
+slurmctld
+slurmd
+"$@"

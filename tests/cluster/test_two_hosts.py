@@ -1,0 +1,61 @@
+"""Jobs across two network namespaces, each with its own host name."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.support.clusters import inside
+from tests.support.commands import ENDLESS, MPIRUN, in_the_timed_pass, with_patch
+from tests.support.machine import BUSY
+from tests.support.networks import assert_right, model_text, random_network, random_rows
+
+NETWORK, ROWS = random_network((33, 20, 3)), random_rows(101, 33)
+PLACES = [("node1", 0), ("node1", 1), ("node1", 2), ("node2", 0), ("node2", 1)]
+
+
+@pytest.fixture
+def launcher():
+    return [*inside("two-hosts.sh"), MPIRUN, "-host", "node1:3,node2:2", "-np", 5]
+
+
+def on_node2(code):
+    return with_patch(f"if os.uname().nodename == 'node2': {code}")
+
+
+def test_local_ranks_shares_cards_and_results(job, machine, launcher):
+    machine(cards=[{}, {}])
+    words = (*job.files(NETWORK, ROWS), 2, "--emit", "scores", "-o", "results.npy")
+    report = job.run(*words, "--device", "gpu", launcher=launcher, gpus="stand-in")
+    assert_right(NETWORK, ROWS, scores=np.load(job.folder / "results.npy"))
+    ranks = job.record()["ranks"]
+    assert [(rank["host"], rank["local_rank"]) for rank in ranks] == PLACES
+    assert [rank["inferences"] for rank in ranks] == [41, 41, 40, 40, 40]
+    assert [rank["gpu"]["index"] for rank in ranks] == [0, 1, 0, 0, 1]
+    for fact in ("5 ranks, 2 hosts", "4 detected, 4 used", "node1: ranks 0, 2 share GPU 0"):
+        assert fact in report
+
+
+def test_each_host_is_seated_by_its_own_readings(job, machine, launcher):
+    machine(cards=[{}, {}, {}])
+    crowded = json.dumps({"cards": [BUSY, {}, BUSY, {}]})
+    program = on_node2(f"os.environ['STANDIN_MACHINE'] = {crowded!r}")
+    words = ("devices", "--gpus", "idle", "--json")
+    listing = job.run(*words, launcher=launcher, gpus="stand-in", program=program)
+    seats = {h["host"]: [gpu["ranks"] for gpu in h["gpus"]] for h in json.loads(listing)["hosts"]}
+    assert seats == {"node1": [[0], [1], [2]], "node2": [[], [3], [], [4]]}
+
+
+def test_other_weights_by_the_same_name(job, files, launcher):
+    (job.folder / "node2").mkdir()
+    (job.folder / "node2" / "model.txt").write_text(model_text(random_network((33, 20, 3), 1)))
+    (job.folder / "node2" / "rows.npy").write_bytes(job.read("rows.npy"))
+    program = on_node2("os.chdir('node2')")
+    message = job.fail(*files, ENDLESS, status=2, launcher=launcher, program=program)
+    assert "model.txt: different weights on rank 3 (node2) than on rank 0 (node1)" in message
+
+
+def test_a_fault_on_the_other_host(job, files, launcher):
+    program = in_the_timed_pass("if rank == 4: raise OSError('fan fell off')")
+    message = job.fail(*files, ENDLESS, status=1, launcher=launcher, program=program)
+    assert "fan fell off [rank 4 on node2]" in message
