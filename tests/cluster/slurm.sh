@@ -2,6 +2,8 @@
 # Runs a command beside a Slurm of one node with two GPUs. Start it in namespaces of its own.
 set -eu
 mount -t tmpfs -o mode=755 none /run
+# MPICH names its shared memory after the job's id, which is 1 in each of these Slurms.
+mount -t tmpfs none /dev/shm
 printf '127.0.0.1 localhost\n192.0.2.1 node1\n' >/run/hosts
 mount --bind /run/hosts /etc/hosts
 hostname node1
@@ -10,8 +12,6 @@ ip link add eth0 type veth peer name eth1 # with only the loopback, Slurm resolv
 ip address add 192.0.2.1/24 dev eth0
 ip link set eth0 up
 ip link set eth1 up
-# MPICH fails if one rank starts before the link is up, and another after.
-until [ "$(ip link show | grep -c 'state UP')" = 2 ]; do sleep 0.05; done
 
 mkdir /run/munge /run/slurm
 mungekey --create --keyfile /run/munge/key
