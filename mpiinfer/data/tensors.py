@@ -3,6 +3,7 @@
 import itertools
 import re
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from mpiinfer.network import Floats
 from mpiinfer.textfiles import is_title, parse_values, read_lines
 
 MAX_FILE_MIB = 16
+_SAMPLE_FILES, _SAMPLE_BYTES = 16, 2**16
 
 _TENSOR = re.compile(r"([0-9]+)out\.txt", re.IGNORECASE)
 # Passing over "07out (1).txt" or "07.txt" could lose a row.
@@ -52,8 +54,13 @@ class TensorFolder:
         self._width = width
 
     def digest(self) -> int:
-        """Enough to tell another folder by, without opening a file."""
-        return zlib.crc32(repr(self.numbers).encode())
+        """Enough to tell another folder by, without opening every file."""
+        digest = zlib.crc32(repr(self.numbers).encode())
+        for path in self.files[:: -(-self.count // _SAMPLE_FILES)]:
+            if path.is_file():  # a pipe can be read only once
+                with suppress(OSError), path.open("rb") as file:  # `read` has the message
+                    digest = zlib.crc32(file.read(_SAMPLE_BYTES), digest)
+        return digest
 
     def read(self, start: int, stop: int) -> Floats:
         rows = np.empty((stop - start, self._width), np.float32)

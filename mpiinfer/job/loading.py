@@ -8,8 +8,8 @@ import numpy as np
 
 from mpiinfer.data import RowSource
 from mpiinfer.job.options import Options
-from mpiinfer.job.shares import Share, even_shares
-from mpiinfer.job.transfer import receive_in_order, send_to_root
+from mpiinfer.job.shares import Share
+from mpiinfer.job.transfer import in_messages
 from mpiinfer.job.world import World
 from mpiinfer.models import is_text_model, read_model
 from mpiinfer.models.text import MAX_FILE_MIB
@@ -48,15 +48,10 @@ def read_share(source: RowSource, share: Share, width: int) -> Floats:
 def pass_rows_round(
     source: RowSource, share: Share, width: int, world: World, clock: Stopwatch
 ) -> Floats:
-    """Each rank parses an even part of the rows, and keeps its share of everyone's."""
-    parts = even_shares(world.size, source.count, 1)
-    parsed, blocks = read_share(source, parts[world.rank], width), []
+    """Only the root parses: rows from several hosts' copies would hide a stale one."""
+    blocks = list(in_messages(source.read(0, source.count))) if world.is_root else []
     rows, start = np.empty((share.distinct_rows, width), np.float32), 0
     with clock.phase("wait"):
-        if world.is_root:
-            blocks = list(receive_in_order(world, parsed, parts, clock, "wait"))
-        else:
-            send_to_root(world, parsed)
         for block in world.broadcast(blocks):
             places = (np.arange(start, start + len(block)) - share.first_row) % source.count
             rows[places[places < len(rows)]] = block[places < len(rows)]

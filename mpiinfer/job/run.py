@@ -100,7 +100,7 @@ def run_job(
     # The results, the inner file, move into place first, and only once the record is written.
     with staged(options.report) as report_file, staged(options.output) as results_file:
         with clock.phase("write"):
-            blocks = receive_in_order(world, outcome.results, shares, clock, "gather")
+            blocks = receive_in_order(world, outcome.results, shares, clock)
             write_results(results_file, options.output, blocks, source, labels)
             results_file.flush()
         ranks = records_of_ranks()

@@ -22,16 +22,37 @@ WATCHED = with_patch(
     "textfiles.read_lines = logged\n"
     "from mpiinfer.job import transfer; transfer.MESSAGE_BYTES = 100"
 )
+ON_A_COPY = with_patch("if rank == 1: sys.argv[2] = 'copy'")
+
+
+def write_tensors(folder, labels):
+    folder.mkdir()
+    names = [f"{number}out.txt" for number in range(len(labels))]
+    for name, label in zip(names, labels, strict=True):
+        np.savetxt(folder / name, [np.eye(ROWS)[label]], delimiter=",")
+    return names
 
 
 @pytest.mark.parametrize(("ranks", "iterations"), [(1, 2), (2, 1), (3, 2), (4, 9)])
 def test_a_folder_of_tensors(job, ranks, iterations):
-    rows = np.eye(ROWS)
-    model, _ = job.files(ECHO, rows)
-    (job.folder / "tensors").mkdir()
-    names = [f"{number}out.txt" for number in range(ROWS)]
-    for name, row in zip(names, rows, strict=True):
-        np.savetxt(job.folder / "tensors" / name, [row], delimiter=",")
+    model, _ = job.files(ECHO, np.eye(ROWS))
+    names = write_tensors(job.folder / "tensors", range(ROWS))
     job.run(model, "tensors", iterations, "-o", "ids.npy", ranks=ranks, program=WATCHED)
     assert np.load(job.folder / "ids.npy").tolist() == list(range(ROWS))
     assert Counter(job.read("parsed").decode().split()) == Counter([model, *names])
+
+
+def test_a_stale_copy_of_the_folder_is_refused(job):
+    model, _ = job.files(ECHO, np.eye(ROWS))
+    write_tensors(job.folder / "tensors", [1, 2, 3])
+    write_tensors(job.folder / "copy", [1, 2, 4])
+    message = job.fail(model, "tensors", status=2, ranks=2, program=ON_A_COPY)
+    assert "different inputs on rank 1" in message
+
+
+def test_a_stale_file_that_the_sample_misses_is_not_mixed_in(job):
+    model, _ = job.files(ECHO, np.eye(ROWS))
+    write_tensors(job.folder / "tensors", [1] * 32)
+    write_tensors(job.folder / "copy", [1] * 31 + [2])
+    job.run(model, "tensors", 2, "-o", "ids.npy", ranks=2, program=ON_A_COPY)
+    assert np.load(job.folder / "ids.npy").tolist() == [1] * 32
