@@ -29,7 +29,7 @@ _TIME = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(s|sec|m|min|h)?")
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}; see mpiinfer --help")  # so that one rank says it, not all
+        raise InputError(f"{message}; see {self.prog} --help")  # so that one rank says it, not all
 
 
 def _parser() -> _Parser:
@@ -176,6 +176,8 @@ def parse(words: Sequence[str]) -> Options | Inspection | DeviceListing | str:
         return f"mpiinfer {mpiinfer.__version__}\n"
     if given.model is None:
         given.model, given.inputs, iterations = BUNDLED_MODEL, BUNDLED_INPUTS, _BUNDLED_ITERATIONS
+    elif given.inputs is None and str(given.model).lower() in ("device", "devices"):
+        parser.error("to list the GPUs, make devices the first word: mpiinfer devices")
     elif given.inputs is None:
         parser.error(f"{given.model} is taken as MODEL, so INPUTS must follow it")
     else:

@@ -36,7 +36,7 @@ def list_devices(listing: DeviceListing, world: World) -> str:
 
 def _rehearsed(seating: Seating) -> Record:
     seating.rehearse()
-    reasons = {rank: seating.binding(rank).reason for rank in seating.ranks}
+    reasons = {rank: binding.reason for rank, binding in seating.bindings().items()}
     if seating.lacks_idle_cards:
         reasons |= dict.fromkeys(seating.unseated, why_too_few_are_idle(seating))
     without = [{"rank": rank, "reason": reason} for rank, reason in reasons.items() if reason]

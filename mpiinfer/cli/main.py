@@ -36,7 +36,8 @@ def main() -> int:
 
     try:
         signals.raise_interrupts(lambda: _say("interrupted") if world.is_root else None)
-        text = _run(world, clock)
+        with world.watching(_say):
+            text = _run(world, clock)
     except (Exception, KeyboardInterrupt) as error:
         signals.handle_with(signal.SIG_IGN)  # stopping takes seconds at most
         return world.stop(*_status_and_message(error), _say)

@@ -12,7 +12,9 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _DRIVER_TOO_OLD, _NO_DEVICE = 35, 100  # CUDA's error numbers
 
 
-def no_driver() -> str:
+def no_driver(nvml_problem: str) -> str:
+    if "Library Not Found" not in nvml_problem:
+        return f"NVIDIA's driver does not start ({nvml_problem}); see what nvidia-smi says"
     if count := _cards_on_the_bus():
         return (
             f"no NVIDIA driver is installed, though the PCI bus has {count} of NVIDIA's cards; "
@@ -30,7 +32,10 @@ def no_cuda(error: Exception, telemetry: Telemetry) -> str:
     if status == _NO_DEVICE:
         return no_cards()
     if status == _DRIVER_TOO_OLD:
-        return f"CuPy's CUDA is newer than the driver; update that, or replace CuPy with {extra}"
+        return (
+            "the driver is too old for CuPy's CUDA, or its libcuda.so.1 is missing; "
+            f"update the driver, or check that CuPy came from {extra}"
+        )
     return (
         f"CUDA cannot start ({describe(error)}); "
         "check CUDA_VISIBLE_DEVICES, and that CuPy suits the driver"

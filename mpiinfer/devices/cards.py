@@ -71,7 +71,7 @@ def survey() -> Survey:
     telemetry, visible = read_telemetry(), os.environ.get("CUDA_VISIBLE_DEVICES")
     # CuPy takes most of a second to import, so look for a driver first.
     if telemetry.problem and not _has_cuda_driver():
-        return Survey(problem=advice.no_driver(), visible_devices=visible)
+        return Survey(problem=advice.no_driver(telemetry.problem), visible_devices=visible)
     versions = dict(telemetry.versions)
     cards: list[Card] = []
     try:
@@ -89,7 +89,11 @@ def survey() -> Survey:
     # A reading with no PCI id may be of one of the cards, and must not be listed beside it.
     gpus = {gpu.identity: gpu for gpu in telemetry.gpus if gpu.pci_id or not cards}
     for card in cards:
-        unread = Gpu(pci_id=card.pci_id, slice_ids=(card.slice_id,) if card.slice_id else ())
+        unread = Gpu(
+            pci_id=card.pci_id,
+            uuid=card.visible_as if card.visible_as.startswith("MIG-") else None,
+            slice_ids=(card.slice_id,) if card.slice_id else (),
+        )
         gpu = gpus.get(card.identity, unread)
         gpus[card.identity] = replace(gpu, name=card.name, capability=card.capability)
     detected = max(len(telemetry.gpus), len(cards))

@@ -1,6 +1,6 @@
 """Which of a host's GPUs are idle, and what the others are doing."""
 
-from mpiinfer.devices.seating import Seating
+from mpiinfer.devices.seating import SEEMS_TAKEN, Seating
 from mpiinfer.devices.telemetry import IDLE_MEMORY_SHARE, Gpu
 
 _MAX_LISTED = 16
@@ -25,12 +25,16 @@ def why_none_is_idle(seating: Seating) -> str:
 def why_too_few_are_idle(seating: Seating) -> str:
     ranks, others = len(seating.held) + len(seating.unseated), _others(seating)
     idle = sum(obstacle(seating, key) is None for key in seating.cards)
-    remedies = ["start fewer ranks"] * bool(idle) + ["--wait longer"] * seating.may_gain_by_waiting
+    remedies = [
+        *["start fewer ranks"] * bool(idle),
+        *["--wait longer"] * bool(seating.hopeful()),
+        *["use --gpus most-free"] * bool(seating.cards.keys() - seating.refused.keys()),
+    ]
     return (
         f"--gpus idle needs {ranks} idle GPU{'s' * (ranks > 1)} on {seating.host}, one for each "
         f"rank, but {idle} of {len(seating.cards)} {'is' if idle == 1 else 'are'} idle"
         f"{''.join(f'; {text}' for text in others)}; "
-        f"{''.join(f'{text}, or ' for text in remedies)}use --gpus most-free"
+        f"{', or '.join(remedies) or 'use another host, or --device cpu'}"
     )
 
 
@@ -41,7 +45,7 @@ def obstacle(seating: Seating, identity: str) -> str | None:
         return _activity(gpu)
     if seating.holders(identity):
         return None
-    return refusal.reason if refusal else "seems taken by another process" * gpu.seems_taken or None
+    return refusal.reason if refusal else SEEMS_TAKEN.reason if gpu.seems_taken else None
 
 
 def _activity(gpu: Gpu) -> str:

@@ -1,6 +1,7 @@
 """Which of a host's ranks gets which card. It decides for them all, and touches no device."""
 
 from collections import Counter
+from copy import copy
 from dataclasses import dataclass
 
 from mpiinfer.devices.cards import Card, Refusal, Survey
@@ -10,6 +11,7 @@ from mpiinfer.errors import InputError
 POLICIES = ("local-rank", "idle", "most-free")
 Policy = str | tuple[int, ...]  # or a list of CUDA's indices
 
+SEEMS_TAKEN = Refusal("seems taken by another process", is_taken=True)
 _PROHIBITED = Refusal("has the compute mode 'prohibited'")
 
 
@@ -55,16 +57,16 @@ class Seating:
     def lacks_idle_cards(self) -> bool:
         return self.policy == "idle" and bool(self.unseated)
 
-    @property
-    def may_gain_by_waiting(self) -> bool:
-        if self.policy == "idle":
-            busy = sum(map(self._may_come_idle, self.cards.values()))
-            return 0 < len(self.unseated) - len(self._plan()) <= busy
-        return any(
-            card.identity in self.refused and self.refused[card.identity].is_taken
-            for rank in self.unseated
-            for card in self._reach(rank)
-        )
+    def hopeful(self) -> list[int]:
+        """The ranks with no card that would get one if all other programs ended."""
+        if not self.unseated:
+            return []
+        freed = copy(self)
+        freed.held = dict(self.held)
+        freed.refused = {key: why for key, why in self.refused.items() if not why.is_taken}
+        freed.gpus = {key: gpu.without_work() for key, gpu in self.gpus.items()}
+        freed.rehearse()
+        return [rank for rank in self.unseated if rank in freed.held]
 
     def next_claims(self) -> dict[int, Card]:
         plan = self._plan()
@@ -92,10 +94,13 @@ class Seating:
             for rank, card in claims.items():
                 gpu = self.gpus[card.identity]
                 is_ours = gpu.compute_mode == "exclusive" and self.holders(card.identity)
-                taken = Refusal("seems taken by another process", is_taken=True)
-                self.note(rank, card, taken if gpu.seems_taken or is_ours else None)
+                self.note(rank, card, SEEMS_TAKEN if gpu.seems_taken or is_ours else None)
 
-    def binding(self, rank: int) -> Binding:
+    def bindings(self) -> dict[int, Binding]:
+        hopeful = self.hopeful()
+        return {rank: self._binding(rank, rank in hopeful) for rank in self.ranks}
+
+    def _binding(self, rank: int, is_hopeful: bool) -> Binding:
         found = self.surveys.get(rank)
         if found is None or rank in self.held:
             return Binding(found, self.held.get(rank))
@@ -106,7 +111,7 @@ class Seating:
         refused = [card for card in self._reach(rank) if card.identity in self.refused]
         card = refused[0]
         text = f"{card} {self.refused[card.identity].reason}"
-        if self.may_gain_by_waiting:
+        if is_hopeful:
             text += ", and no other is free" * (not isinstance(self.policy, tuple))
             text += "; a longer --wait would keep trying"
         return Binding(found, None, text)
@@ -117,8 +122,7 @@ class Seating:
         if isinstance(self.policy, tuple):
             return [cards[self.policy[place % len(self.policy)]]]
         if self.policy == "most-free":
-            shares = {card: self.gpus[card.identity].free_share for card in cards}
-            return sorted(cards, key=lambda card: (shares[card] is None, -(shares[card] or 0)))
+            return sorted(cards, key=lambda card: _fullness(self.gpus[card.identity]))
         own = place % len(cards) if self.policy == "local-rank" else 0
         return [*cards[own:], *cards[:own]]
 
@@ -150,18 +154,18 @@ class Seating:
             return 1
         return -(-len(self.surveys) // len(self.surveys[rank].cards))
 
-    def _may_come_idle(self, card: Card) -> bool:
-        refusal = self.refused.get(card.identity)
-        return refusal.is_taken if refusal else self.gpus[card.identity].is_idle is False
-
     def _check_list(self, indices: tuple[int, ...]) -> None:
         for rank, found in self.surveys.items():
             count = len(found.cards)
             if count and (bad := [index for index in indices if not 0 <= index < count]):
                 valid = f"valid ids are 0 to {count - 1}" if count > 1 else "the only valid id is 0"
                 if found.visible_devices is not None:
-                    valid += f", which count within CUDA_VISIBLE_DEVICES={found.visible_devices}"
+                    valid += f" (ids count within CUDA_VISIBLE_DEVICES={found.visible_devices})"
                 raise InputError(
                     f"--gpus names GPU {bad[0]}, but for rank {rank} on {self.host} {valid}; "
                     "see mpiinfer devices"
                 )
+
+
+def _fullness(gpu: Gpu) -> tuple[bool, float, int]:
+    return gpu.free_share is None, -(gpu.free_share or 0), gpu.utilisation or 0

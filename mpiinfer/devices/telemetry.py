@@ -50,6 +50,11 @@ class Gpu:
         """Only a claim can tell for sure: an MPS server is one process, and lets others in."""
         return self.compute_mode == "exclusive" and bool(self.processes)
 
+    def without_work(self) -> "Gpu":
+        """What is unknown stays so."""
+        used, load = self.used_bytes and 0, self.utilisation and 0
+        return replace(self, used_bytes=used, utilisation=load, processes=0)
+
 
 @dataclass(frozen=True)
 class Telemetry:
@@ -63,7 +68,7 @@ def read_telemetry() -> Telemetry:
 
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
+    except Exception as error:
         return Telemetry(problem=str(error))
     try:
         cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
@@ -94,11 +99,10 @@ def _read_card(index: int) -> list[Gpu]:
     handle = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
     if handle is None:
         return [Gpu(index)]
-    pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
     capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     whole = Gpu(
         smi_index=index,
-        pci_id=pci and standard_pci_id(pci.busId),
+        pci_id=_ask(lambda: standard_pci_id(pynvml.nvmlDeviceGetPciInfo(handle).busId)),
         capability=capability and 10 * capability[0] + capability[1],
         compute_mode=_COMPUTE_MODES.get(_ask(pynvml.nvmlDeviceGetComputeMode, handle)),
     )
@@ -137,11 +141,9 @@ def _with_readings(gpu: Gpu, handle: Any) -> Gpu:
 
 
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:
-    import pynvml
-
     try:
         return query(*arguments)
-    except (pynvml.NVMLError, UnicodeDecodeError):  # some drivers for WSL return a garbled name
+    except Exception:  # not only NVMLError: an old driver lacks functions, and WSL's garbles names
         return None
 
 

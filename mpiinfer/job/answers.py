@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from mpiinfer import __version__
 from mpiinfer.devices.host import processor_name
 from mpiinfer.engines.backend import Results
 from mpiinfer.engines.placement import Placement
@@ -15,6 +16,7 @@ from mpiinfer.job.shares import Share
 from mpiinfer.job.world import World
 
 _PROBE = -1  # in place of a stretch's number
+_STRETCHES_A_RANK = 256  # past about this many a sample, or the root would gather ranks squared
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,12 @@ def compare_answers(
     stretches, digests = [_PROBE], [placement.probe_digest]
     if sum(share.distinct_rows for share in shares) > edges[-1]:  # some rows are on two ranks
         share = shares[world.rank]
+        stride = 1 + len(edges) * shares[0].distinct_rows // (share.rows * _STRETCHES_A_RANK)
         for start, stop in _covered(share):
             for number in range(*np.searchsorted(edges, (start, stop))):
-                stretches.append(number)
-                digests.append(_digest(results, share, edges[number], edges[number + 1]))
+                if number % stride == 0:
+                    stretches.append(number)
+                    digests.append(_digest(results, share, edges[number], edges[number + 1]))
     place = f"on {world.host}, {placement.backend.device}"
     own = Answers(place, _kind(placement), np.array(stretches), np.array(digests))
     check_answers(world.gather(own), edges)
@@ -74,10 +78,13 @@ def _digest(results: Results, share: Share, start: int, stop: int) -> int:
 def _kind(placement: Placement) -> tuple[object, ...]:
     """All that may change a result's last bits. The host prepares a card's weights."""
     backend, card = placement.backend, placement.card
-    kind = (backend.kernel, backend.precision, processor_name(), np.__version__)
+    kind = (backend.kernel, backend.precision, processor_name(), np.__version__, __version__)
     if card is None or placement.survey is None:
         return kind
-    return *kind, card.name, card.multiprocessors, *placement.survey.versions.values()
+    from mpiinfer.engines.cuda.backend import toolkit_version
+
+    versions = (toolkit_version(), *placement.survey.versions.values())
+    return *kind, card.name, card.multiprocessors, *versions
 
 
 def _disagreement(

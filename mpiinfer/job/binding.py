@@ -1,7 +1,7 @@
 """Give each rank its card. The root decides for every host, and the ranks claim when told."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from mpiinfer.devices.seating import Binding, Policy, Seating
 from mpiinfer.engines.placement import no_usable_gpu
 from mpiinfer.errors import DeviceError
 from mpiinfer.job.options import RETRY_SECONDS, Options
-from mpiinfer.job.world import World
+from mpiinfer.job.world import Node, World
 from mpiinfer.stopwatch import Stopwatch
 
 _LONG_WAIT_SECONDS = 10.0
@@ -41,15 +41,13 @@ def bind(
 
     with clock.phase("wait"):
         seatings = gather_seatings(world, options.gpus, found)
+        devices = world.gather(options.device)
         if not world.is_root:
             while not isinstance(order := world.receive(0), Binding):
                 world.send(obey(order))
             return order, []
-        _seat(seatings, options.wait, ask, world, say)
-        for seating in seatings:
-            if seating.lacks_idle_cards:
-                raise DeviceError(why_too_few_are_idle(seating))
-        bindings = {rank: seating.binding(rank) for seating in seatings for rank in seating.ranks}
+        _seat(seatings, devices, options.wait, ask, world, say)
+        bindings = dict(pair for seating in seatings for pair in seating.bindings().items())
         for rank in range(1, world.size):
             world.send(bindings[rank], rank)
     return bindings[world.rank], seatings
@@ -57,14 +55,19 @@ def bind(
 
 def gather_seatings(world: World, policy: Policy, found: Survey | None) -> list[Seating]:
     """One for each host, on the root."""
-    hosts: defaultdict[str, dict[int, Survey | None]] = defaultdict(dict)
+    hosts: defaultdict[Node, dict[int, Survey | None]] = defaultdict(dict)
     for rank, (node, theirs) in enumerate(world.gather((world.node, found))):
         hosts[node][rank] = theirs
-    return [Seating(node, policy, surveys) for node, surveys in hosts.items()]
+    namesakes = Counter(node.name for node in hosts)  # cloned machines may have one name
+    return [
+        Seating(node.name + f"#{node.first_rank}" * (namesakes[node.name] > 1), policy, surveys)
+        for node, surveys in hosts.items()
+    ]
 
 
 def _seat(
     seatings: list[Seating],
+    devices: list[str],
     patience: float,
     ask: Callable[[dict[int, Callable[[], Any]]], dict[int, Any]],
     world: World,
@@ -75,7 +78,10 @@ def _seat(
             refusals = ask({rank: partial(try_claim, card) for _, rank, card in claims})
             for host, rank, card in claims:
                 host.note(rank, card, refusals[rank])
-        return [host for host in seatings if host.may_gain_by_waiting]
+        hopeful = {host: host.hopeful() for host in seatings}
+        for host in seatings:  # no wait for a job that is lost already
+            _require_cards(host, [r for r in host.unseated if r not in hopeful[host]], devices)
+        return [host for host in seatings if hopeful[host]]
 
     waiting = claim_what_is_free()
     deadline = time.monotonic() + patience
@@ -87,3 +93,13 @@ def _seat(
         for host in waiting:
             host.look_again({rank: surveys[rank] for rank in host.unseated})
         waiting = claim_what_is_free()
+    for host in waiting:
+        _require_cards(host, host.unseated, devices)
+
+
+def _require_cards(host: Seating, without: list[int], devices: list[str]) -> None:
+    if without and host.policy == "idle":
+        raise DeviceError(why_too_few_are_idle(host))
+    for rank in without:
+        if devices[rank] == "gpu":
+            raise no_usable_gpu(f"for rank {rank} on {host.host}, {host.bindings()[rank].reason}")

@@ -55,7 +55,8 @@ def start_mpi() -> tuple[Any, dict[str, str]]:
     except (ImportError, RuntimeError) as error:
         raise LaunchError(
             f"started by a launcher, but MPI cannot be loaded ({describe(error)}); "
-            "load the cluster's MPI module, or install mpiinfer's mpich extra"
+            + "correct MPI4PY_LIBMPI, " * ("MPI4PY_LIBMPI" in os.environ)
+            + "load the cluster's MPI module, or install mpiinfer's mpich extra"
         ) from None
     vendor, version = MPI.get_vendor()
     library = f"{vendor} {'.'.join(map(str, version))}"

@@ -1,15 +1,17 @@
 """The ranks of a job, and how they all stop when one fails.
 
-Ranks talk only to the root, and no wait blocks: each one also listens for a failure. A rank that
+Ranks talk only to the root, and while one waits for another it listens for a failure. A rank that
 fails tells the root, which prints the one message and tells every rank to stop. MPI_Abort is the
 last resort, because launchers add their own text to it and may drop ours.
 """
 
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from mpiinfer.errors import DeviceError
 from mpiinfer.job import launcher
@@ -29,6 +31,13 @@ class JobStopped(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Node(NamedTuple):
+    """A machine. Its ranks may have several host names, from containers, and others the same."""
+
+    name: str
+    first_rank: int
 
 
 def local_rank_in(comm: "Intracomm") -> int:
@@ -51,7 +60,7 @@ class World:
     def __init__(self) -> None:
         self.rank, self.size, self.local_rank = 0, 1, 0
         self.host = socket.gethostname()
-        self.node = self.host  # one name for ranks that share a machine from separate containers
+        self.node = Node(self.host, 0)
         self.cores_by_local_rank = [os.sched_getaffinity(0)]
         self.versions: dict[str, str] = {}
 
@@ -61,6 +70,11 @@ class World:
 
     def check(self) -> None:
         """Raise `JobStopped` if another rank has failed. Long work calls this often."""
+
+    @contextmanager
+    def watching(self, say: Callable[[str], None]) -> Iterator[None]:
+        """End the job if a rank is killed while this one is in a call that cannot `check`."""
+        yield
 
     def sleep(self, seconds: float) -> None:
         def never() -> bool:
@@ -113,7 +127,7 @@ class MpiWorld(World):
             self._comm, (self.host, os.sched_getaffinity(0), process)
         )
         names, self.cores_by_local_rank, processes = map(list, zip(*local, strict=True))
-        self.node = names[0]
+        self.node = Node(names[0], processes[0].rank)
         self._neighbour = Neighbour(process, processes)
         self._stopped: set[int] = set()  # the ranks whose alarm has come
         self._is_outranked = False  # a lower rank has claimed to speak for the root
@@ -123,10 +137,29 @@ class MpiWorld(World):
         if self._comm.iprobe(tag=_ALARM):
             raise JobStopped(*self._take(_ALARM))
         if self._neighbour.is_lost():
-            raise DeviceError(
-                f"rank {self._neighbour.rank} on {self.host} was killed, or crashed; "
-                "see the launcher's log, and whether the host ran out of memory"
-            )
+            raise DeviceError(self._loss())
+
+    @contextmanager
+    def watching(self, say: Callable[[str], None]) -> Iterator[None]:
+        is_over = threading.Event()
+
+        def watch() -> None:
+            while not is_over.wait(0.5):
+                if self._neighbour.is_lost() and not is_over.wait(_GRACE_SECONDS):
+                    say(self._loss())
+                    self._abort()
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+
+    def _loss(self) -> str:
+        return (
+            f"rank {self._neighbour.rank} on {self.host} was killed, or crashed; "
+            "see the launcher's log, and whether the host ran out of memory"
+        )
 
     def send(self, value: Any, rank: int = _ROOT) -> None:
         self._comm.send(value, rank, _DATA)
@@ -172,6 +205,9 @@ class MpiWorld(World):
         if not self.is_root and self._must_speak_for_root(all_stopped):
             sends.append(self._comm.isend(None, _ROOT, _CLAIM))
             say(message)
+        self._abort()
+
+    def _abort(self) -> NoReturn:
         time.sleep(0.1)  # for the launcher to pass the message on
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPICH would add a message of its own
         self._comm.Abort(self._status)

@@ -67,6 +67,8 @@ def _table(gpus: list[Record]) -> list[str]:
         Column("Util.", cells("utilisation", form="{}%")),
         Column("Mode", cells("compute_mode"), is_text=True),
     ]
+    if any(gpu["is_mig_slice"] for gpu in gpus):  # slices have their card's name and PCI id
+        columns.append(Column("UUID", cells("uuid"), is_text=True))
     return table(Column("GPU", cells("index", "-")), columns)
 
 
@@ -138,13 +140,15 @@ def _busy(host: Record) -> str:
 
 
 def _hidden(host: Record) -> str:
-    hidden = sum(gpu["index"] is None for gpu in host["gpus"])
+    hidden = [gpu for gpu in host["gpus"] if gpu["index"] is None]
     if not hidden or host["cuda_problem"]:
         return ""
     settings = " and ".join(host["cuda_visible_devices"][:3])
-    return f"CUDA does not show {counted(hidden, 'GPU')}" + (
-        f": CUDA_VISIBLE_DEVICES is {settings}" if settings else ""
-    )
+    text = f"CUDA does not show {counted(len(hidden), 'GPU')}"
+    if settings:
+        return f"{text}: CUDA_VISIBLE_DEVICES is {settings}"
+    remedy = "; give each rank its own MIG slice, by its UUID in CUDA_VISIBLE_DEVICES"
+    return text + remedy * any(gpu["is_mig_slice"] for gpu in hidden)
 
 
 def _readings(host: Record) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import Any
 
 from mpiinfer.devices.idle import idle_ids, obstacle
-from mpiinfer.devices.seating import Seating
+from mpiinfer.devices.seating import SEEMS_TAKEN, Seating
 
 Record = dict[str, Any]
 
@@ -42,6 +42,8 @@ def _gpu_record(seating: Seating, identity: str, moved_to_cpu: Container[int]) -
         skipped = seating.refused[identity].reason
     elif card and not ranks and seating.policy == "idle":
         skipped = obstacle(seating, identity)
+    elif card and not ranks and gpu.seems_taken:
+        skipped = SEEMS_TAKEN.reason
     return {
         "index": card and card.index,
         "smi_index": gpu.smi_index,

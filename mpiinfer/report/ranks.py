@@ -69,14 +69,12 @@ def _hosts(ranks: list[Record]) -> list[str]:
         shown = sorted(hosts, key=lambda host: -slowest[host])[:_MAX_OUTLIERS]
         title = f"The {len(shown)} slowest of {len(hosts):,} hosts"
 
-    def total(name: str) -> list[float]:
-        return [sum(rank[name] for rank in hosts[host]) for host in shown]
-
+    work = {host: sum(rank["inferences"] for rank in hosts[host]) for host in shown}
     columns = [
         Column("Ranks", [f"{len(hosts[host]):,}" for host in shown]),
         Column("On GPUs", [f"{sum(bool(r['gpu']) for r in hosts[host]):,}" for host in shown]),
-        Column("Inferences", [f"{count:,}" for count in total("inferences")]),
-        Column("Rate/s", list(map(rate, total("inferences_per_second")))),
+        Column("Inferences", [f"{work[host]:,}" for host in shown]),
+        Column("Rate/s", [rate(slowest[host] and work[host] / slowest[host]) for host in shown]),
         Column("Slowest, s", [f"{slowest[host]:.3f}" for host in shown]),
     ]
     return [title, *table(Column("Host", list(map(_short, shown)), is_text=True), columns)]

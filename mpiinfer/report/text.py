@@ -28,7 +28,7 @@ def _heading(record: Record) -> list[str]:
         if detected is None
         else f"{detected} detected, {record['gpus_used']} used"
     )
-    hosts = len({rank["host"] for rank in ranks})
+    hosts = len(record.get("hosts") or {rank["host"] for rank in ranks})
     precisions = " and ".join(sorted({rank.get("precision", "fp32") for rank in ranks}))
     return [
         *_by_rank("Versions", ranks, _versions),

@@ -63,6 +63,8 @@ def test_a_model_that_is_named_devices(monkeypatch, tmp_path):
         (["--gpus", "all"], "--gpus is 'all'; give local-rank, idle, most-free, or a list"),
         (["--gpus", ""], "--gpus is ''"),
         (["devices", "--gpus", "GPU-8f3a"], "a UUID goes in CUDA_VISIBLE_DEVICES"),
+        (["--gpus", "idle", "devices"], "make devices the first word"),
+        (["devices", "--wait", "1"], "see mpiinfer devices --help"),
         (["--wait", "-1"], "--wait is '-1'"),
         (["--wait", "1:30"], "--wait is '1:30'"),
     ],

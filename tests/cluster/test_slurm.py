@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.clusters import inside, is_open_mpi
-from tests.support.commands import ENDLESS, in_the_timed_pass
+from tests.support.commands import ENDLESS, in_the_timed_pass, with_patch
 from tests.support.machine import pci_id
 from tests.support.networks import assert_right, random_network, random_rows
 from tests.support.samples import ROOT
@@ -52,8 +52,19 @@ def test_srun_that_does_not_join_the_ranks_up(job, files, slurm):
     assert ("PMI support" if is_open_mpi() else "use srun --mpi=pmi2") in done.stderr
 
 
-def test_a_killed_rank_ends_the_step_though_srun_would_wait(job, files, slurm, mpi):
-    program = in_the_timed_pass("if rank == 1: os.kill(os.getpid(), 9)")
+@pytest.mark.parametrize(
+    "program",
+    [
+        in_the_timed_pass("if rank == 1: os.kill(os.getpid(), 9)"),
+        with_patch(
+            "from mpiinfer.job.world import MpiWorld\n"
+            "def blocking(self): self._comm.Barrier() if rank != 1 else os.kill(os.getpid(), 9)\n"
+            "MpiWorld.barrier = blocking"
+        ),
+    ],
+    ids=["while the others compute", "while the others are inside MPI"],
+)
+def test_a_killed_rank_ends_the_step_though_srun_would_wait(job, files, slurm, mpi, program):
     launcher = [*slurm, "srun", mpi, "-n", 3]
     done = job.finish(job.start(*files, ENDLESS, launcher=launcher, program=program))
     assert (done.returncode != 0, job.read()) == (True, b"earlier")

@@ -46,6 +46,14 @@ def test_each_host_is_seated_by_its_own_readings(job, machine, launcher):
     assert seats == {"node1": [[0], [1], [2]], "node2": [[], [3], [], [4]]}
 
 
+def test_two_hosts_of_one_name_are_seated_apart(job, machine, launcher):
+    machine(cards=[{}, {}, {}])
+    cloned = with_patch("import socket; socket.gethostname = lambda: 'clone'")
+    listing = job.run("devices", "--json", launcher=launcher, gpus="stand-in", program=cloned)
+    seats = {h["host"]: [gpu["ranks"] for gpu in h["gpus"]] for h in json.loads(listing)["hosts"]}
+    assert seats == {"clone#0": [[0], [1], [2]], "clone#3": [[3], [4], []]}
+
+
 def test_other_weights_by_the_same_name(job, files, launcher):
     (job.folder / "node2").mkdir()
     (job.folder / "node2" / "model.txt").write_text(model_text(random_network((33, 20, 3), 1)))

@@ -50,6 +50,7 @@ def seat(policy, cards, ranks):
         ("most-free", [BUSY, UNKNOWN, {}], [2, 0, 1, 2]),
         ("most-free", [{"total_bytes": 1000, "free_bytes": 600}, {"free_bytes": 70}], [1]),
         ("most-free", [TAKEN, BUSY], [1]),
+        ("most-free", [{"utilisation": 90}, {}], [1]),
         ((2, 2, 0), [{}, {}, {}], [2, 2, 0, 2]),
         ((0,), [TAKEN, {}], [None]),
     ],
@@ -74,7 +75,7 @@ def test_any_host_is_seated_fairly(policy, cards, ranks):
         assert len(load) == ranks
     elif policy != "idle":
         assert set(load) == usable
-    assert all(bool(seating.binding(r).reason) == (chosen[r] is None) for r in range(ranks))
+    assert all(bool(seating.bindings()[r].reason) == (chosen[r] is None) for r in range(ranks))
 
     forecast = Seating("node", policy, seating.surveys)
     forecast.rehearse()
@@ -104,17 +105,26 @@ def test_too_few_idle_cards_says_what_the_others_are_doing():
     ]
 
 
+def test_no_policy_is_offered_for_cards_that_none_can_use():
+    assert why_too_few_are_idle(seat("idle", [PROHIBITED], 1)[0]).endswith("or --device cpu")
+
+
 @pytest.mark.parametrize(
-    ("policy", "cards", "ranks", "may_gain"),
+    ("policy", "cards", "ranks", "hopeful"),
     [
-        ("local-rank", [TAKEN], 1, True),
-        ("local-rank", [EXCLUSIVE], 2, False),
-        ("local-rank", [PROHIBITED], 1, False),
-        ("idle", [BUSY], 1, True),
-        ("idle", [UNKNOWN], 1, False),
-        ("idle", [{}], 2, False),
-        ("idle", [{}, BUSY], 3, False),
+        ("local-rank", [TAKEN], 1, [0]),
+        ("local-rank", [EXCLUSIVE], 2, []),
+        ("local-rank", [EXCLUSIVE, TAKEN], 4, [1]),
+        ("local-rank", [PROHIBITED], 1, []),
+        ("idle", [BUSY, {}], 2, [0, 1]),
+        ("idle", [UNKNOWN], 1, []),
+        ("idle", [UNKNOWN | {"utilisation": 90}], 1, []),
+        ("idle", [{}], 2, []),
+        ("idle", [{}, BUSY], 3, []),
     ],
 )
-def test_waiting_is_only_for_what_may_come_free(policy, cards, ranks, may_gain):
-    assert seat(policy, cards, ranks)[0].may_gain_by_waiting == may_gain
+def test_waiting_is_only_for_what_may_come_free(policy, cards, ranks, hopeful):
+    seating, _ = seat(policy, cards, ranks)
+    assert seating.hopeful() == hopeful
+    if policy != "idle":
+        assert [r for r, b in seating.bindings().items() if "--wait" in str(b.reason)] == hopeful

@@ -10,7 +10,7 @@ from mpiinfer.devices.idle import idle_ids
 from mpiinfer.devices.seating import Seating
 from mpiinfer.report.gpu_log import gpu_remarks, gpu_tables
 from mpiinfer.report.hosts import host_record
-from tests.support.machine import BUSY, pci_id
+from tests.support.machine import BUSY, TAKEN, pci_id
 
 GIB, MIB = 2**30, 2**20
 QUERIES = [name for name in dir(pynvml) if name.startswith("nvml") and "_" not in name]
@@ -56,7 +56,7 @@ def test_cuda_visible_devices(machine, visible, expected):
 def test_cuda_visible_devices_that_shows_none(machine, visible):
     machine(visible, cards=[{}] * 2)
     seating = seated()
-    assert f"CUDA_VISIBLE_DEVICES is {visible!r}" in seating.binding(0).reason
+    assert f"CUDA_VISIBLE_DEVICES is {visible!r}" in seating.bindings()[0].reason
     assert (seating.surveys[0].detected, idle_ids(seating)) == (2, [])
 
 
@@ -85,6 +85,17 @@ def test_slices_of_one_card_are_not_taken_for_sharing(machine, monkeypatch, erro
     seating.rehearse()
     assert host_record(seating)["gpus_used"] == 2
     assert "share" not in log(seating)
+    assert all(found.visible_devices in log(seating) for found in surveys.values())
+
+
+def test_hidden_slices_come_with_a_remedy(machine):
+    machine(cards=[{"slices": 3}])
+    assert "give each rank its own MIG slice" in log(seated())
+
+
+def test_a_taken_card_is_not_offered_as_unused(machine):
+    machine(cards=[{}, TAKEN])
+    assert log(seated()).startswith("Skipped GPU 1 seems taken by another process GPU")
 
 
 def test_cuda_and_nvml_in_opposite_orders(machine):
@@ -121,7 +132,7 @@ def test_the_log_says_when_memory_in_use_includes_the_reserve(machine):
     assert "only its v1 figure" in log(seated())
 
 
-@pytest.mark.parametrize("error", ["Not Supported", "Insufficient Permissions"])
+@pytest.mark.parametrize("error", ["Not Supported", "Insufficient Permissions", "Old Driver"])
 @pytest.mark.parametrize("query", QUERIES)
 def test_any_nvml_query_may_fail(machine, monkeypatch, query, error):
     monkeypatch.setattr("mpiinfer.devices.cards._has_cuda_driver", lambda: True)
@@ -150,6 +161,12 @@ def test_cuda_that_does_not_start_has_a_remedy(machine, settings, remedy):
     assert remedy in survey().problem
 
 
+def test_a_driver_that_is_installed_but_does_not_start(machine, monkeypatch):
+    monkeypatch.setattr("mpiinfer.devices.cards._has_cuda_driver", lambda: False)
+    machine(nvml_errors={"nvmlInit": "Driver Not Loaded"})
+    assert "driver does not start (Driver Not Loaded)" in survey().problem
+
+
 def test_cards_on_the_bus_with_no_driver(monkeypatch, tmp_path):
     for name, vendor, kind in (
         ("gpu", "10de", "0302"),
@@ -160,4 +177,4 @@ def test_cards_on_the_bus_with_no_driver(monkeypatch, tmp_path):
         (tmp_path / name / "vendor").write_text(f"0x{vendor}\n")
         (tmp_path / name / "class").write_text(f"0x{kind}00\n")
     monkeypatch.setattr(advice, "_PCI_DEVICES", tmp_path)
-    assert "has 1 of NVIDIA's cards; install the driver" in advice.no_driver()
+    assert "has 1 of NVIDIA's cards; install the driver" in advice.no_driver("Library Not Found")

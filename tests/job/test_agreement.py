@@ -55,6 +55,14 @@ def test_a_rank_that_is_one_bit_off_is_named(job, files, odd, iterations):
     assert "gave other answers than 2 ranks on the same kind of device, for rows 0 to 9" in message
 
 
+def test_a_large_job_compares_a_sample_of_the_rows(job, files):
+    sampled = with_patch(
+        "from mpiinfer.job import answers; answers._STRETCHES_A_RANK = 1\n"
+        "digest = answers._digest; answers._digest = lambda *a: digest(*a) ^ (rank == 1)"
+    )
+    assert "rank 1" in job.fail(*files, 2, status=1, ranks=3, program=sampled)
+
+
 def answers(digest, kind="same"):
     return Answers("on node, GPU 0", (kind,), np.array([-1]), np.array([digest]))
 

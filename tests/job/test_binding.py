@@ -99,6 +99,14 @@ def test_with_no_card_free_device_gpu_gives_up_on_time(job, machine):
     assert 2 <= len(machine.refusals()) <= 7
 
 
+def test_a_job_that_no_wait_can_help_ends_at_once(job, machine):
+    machine(cards=[EXCLUSIVE, TAKEN])
+    words = (*job.files(NETWORK, ROWS), "--device", "gpu", "--wait", "1h")
+    message = job.fail(*words, status=1, ranks=3, gpus="stand-in")
+    assert "for rank 2 on" in message
+    assert "is exclusive, and rank 0 has it. " in message
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [("claim", "CUDARuntimeError"), ("compile", "NVRTC_ERROR"), ("answers", "start-up check")],

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mpiinfer.devices.seating import Seating
 from mpiinfer.report.hosts import host_record
+from mpiinfer.report.layout import rate
 from mpiinfer.report.text import render
 from tests.support.machine import survey_of
 
@@ -44,7 +45,9 @@ def test_one_slow_rank_among_thousands():
     assert any(line.startswith("No rank is more than 10%") for line in short_report(record))
     slow_down(record["ranks"][2405], 2)
     lines = short_report(record)
-    assert lines[lines.index("The 8 slowest of 512 hosts") + 2].startswith("node300 8 8 ")
+    slow_host = lines[lines.index("The 8 slowest of 512 hosts") + 2]
+    assert slow_host.startswith("node300 8 8 ")
+    assert rate(8 * record["ranks"][2405]["inferences_per_second"]) in slow_host
     (outlier,) = [line for line in lines if line.startswith("2405 ")]
     assert outlier.startswith("2405 node300 5 GPU 5 ")
     assert outlier.endswith(" 50.0%")

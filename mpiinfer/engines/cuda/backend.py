@@ -22,6 +22,11 @@ from mpiinfer.network import Floats, Network, multiply_adds
 _CHUNK_MULTIPLY_ADDS = 2**39  # a fraction of a second, after which a job can stop
 
 
+def toolkit_version() -> tuple[int, ...]:
+    """Of the compiler that CuPy found, which need not be the CUDA that it was built with."""
+    return tuple(cupy.cuda.nvrtc.getVersion())
+
+
 class CudaBackend:
     kind: Literal["cpu", "cuda"] = "cuda"
 

@@ -12,9 +12,13 @@ class NVMLError(Exception):
     pass
 
 
+class NVMLLibraryMismatchError(Exception):
+    """As in the real one, it is no NVMLError."""
+
+
 def _fail_if_told(name):
     if text := _hardware.settings()["nvml_errors"].get(name):
-        raise NVMLError(text)
+        raise (NVMLLibraryMismatchError if text == "Old Driver" else NVMLError)(text)
 
 
 def _query(function):

@@ -5,6 +5,7 @@ import hardware as _hardware
 import simulated as _machine
 
 from cupy.cuda import driver as driver
+from cupy.cuda import nvrtc as nvrtc
 from cupy.cuda import runtime as runtime
 
 
