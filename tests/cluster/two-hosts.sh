@@ -2,6 +2,8 @@
 # Runs a command on node1, which reaches node2 over TCP alone. Start it in namespaces of its own.
 set -eu
 mount -t tmpfs none /run
+# MPICH would give its shared memory the same name as that of a test running beside this one.
+mount -t tmpfs none /dev/shm
 printf '127.0.0.1 localhost\n192.0.2.1 node1\n192.0.2.2 node2\n' >/run/hosts
 mount --bind /run/hosts /etc/hosts
 
