@@ -28,6 +28,10 @@ _TIME = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(s|sec|m|min|h)?")
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, usage: str | None = None) -> None:
+        # An abbreviation would break when a later option shares it.
+        super().__init__(prog, usage, description, add_help=False, allow_abbrev=False)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see {self.prog} --help")  # so that one rank says it, not all
 
@@ -40,8 +44,6 @@ def _parser() -> _Parser:
         "       mpiinfer inspect MODEL [--activation NAME] [--layers LIST] [--layout LAYOUT]",
         description="Run a small dense network over many rows, on every GPU of an MPI job. With "
         f"no files, time the bundled letter model for {_BUNDLED_ITERATIONS:,} iterations.",
-        add_help=False,
-        allow_abbrev=False,  # an abbreviation would break when a later option shares it
     )
     add = parser.add_argument
     add("model", metavar="MODEL", nargs="?", type=Path, help=".onnx, .safetensors, .npz, or text")
@@ -126,8 +128,6 @@ def _parse_inspection(words: Sequence[str]) -> Inspection | str:
     parser = _Parser(
         prog="mpiinfer inspect",
         description="Show a model's steps, size and labels, and the kernel that would run it.",
-        add_help=False,
-        allow_abbrev=False,
     )
     parser.add_argument("model", metavar="MODEL", type=Path, help="the model's file")
     _add_model_options(parser)
@@ -141,8 +141,6 @@ def _parse_listing(words: Sequence[str]) -> DeviceListing | str:
     parser = _Parser(
         prog="mpiinfer devices",
         description="Show the GPUs, and which rank would get which. Under mpirun, show all hosts.",
-        add_help=False,
-        allow_abbrev=False,
     )
     _add_policy(parser)
     add = parser.add_argument

@@ -1,7 +1,7 @@
 """Ranks on the same kind of device must give the same bits for the same rows."""
 
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,9 +54,9 @@ def stretch_edges(shares: list[Share]) -> list[int]:
 
 
 def check_answers(ranks: list[Answers], edges: list[int]) -> None:
-    first_seen: dict[tuple[object, ...], NDArray[np.int64]] = {}
+    first_seen: dict[object, NDArray[np.int64]] = defaultdict(lambda: np.full(len(edges), -1))
     for answers in ranks:
-        known = first_seen.setdefault(answers.kind, np.full(len(edges), -1))
+        known = first_seen[answers.kind]
         expected = known[answers.stretches]
         differing = answers.stretches[(expected >= 0) & (expected != answers.digests)]
         if differing.size:

@@ -98,7 +98,7 @@ def _seat(
 
 
 def _require_cards(host: Seating, without: list[int], devices: list[str]) -> None:
-    if without and host.policy == "idle":
+    if without and host.lacks_idle_cards:
         raise DeviceError(why_too_few_are_idle(host))
     for rank in without:
         if devices[rank] == "gpu":

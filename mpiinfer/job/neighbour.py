@@ -1,7 +1,7 @@
 """Notice a killed rank. Unless it is told otherwise, srun leaves the others to wait for ever."""
 
 import os
-import time
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,11 +28,12 @@ class Neighbour:
         self.rank = watched.rank
         self._entry = Path(f"/proc/{watched.pid}")
         self._is_watchable = self._entry.exists()
-        self._next_look, self._misses = 0.0, 0
+        self.is_lost = False
 
-    def is_lost(self) -> bool:
-        """Not at the first miss: at the end of a job a rank may leave just before this one."""
-        if self._is_watchable and time.monotonic() > self._next_look:
-            self._next_look = time.monotonic() + _LOOK_SECONDS
-            self._misses += not self._entry.exists()
-        return self._misses > 1
+    def watch(self, is_over: threading.Event) -> None:
+        """Returns once it is lost or the job is over."""
+        misses = 0
+        while self._is_watchable and not self.is_lost and not is_over.wait(_LOOK_SECONDS):
+            misses += not self._entry.exists()
+            # Not at the first miss: at the end of a job a rank may leave just before this one.
+            self.is_lost = misses > 1

@@ -73,7 +73,7 @@ class World:
 
     @contextmanager
     def watching(self, say: Callable[[str], None]) -> Iterator[None]:
-        """End the job if a rank is killed while this one is in a call that cannot `check`."""
+        """Look out for a killed rank. If no `check` comes to report it, end the job."""
         yield
 
     def sleep(self, seconds: float) -> None:
@@ -136,7 +136,7 @@ class MpiWorld(World):
     def check(self) -> None:
         if self._comm.iprobe(tag=_ALARM):
             raise JobStopped(*self._take(_ALARM))
-        if self._neighbour.is_lost():
+        if self._neighbour.is_lost:
             raise DeviceError(self._loss())
 
     @contextmanager
@@ -144,10 +144,10 @@ class MpiWorld(World):
         is_over = threading.Event()
 
         def watch() -> None:
-            while not is_over.wait(0.5):
-                if self._neighbour.is_lost() and not is_over.wait(_GRACE_SECONDS):
-                    say(self._loss())
-                    self._abort()
+            self._neighbour.watch(is_over)
+            if self._neighbour.is_lost and not is_over.wait(_GRACE_SECONDS):
+                say(self._loss())
+                self._abort()
 
         threading.Thread(target=watch, daemon=True).start()
         try:
