@@ -35,4 +35,6 @@ END
 echo 'Name=gpu File=/dev/null,/dev/zero' >/run/slurm/gres.conf
 slurmctld
 slurmd
+# A step that starts before the node has registered may lose its output.
+until scontrol show node | grep -q 'SlurmdStartTime=[0-9]'; do sleep 0.05; done
 "$@"

@@ -1,5 +1,7 @@
 """Rows from the host. The stand-in's streams do their work as late as CUDA allows."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -100,6 +102,7 @@ def test_an_error_in_a_copying_thread_reaches_the_caller():
 
 def test_later_chunks_are_on_their_way_before_the_first_is_waited_for(standin):
     backend = cuda_backend(NETWORK)
+    gc.collect()  # an earlier test's backend waits for the card as it goes
     standin.journal.clear()
     streamed(backend, ROWS[:90])
     events = [event for event, _ in standin.journal]
