@@ -11,7 +11,9 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 # A top-level module: in a checkout the source folder hides the installed package, but not this.
-nanobind_add_module(_mpiinfer_cpu NOMINSIZE kernels/cpu/bindings.cpp kernels/cpu/runner.cpp)
+nanobind_add_module(_mpiinfer_cpu NOMINSIZE kernels/cpu/bindings.cpp kernels/cpu/runner.cpp
+                    kernels/text/bindings.cpp kernels/text/csv_lines.cpp)
+target_compile_options(_mpiinfer_cpu PRIVATE -fno-fast-math)
 target_link_libraries(_mpiinfer_cpu PRIVATE Threads::Threads)
 
 function(add_variant name)

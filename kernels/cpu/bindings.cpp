@@ -14,8 +14,8 @@ using namespace mpiinfer;
 
 namespace {
 
-template <int DIMENSIONS>
-using FloatArray = nb::ndarray<const float, nb::ndim<DIMENSIONS>, nb::c_contig, nb::device::cpu>;
+using FloatArray = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using RowArray = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using ResultArray = nb::ndarray<nb::c_contig, nb::device::cpu>;
 
 void require(bool holds, const char* what) {
@@ -43,7 +43,7 @@ std::vector<std::string> variant_names() {
 }
 
 void construct(Runner* runner, const std::string& name, int inputs, int label_steps,
-               nb::bytes records, FloatArray<1> constants) {
+               nb::bytes records, FloatArray constants) {
   std::vector<Step> steps(records.size() / sizeof(Step));
   require(records.size() == steps.size() * sizeof(Step), "the steps are of another release");
   require(label_steps >= 1 && size_t(label_steps) <= steps.size(), "label_steps is out of range");
@@ -56,8 +56,23 @@ void construct(Runner* runner, const std::string& name, int inputs, int label_st
   throw std::invalid_argument("this processor cannot run the " + name + " kernel");
 }
 
-Checksum run(const Runner& runner, FloatArray<2> rows, int64_t first, int64_t count,
-             bool want_scores, ResultArray results, int threads) {
+ValueType value_type(nb::dlpack::dtype type) {
+  if (type == nb::dtype<float>()) return ValueType::float32;
+  if (type == nb::dtype<double>()) return ValueType::float64;
+  if (type == nb::dtype<uint8_t>()) return ValueType::uint8;
+  require(type.code == nb::dtype<float>().code && type.bits == 16, "rows have the wrong type");
+  return ValueType::float16;
+}
+
+Rows described(const RowArray& rows) {
+  const bool is_by_column = rows.shape(1) > 1 && rows.stride(1) != 1;
+  require(!is_by_column || rows.shape(0) == 1 || rows.stride(0) == 1, "rows have gaps");
+  return {rows.data(), value_type(rows.dtype()), is_by_column, int64_t(rows.shape(0)),
+          rows.stride(is_by_column)};
+}
+
+Checksum run(const Runner& runner, RowArray rows, int64_t first, int64_t count, bool want_scores,
+             ResultArray results, int threads) {
   const int64_t row_count = rows.shape(0);
   require(rows.shape(1) == size_t(runner.inputs()), "rows have the wrong width");
   require(first >= 0 && first < row_count && count >= 0 && threads >= 1, "a count is out of range");
@@ -67,15 +82,19 @@ Checksum run(const Runner& runner, FloatArray<2> rows, int64_t first, int64_t co
     require(results.size() == size_t(count) * (want_scores ? runner.outputs() : 1),
             "results have the wrong size");
   }
-  const Work work{rows.data(), row_count,   first,
-                  count,       want_scores, results.is_valid() ? results.data() : nullptr};
+  const Work work{described(rows), first, count, want_scores,
+                  results.is_valid() ? results.data() : nullptr};
   nb::gil_scoped_release released;
   return runner.run(work, threads);
 }
 
 }  // namespace
 
+void bind_csv_lines(nb::module_& module);
+
 NB_MODULE(_mpiinfer_cpu, module) {
+  nb::set_leak_warnings(false);  // the command does not collect its objects at exit
+  bind_csv_lines(module);
   module.def("variants", variant_names);
   nb::class_<Runner>(module, "Runner")
       .def("__init__", construct)

@@ -2,25 +2,10 @@
 #pragma once
 
 #include "activations.h"
+#include "inputs.h"
 #include "program.h"
 
 namespace {
-
-// Fetches the next tile's rows a little at a time, while this tile's arithmetic hides the wait.
-class Prefetcher {
- public:
-  Prefetcher(const float* rows, int width)
-      : next_(uintptr_t(rows)), end_(next_ + sizeof(float) * width * TILE_ROWS) {}
-
-  INLINE void advance() {
-    if (next_ >= end_) return;
-    UNROLL for (int line = 0; line < TILE_ROWS / 2; ++line, next_ += 64)
-      __builtin_prefetch((const void*)next_, 0, 2);
-  }
-
- private:
-  uintptr_t next_, end_;  // may pass the last row, which a prefetch is free to do
-};
 
 // Lists the features that are non-zero in any row. Weights are finite, so the rest add nothing.
 int list_live(const Feature* features, int width, uint32_t* live) {

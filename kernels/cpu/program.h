@@ -17,16 +17,31 @@ struct Program {
   const float* constants;
 };
 
-// Inference i reads row (first + i) % row_count and, unless null, writes result i.
+enum class ValueType { float32, float64, float16, uint8 };
+
+static inline int value_bytes(ValueType type) {
+  constexpr int BYTES[] = {4, 8, 2, 1};
+  return BYTES[int(type)];
+}
+
+struct Rows {
+  const void* values;
+  ValueType type;
+  bool is_by_column;      // a column's values lie side by side, and not a row's
+  int64_t count, stride;  // the stride is in values, from one row to the next or else one column
+};
+
+// Inference i reads row (first + i) % rows.count and, unless null, writes result i.
 struct Work {
-  const float* rows;
-  int64_t row_count, first, count;
+  Rows rows;
+  int64_t first, count;
   bool want_scores;
   void* results;  // float scores or int32 labels
 };
 
 struct Scratch {
   float* features;  // [feature][row of the tile], 64-byte aligned
+  float* widened;   // a tile's rows, on their way from another type
   uint32_t* live;   // room for one entry for each input of the widest step
 };
 

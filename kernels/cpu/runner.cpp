@@ -73,16 +73,18 @@ Checksum Runner::run(const Work& work, int threads) const {
 
   // Allocated here, where running out of memory is an exception and not the end of the process.
   std::vector<Workspace> workspaces;
-  for (int i = 0; i < threads; ++i) workspaces.emplace_back(scratch_features_, tile_rows);
+  const size_t features = scratch_features_ + inputs_;  // the last ones are for widening
+  for (int i = 0; i < threads; ++i) workspaces.emplace_back(features, tile_rows);
 
   std::atomic<int64_t> next{0};
   std::atomic<Checksum> checksum{0};
   auto take_pieces = [&](Workspace& workspace) {
-    const Scratch scratch{workspace.features.get(), workspace.live.data()};
+    float* tile = workspace.features.get();
+    const Scratch scratch{tile, tile + scratch_features_ * tile_rows, workspace.live.data()};
     Checksum sum = 0;
     for (int64_t start; (start = next.fetch_add(piece)) < work.count;) {
       Work part = work;
-      part.first = (work.first + start) % work.row_count;
+      part.first = (work.first + start) % work.rows.count;
       part.count = std::min(piece, work.count - start);
       if (work.results) part.results = static_cast<char*>(work.results) + start * result_bytes;
       sum += variant_.run(program, part, scratch);

@@ -4,6 +4,7 @@
 // through every step. Lanes never mix, and each sum runs in input order, so a row's result does
 // not depend on its neighbours.
 #include "dense.h"
+#include "inputs.h"
 #include "program.h"
 #include "row_steps.h"
 #include "simd.h"
@@ -13,30 +14,6 @@ namespace {
 using namespace mpiinfer;
 
 constexpr int TILES_A_LOOK = 8;  // after these, every dense step looks for zeros again
-
-void transpose_in(const float* const* rows, int width, Feature* features) {
-  if (width < 4) {
-    for (int column = 0; column < width; ++column)
-      for (int row = 0; row < TILE_ROWS; ++row)
-        features[column][row / LANES][row % LANES] = rows[row][column];
-    return;
-  }
-  for (int v = 0; v < VECTORS; ++v) {
-    const float* lanes[LANES];  // a copy that the stores below cannot alias
-    UNROLL for (int lane = 0; lane < LANES; ++lane) lanes[lane] = rows[v * LANES + lane];
-    for (int next = 0; next < width; next += 4) {
-      const int column = next + 4 <= width ? next : width - 4;  // overlap rather than overrun
-      const Floats a = load_quads(lanes, column), b = load_quads(lanes + 1, column);
-      const Floats c = load_quads(lanes + 2, column), d = load_quads(lanes + 3, column);
-      const Floats ac_low = zip_low(a, c), ac_high = zip_high(a, c);
-      const Floats bd_low = zip_low(b, d), bd_high = zip_high(b, d);
-      features[column][v] = zip_low(ac_low, bd_low);
-      features[column + 1][v] = zip_high(ac_low, bd_low);
-      features[column + 2][v] = zip_low(ac_high, bd_high);
-      features[column + 3][v] = zip_high(ac_high, bd_high);
-    }
-  }
-}
 
 struct Winner {
   Feature value;
@@ -100,17 +77,15 @@ Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
   uint64_t worth_listing = 0;  // a bit for each step; one that finds no zeros stops looking
   for (int64_t done = 0; done < work.count; done += TILE_ROWS) {
     const int count = work.count - done < TILE_ROWS ? int(work.count - done) : TILE_ROWS;
-    const float* rows[TILE_ROWS];
     int64_t row_numbers[TILE_ROWS];
     for (int row = 0; row < count; ++row) {
       row_numbers[row] = next_row;
-      rows[row] = work.rows + next_row * inputs;
-      if (++next_row == work.row_count) next_row = 0;
+      if (++next_row == work.rows.count) next_row = 0;
     }
-    for (int row = count; row < TILE_ROWS; ++row) rows[row] = rows[0];
+    for (int row = count; row < TILE_ROWS; ++row) row_numbers[row] = row_numbers[0];
     if (done % (TILES_A_LOOK * TILE_ROWS) == 0) worth_listing = ~uint64_t(0);
-    transpose_in(rows, inputs, features);
-    Prefetcher prefetcher(work.rows + next_row * inputs, inputs);
+    load_tile(work.rows, row_numbers, inputs, scratch.widened, features);
+    Prefetcher prefetcher(work.rows, next_row, inputs);
 
     for (const Step* step = program.steps; step <= last; ++step) {
       const float* constants = program.constants + step->constants;

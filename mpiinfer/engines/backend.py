@@ -1,5 +1,6 @@
 """What the CPU and CUDA kernels have in common."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -20,6 +21,20 @@ class Pass:
     redone: int = 0  # inferences that 16 bits could not hold, and fp32 answered
 
 
+@dataclass
+class BusySeconds:
+    """On a card, by its events. They overlap, so their sum can be more than the time taken."""
+
+    copy_in: float = 0.0
+    compute: float = 0.0
+    copy_out: float = 0.0
+
+    def count_copies(self, phases: defaultdict[str, float], taken: float) -> None:
+        """What the card was not busy with is the host's part of copying in."""
+        phases["copy_in"] += max(self.copy_in, taken - self.compute - self.copy_out)
+        phases["copy_out"] += self.copy_out
+
+
 class Backend(Protocol):
     network: Network
     kind: Literal["cpu", "cuda"]
@@ -31,8 +46,11 @@ class Backend(Protocol):
     def hold(self, rows: Floats) -> Any:
         """Put at least one C-contiguous row where the kernel reads it."""
 
-    def compute(self, rows: NDArray[Any], emit: Emit, out: Results) -> None:
+    def compute(self, rows: NDArray[Any], emit: Emit, out: Results) -> BusySeconds:
         """Each of at least one row, once. They are on the host, in any real type and strides."""
+
+    def redone_so_far(self) -> int:
+        """Of the rows given to `compute`: those that 16 bits could not hold."""
 
     def run(self, held: Any, first: int, count: int, emit: Emit, out: Results | None) -> Pass:
         """Compute `count` inferences, going round the held rows from row `first`."""

@@ -6,12 +6,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.engines.backend import Emit, Pass, Results, as_kernel_rows
+from mpiinfer.engines.backend import BusySeconds, Emit, Pass, Results, as_kernel_rows
 from mpiinfer.engines.program import Program, buffer_offsets, lower
-from mpiinfer.errors import DeviceError
+from mpiinfer.native import native
 from mpiinfer.network import Floats, Network, deciding_buffer
 
 _BATCH_VALUES = 2**24  # bounds the memory that conversion takes
+_KERNEL_TYPES = tuple(map(np.dtype, (np.float32, np.float64, np.float16, np.uint8)))
 
 
 class CpuBackend:
@@ -19,21 +20,14 @@ class CpuBackend:
     precision = "fp32"
 
     def __init__(self, network: Network, threads: int, variant: str | None = None) -> None:
-        try:
-            import _mpiinfer_cpu
-        except ImportError as error:
-            raise DeviceError(
-                f"the CPU kernel is not built for this Python ({error}); "
-                "run `pip install .` in the checkout, or use `make run`"
-            ) from None
-        variant = variant or _mpiinfer_cpu.variants()[0]
+        variant = variant or native().variants()[0]
         self.network = network
         self.device = f"CPU, {threads} thread{'s' * (threads != 1)}"
         self.kernel = f"fused {variant}"
         self.full_load = 64 * threads
         self._threads = threads
         program = cpu_program(network)
-        self._runner = _mpiinfer_cpu.Runner(
+        self._runner = native().Runner(
             variant,
             network.inputs,
             deciding_buffer(network),
@@ -44,16 +38,29 @@ class CpuBackend:
     def hold(self, rows: Floats) -> Floats:
         return rows
 
-    def compute(self, rows: NDArray[Any], emit: Emit, out: Results) -> None:
-        size = _BATCH_VALUES // self.network.inputs
+    def compute(self, rows: NDArray[Any], emit: Emit, out: Results) -> BusySeconds:
+        began, size = time.perf_counter(), _BATCH_VALUES // self.network.inputs
         for start in range(0, len(rows), size):
-            batch = as_kernel_rows(rows[start : start + size])
+            batch = _readable(rows[start : start + size])
             self.run(batch, 0, len(batch), emit, out[start : start + size])
+        return BusySeconds(compute=time.perf_counter() - began)
+
+    def redone_so_far(self) -> int:
+        return 0
 
     def run(self, held: Floats, first: int, count: int, emit: Emit, out: Results | None) -> Pass:
         start = time.perf_counter()
         checksum = self._runner.run(held, first, count, emit == "scores", out, self._threads)
         return Pass(checksum, time.perf_counter() - start)
+
+
+def _readable(rows: NDArray[Any]) -> NDArray[Any]:
+    """The kernel converts a tile at a time, in its cache, if rows or columns have no gaps."""
+    rows = rows.reshape(len(rows), -1)
+    has_no_gaps = rows.itemsize in rows.strides and min(rows.strides) > 0
+    if rows.dtype in _KERNEL_TYPES and rows.flags.aligned and has_no_gaps:
+        return rows
+    return as_kernel_rows(rows)
 
 
 def cpu_program(network: Network) -> Program:

@@ -1,5 +1,5 @@
 // Runs one variant of the CPU kernel with no Python, for emulators and sanitizers.
-// Standard input: five counts, then the steps, the constants and the rows.
+// Standard input: five counts, the rows' type and order, then the steps, the constants and the rows.
 // Standard output: the scores, then the labels.
 #include <cstdio>
 #include <cstdlib>
@@ -14,16 +14,20 @@ std::vector<T> take(size_t count) {
 }
 
 int main() {
-  const std::vector<int> counts = take<int>(5);
+  const std::vector<int> counts = take<int>(7);
   const std::vector<Step> steps = take<Step>(counts[2]);
   const std::vector<float> constants = take<float>(counts[3]);
   const mpiinfer::Runner runner(mpiinfer::VARIANT, counts[0], counts[1], steps, constants.data(),
                                 constants.size());
   const int count = counts[4];
-  const std::vector<float> rows = take<float>(count * runner.inputs());
+  const auto type = mpiinfer::ValueType(counts[5]);
+  const std::vector<char> values = take<char>(count * runner.inputs() * value_bytes(type));
+  const bool is_by_column = counts[6];
+  const mpiinfer::Rows rows{values.data(), type, is_by_column, count,
+                            is_by_column ? count : runner.inputs()};
   for (bool want_scores : {true, false}) {
     std::vector<int> results(count * (want_scores ? runner.outputs() : 1));
-    runner.run({rows.data(), count, 0, count, want_scores, results.data()}, 3);
+    runner.run({rows, 0, count, want_scores, results.data()}, 3);
     std::fwrite(results.data(), sizeof(int), results.size(), stdout);
   }
 }

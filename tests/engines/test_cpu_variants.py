@@ -11,9 +11,10 @@ import pytest
 
 import mpiinfer
 from mpiinfer.activations import ACTIVATIONS
-from mpiinfer.engines.cpu import cpu_program
+from mpiinfer.engines.cpu import CpuBackend, cpu_program
 from mpiinfer.network import Network, deciding_buffer, reference_buffers
 from mpiinfer.steps import Activate, Pick
+from tests.support.backends import compute
 from tests.support.graphs import assert_close, random_graph
 from tests.support.networks import CONTEST_WIDTHS, assert_right, random_network, random_rows
 from tests.support.samples import ROOT
@@ -21,6 +22,7 @@ from tests.support.samples import ROOT
 CXX = os.environ.get("CXX", "c++")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 KERNEL = ROOT / "kernels" / "cpu"
+TYPES = ["f4", "f8", "f2", "u1"]
 HAS_AVX2 = "avx2" in _mpiinfer_cpu.variants()
 
 
@@ -50,8 +52,9 @@ def toolchain(variant, folder):
 def request_for(network, rows):
     program = cpu_program(network)
     sizes = len(program.steps), len(program.constants), len(rows)
-    counts = np.int32([network.inputs, deciding_buffer(network), *sizes])
-    return b"".join(part.tobytes() for part in (counts, program.steps, program.constants, rows))
+    form = TYPES.index(rows.dtype), np.isfortran(rows)
+    counts = np.int32([network.inputs, deciding_buffer(network), *sizes, *form])
+    return b"".join(part.tobytes("A") for part in (counts, program.steps, program.constants, rows))
 
 
 def every_function():
@@ -77,15 +80,22 @@ def test_variant_is_right_and_keeps_within_its_memory(variant, tmp_path):
     defines = [f"-DVARIANT={variant}", f"-DVARIANT_{variant}"]
     subprocess.run([*compiler, *flags, *defines, *sources, "-o", tmp_path / "run"], check=True)
 
-    def run(network, rows):
-        rows = np.vstack([rows, np.full(network.inputs, -np.inf)], dtype=np.float32)
-        output = subprocess.run(
+    def answers(network, rows):
+        return subprocess.run(
             [*emulator, tmp_path / "run"],
             input=request_for(network, rows),
             stdout=subprocess.PIPE,
             check=True,
             env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},
         ).stdout
+
+    network, pixels = random_network((7, 3)), np.arange(37 * 7).reshape(37, 7) % 256
+    forms = (pixels.astype(dtype, order) for dtype in TYPES for order in "CF")
+    assert len({answers(network, rows) for rows in forms}) == 1
+
+    def run(network, rows):
+        rows = np.vstack([rows, np.full(network.inputs, -np.inf)], dtype=np.float32)
+        output = answers(network, rows)
         scores = np.frombuffer(output[: -4 * len(rows)], np.float32).reshape(len(rows), -1)
         labels = np.frombuffer(output[-4 * len(rows) :], np.int32)
         assert labels[-1] == -1
@@ -104,3 +114,17 @@ def test_variant_is_right_and_keeps_within_its_memory(variant, tmp_path):
     network, rows = every_function(), np.r_[-20:20:400j, -1e5, -3e7].astype(np.float32)[:, None]
     exact = reference_buffers(network, rows)[-1]
     np.testing.assert_allclose(run(network, rows)[0], exact, rtol=1e-6, atol=3e-7)
+
+
+@pytest.mark.parametrize("variant", _mpiinfer_cpu.variants())
+def test_every_float16_and_any_strides_give_the_bits_of_float32(variant):
+    backend = CpuBackend(Network(2, (Activate(0, 2, "leaky_relu", (0.5, 0)),), ()), 2, variant)
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).repeat(2).reshape(-1, 2)
+    with np.errstate(invalid="ignore"):
+        wide = np.asfortranarray(halves.repeat(2, axis=1), np.float64)
+        forms = (halves, np.asfortranarray(halves)[3:], wide[5:, ::2], halves[::-1], halves[::3])
+        for rows in (*forms, np.broadcast_to(halves[9], (40, 2))):
+            scores = np.empty(rows.shape, np.float32)
+            backend.compute(rows, "scores", scores)
+            plain = np.ascontiguousarray(rows, np.float32)
+            assert scores.tobytes() == compute(backend, plain, "scores").tobytes()

@@ -31,10 +31,12 @@ def streamed(backend, rows):
         lambda rows: rows,
         lambda rows: rows.astype(">f8", order="F"),
         lambda rows: rows.astype(np.int8).reshape(-1, 3, 11),
+        lambda rows: rows.astype(np.float16, order="F"),
+        lambda rows: pinned_copy(rows.astype(np.float16)),
         lambda rows: pinned_copy(rows.reshape(-1, 3, 11)),
         lambda rows: pinned_copy(np.repeat(rows, 2, axis=0))[::2],
     ],
-    ids=["plain", "big-endian columns", "int8 images", "pinned", "pinned with gaps"],
+    ids=["plain", "big-endian columns", "int8 images", "f2", "pinned f2", "pinned", "pinned gaps"],
 )
 def test_more_chunks_than_buffers_give_the_bits_of_held_rows(form):
     backend = cuda_backend(NETWORK)
@@ -59,6 +61,17 @@ def test_pinned_rows_are_not_copied_on_the_host(monkeypatch):
     monkeypatch.setattr(cupyx, "empty_pinned", lambda *a: shapes.append(a[0]) or allocate(*a))
     streamed(backend, rows)
     assert shapes == [(20, 3), (10, 3)]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16])
+def test_short_rows_cross_the_bus_in_their_own_type(monkeypatch, standin, dtype):
+    import cupy
+
+    backend, rows, types, send = cuda_backend(NETWORK), np.abs(ROWS[:50]), set(), cupy.ndarray.set
+    expected = streamed(backend, rows)
+    monkeypatch.setattr(cupy.ndarray, "set", lambda *a: types.add(a[1].dtype) or send(*a))
+    assert streamed(backend, rows.astype(dtype)).tobytes() == expected.tobytes()
+    assert types == {np.dtype(dtype)}
 
 
 def test_rows_stay_on_the_card_and_the_streams_are_timed():

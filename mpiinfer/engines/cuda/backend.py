@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.devices.cards import Card, claim
-from mpiinfer.engines.backend import Emit, Pass, Results
+from mpiinfer.engines.backend import BusySeconds, Emit, Pass, Results
 from mpiinfer.engines.cuda import feed
 from mpiinfer.engines.cuda.launchers import Held, Work, make_launcher
 from mpiinfer.engines.cuda.shapes import Shape
@@ -39,10 +39,10 @@ class CudaBackend:
         self.card = card
         self._one_caller = threading.Lock()  # the layered launcher's buffers are shared
         self._feed = feed.Feed()
-        self._unread_tallies = _tallies()
+        self._running_tallies = _tallies()
         cupy.cuda.get_current_stream().synchronize()  # other streams will read the weights
         # Queued work may outlive this object, and CuPy's pool would hand its weights out again.
-        in_use = (self._launcher, self._unread_tallies)
+        in_use = (self._launcher, self._running_tallies)
         weakref.finalize(self, _await_card, card, in_use).atexit = False
         self.network = network
         self.precision = precision
@@ -56,13 +56,19 @@ class CudaBackend:
         kept.set(rows)
         return self._settle(kept)
 
-    def compute(self, rows: NDArray[Any], emit: Emit, out: Results) -> None:
+    def compute(self, rows: NDArray[Any], emit: Emit, out: Results) -> BusySeconds:
         claim(self.card)
-        self._feed.run(self._order(rows, emit, out, None), lambda: None)
+        return self._feed.run(self._order(rows, emit, out, None), lambda: None)
+
+    def redone_so_far(self) -> int:
+        if self.precision == "fp32":
+            return 0
+        claim(self.card)
+        return int(self._running_tallies.get()[CHECKSUM_PARTS])
 
     def compute_and_hold(
         self, rows: Floats, emit: Emit, out: Results, check: Callable[[], None]
-    ) -> tuple[Held, feed.BusySeconds]:
+    ) -> tuple[Held, BusySeconds]:
         claim(self.card)
         kept = self._room_for(rows)
         cupy.cuda.get_current_stream().synchronize()  # whatever had that room before is done
@@ -91,7 +97,7 @@ class CudaBackend:
         """Queue each row once on the current stream. Both arrays are C-contiguous, on this card."""
         held = Held(rows)
         with self._one_caller:
-            work = _work(held, 0, len(rows), emit, True, results, self._unread_tallies)
+            work = _work(held, 0, len(rows), emit, True, results, self._running_tallies)
             self._launcher.launch(held, work)
 
     def _room_for(self, rows: Floats) -> Any:
@@ -100,7 +106,8 @@ class CudaBackend:
         except MemoryError:
             raise DeviceError(
                 f"{self.device} has no room for {len(rows):,} rows "
-                f"({rows.nbytes / 2**30:.1f} GiB); split the inputs, or use --device cpu"
+                f"({rows.nbytes / 2**30:.1f} GiB); "
+                "split the inputs, run one iteration, or use --device cpu"
             ) from None
 
     def _settle(self, rows: Any) -> Held:

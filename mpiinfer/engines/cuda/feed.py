@@ -16,22 +16,14 @@ import cupyx
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.engines.backend import Results
-from mpiinfer.engines.cuda.workers import Workers
+from mpiinfer.engines.backend import BusySeconds, Results
+from mpiinfer.workers import Workers
 
 CHUNK_BYTES = 2**24  # 0.3 ms on a fast bus, which is well above Python's cost for a chunk
 _MAX_PINNED_BYTES = 2**28
 _MAX_THREADS = 8
 _IN_FLIGHT = 3
-
-
-@dataclass
-class BusySeconds:
-    """By the card's events. They overlap, so their sum can be more than the time taken."""
-
-    copy_in: float = 0.0
-    compute: float = 0.0
-    copy_out: float = 0.0
+_SHORT_TYPES = (np.dtype(np.uint8), np.dtype(np.float16))  # these cross the bus as they are
 
 
 @dataclass(frozen=True)
@@ -77,11 +69,14 @@ class _Slot:
         self._marks = [cupy.cuda.Event() for _ in range(6)]
         shape = self._part(order.rows).shape
         out = self._part(order.out)
-        self._pinned_rows = None if is_pinned else cupyx.empty_pinned(shape, "f4")
+        is_short = order.rows.dtype in _SHORT_TYPES
+        dtype = order.rows.dtype if is_short else np.dtype(np.float32)
+        self._pinned_rows = None if is_pinned else cupyx.empty_pinned(shape, dtype)
         self._pinned_results = cupyx.empty_pinned(out.shape, out.dtype)
         # CuPy's pool hands out a block that its stream may still be using.
         with self._inward:
             self._rows = cupy.empty(shape, np.float32) if order.kept is None else None
+            self._short_rows = cupy.empty(shape, dtype) if is_short else None
         with self._computing:
             self._results = cupy.empty(out.shape, out.dtype)
 
@@ -101,12 +96,15 @@ class _Slot:
         count, marks = len(self._source), self._marks
         rows = self._part(self._order.kept) if self._rows is None else self._rows[:count]
         rows, results = rows.reshape(count, -1), self._results[:count]
+        sent = rows if self._short_rows is None else self._short_rows[:count].reshape(count, -1)
         with self._inward:
             marks[0].record()
-            rows.set(self._source.reshape(count, -1))
+            sent.set(self._source.reshape(count, -1))
             marks[1].record()
         with self._computing:
             self._computing.wait_event(marks[1])
+            if sent is not rows:
+                cupy.copyto(rows, sent)
             marks[2].record()
             self._order.launch(rows, results)
             marks[3].record()
@@ -151,7 +149,7 @@ def _keep_moving(
 
 def _is_pinned(rows: NDArray[Any]) -> bool:
     """Whether the bus can take the rows as they are."""
-    if rows.dtype != np.float32 or not rows.flags.c_contiguous:
+    if rows.dtype not in (np.dtype(np.float32), *_SHORT_TYPES) or not rows.flags.c_contiguous:
         return False
     runtime = cupy.cuda.runtime
     return bool(runtime.pointerGetAttributes(rows.ctypes.data).type == runtime.memoryTypeHost)

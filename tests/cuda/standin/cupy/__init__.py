@@ -110,7 +110,8 @@ def ascontiguousarray(a, dtype):
 
 
 def copyto(dst, src):
-    _np.copyto(dst._on_current_device(), src._on_current_device(), "no")
+    target, source = dst._on_current_device(), src._on_current_device()
+    _machine.submit(lambda: _np.copyto(target, source, "safe"))
 
 
 def may_share_memory(a, b):

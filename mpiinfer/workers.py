@@ -1,10 +1,13 @@
 """Threads for one call. The standard executor refuses work once the main thread has ended."""
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+_Answer = TypeVar("_Answer")
 
 
 class Workers:
@@ -34,3 +37,18 @@ class Workers:
                 future.set_result(task())
             except Exception as error:
                 future.set_exception(error)
+
+
+def in_order(tasks: Iterable[Callable[[], _Answer]], threads: int) -> Iterator[_Answer]:
+    """The tasks' answers, with no more than `threads` of them under way or waiting."""
+    if threads == 1:
+        yield from (task() for task in tasks)
+        return
+    with Workers(threads) as pool:
+        under_way: deque[Future[_Answer]] = deque()
+        for task in tasks:
+            under_way.append(pool.submit(task))
+            if len(under_way) == threads:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()
