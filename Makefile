@@ -49,6 +49,8 @@ bench: $(call environment,bench)
 	$(ONE_THREAD) $(PYTHON) -m tests.benchmarks.cpu
 	@echo
 	$(PYTHON) -m tests.benchmarks.job
+	@echo
+	$(PYTHON) -m tests.benchmarks.scoring
 
 # The PyTorch that pip finds is built for CUDA 13.
 bench-gpu: $(call environment,$(CUDA:cuda13=cuda13 torch))
@@ -65,7 +67,7 @@ lint: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 clean:
 	rm -rf .venv build dist
 
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard kernels/*.h kernels/cpu/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard kernels/*.h kernels/cpu/* kernels/text/*)
 
 define install
 	test -x $(PYTHON) || $(BASE_PYTHON) -m venv .venv

@@ -11,6 +11,10 @@ class DeviceError(RuntimeError):
     """A device is missing, failed, or gave wrong answers."""
 
 
+class ReadError(Exception):
+    """Sound inputs could not be read just now."""
+
+
 class OutputError(Exception):
     """Finished work could not be written."""
 
@@ -21,7 +25,7 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 def describe(error: BaseException) -> str:
     """One line for any exception, also for those that were not written for the user."""
-    if isinstance(error, InputError | DeviceError | OutputError):
+    if isinstance(error, InputError | DeviceError | ReadError | OutputError):
         return str(error)
     text = " ".join(str(error).split())[:400]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -7,6 +7,7 @@ i + 1, and the last buffer is the output.
 import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,9 @@ class Network:
     class_buffer: int | None = field(default=None, repr=False)  # only a classifier has one
     output_names: tuple[str, ...] = field(default=(), repr=False)
     row_shape: tuple[int, ...] = field(default=(), repr=False)  # where the file states it
+    input_names: tuple[str, ...] = field(default=(), repr=False)  # if it names every value
     notes: tuple[str, ...] = field(default=(), repr=False)
+    other_files: tuple[Path, ...] = field(default=(), repr=False)  # that hold its weights
 
     @property
     def outputs(self) -> int:

@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import csv
 import re
 from collections.abc import Sequence
 from fractions import Fraction
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import mpiinfer
+from mpiinfer.data.locate import looks_like_inputs
+from mpiinfer.data.options import TableOptions
 from mpiinfer.devices.host import MAX_THREADS
 from mpiinfer.devices.seating import POLICIES, Policy
 from mpiinfer.errors import InputError
@@ -39,7 +42,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> _Parser:
     parser = _Parser(
         prog="mpiinfer",
-        usage="[mpirun -np N] python -m mpiinfer [MODEL INPUTS [ITERATIONS]] [options]\n"
+        usage="[mpirun -np N] python -m mpiinfer [MODEL INPUTS... [ITERATIONS]] [options]\n"
         "       [mpirun -np N] mpiinfer devices [--gpus POLICY] [--idle] [--json]\n"
         "       mpiinfer inspect MODEL [--activation NAME] [--layers LIST] [--layout LAYOUT]",
         description="Run a small dense network over many rows, on every GPU of an MPI job. With "
@@ -47,15 +50,20 @@ def _parser() -> _Parser:
     )
     add = parser.add_argument
     add("model", metavar="MODEL", nargs="?", type=Path, help=".onnx, .safetensors, .npz, or text")
-    add("inputs", metavar="INPUTS", nargs="?", type=Path, help="folder of NNout.txt, or a .npy")
-    add("iterations", metavar="ITERATIONS", nargs="?", help="passes over the inputs (default 1)")
+    add(
+        "inputs",
+        metavar="INPUTS",
+        nargs="*",
+        help=".npy, .csv, .tsv, .parquet or FILE.h5:DATASET; several shards, or a folder or a "
+        "pattern of them; or a folder of NNout.txt. ITERATIONS over them defaults to 1",
+    )
     add(
         "-o",
         dest="output",
         metavar="FILE",
         type=Path,
         default=Path("results.csv"),
-        help="results, as .csv or .npy (default results.csv)",
+        help="results, as .csv, .npy or .parquet (default results.csv)",
     )
     add(
         "--report",
@@ -92,6 +100,16 @@ def _parser() -> _Parser:
     )
     add("--threads", metavar="N", help="CPU threads a rank (default: its share of the cores)")
     add("--labels", metavar="FILE", type=Path, help="class names, one a line")
+    add("--truth", metavar="FILE", type=Path, help="true labels, or their column: report accuracy")
+    add("--resume", action="store_true", help="go on with an interrupted job")
+    add(
+        "--verify",
+        type=str.lower,
+        choices=("sample", "all"),
+        default="sample",
+        help="in one iteration, compute 1 row in 64 a second time (default), or all",
+    )
+    _add_table_options(parser)
     _add_model_options(parser)
     add("--version", action="store_true", help="show the version")
     add("-h", "--help", action="store_true", help="show this text")
@@ -106,6 +124,35 @@ def _add_policy(parser: _Parser) -> None:
         help="how a host's ranks get cards: local-rank (default), idle, most-free, "
         "or a list such as 0,0,2",
     )
+
+
+def _add_table_options(parser: _Parser) -> None:
+    add = parser.add_argument_group("for CSV and Parquet inputs").add_argument
+    for option, text in (
+        ("--columns", "the features in the model's order, such as age,px* (default: all not kept)"),
+        ("--keep", "columns to carry into the results, such as an id"),
+    ):
+        add(option, metavar="LIST", type=_names, action="extend", default=[], help=text)
+    add(
+        "--header",
+        type=str.lower,
+        choices=("yes", "no"),
+        help="whether a CSV has one, where its names are numbers",
+    )
+    add(
+        "--empty-rows",
+        type=str.lower,
+        choices=("skip", "invalid"),
+        help="what a CSV line of empty cells is: a gap, or a row of missing values",
+    )
+
+
+def _names(text: str) -> list[str]:
+    """A name that holds a comma goes in double quotes."""
+    cells = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True))
+    if not (names := [name for name in cells if name.strip()]):
+        raise argparse.ArgumentTypeError("give column names, with commas between them")
+    return names
 
 
 def _add_model_options(parser: _Parser) -> None:
@@ -164,8 +211,6 @@ def parse(words: Sequence[str]) -> Options | Inspection | DeviceListing | str:
                 raise
     parser = _parser()
     given, extra = parser.parse_known_intermixed_args(words)
-    if extra and not extra[0].startswith("-"):
-        parser.error(f"too many arguments, from {extra[0]} on; INPUTS is one folder or one file")
     if extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     if given.help:
@@ -173,19 +218,21 @@ def parse(words: Sequence[str]) -> Options | Inspection | DeviceListing | str:
     if given.version:
         return f"mpiinfer {mpiinfer.__version__}\n"
     if given.model is None:
-        given.model, given.inputs, iterations = BUNDLED_MODEL, BUNDLED_INPUTS, _BUNDLED_ITERATIONS
-    elif given.inputs is None and str(given.model).lower() in ("device", "devices"):
+        given.model, inputs, iterations = BUNDLED_MODEL, [BUNDLED_INPUTS], _BUNDLED_ITERATIONS
+    elif not given.inputs and str(given.model).lower() in ("device", "devices"):
         parser.error("to list the GPUs, make devices the first word: mpiinfer devices")
-    elif given.inputs is None:
+    elif not given.inputs:
         parser.error(f"{given.model} is taken as MODEL, so INPUTS must follow it")
     else:
-        iterations = 1 if given.iterations is None else _count("ITERATIONS", given.iterations)
+        has_count = len(given.inputs) > 1 and not looks_like_inputs(given.inputs[-1])
+        iterations = _count("ITERATIONS", given.inputs.pop()) if has_count else 1
+        inputs = list(map(Path, given.inputs))
     threads = None if given.threads is None else _count("--threads", given.threads)
     if threads and threads > MAX_THREADS:
         raise InputError(f"--threads is {threads:,}, past the limit of {MAX_THREADS:,}; use fewer")
     return Options(
         model=given.model,
-        inputs=given.inputs,
+        inputs=tuple(inputs),
         iterations=iterations,
         output=given.output,
         report=given.report or given.output.parent / f"{given.output.stem}.timing.json",
@@ -197,6 +244,10 @@ def parse(words: Sequence[str]) -> Options | Inspection | DeviceListing | str:
         model_options=_model_options(given),
         gpus=_policy(given.gpus),
         wait=RETRY_SECONDS if given.wait is None else _seconds(given.wait),
+        table=TableOptions(tuple(given.columns), tuple(given.keep), given.header, given.empty_rows),
+        truth=given.truth,
+        resume=given.resume,
+        verify=given.verify,
     )
 
 

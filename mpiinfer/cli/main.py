@@ -1,5 +1,7 @@
 """The `mpiinfer` command: one report or one message, and an exit status."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -15,10 +17,14 @@ from mpiinfer.report.layout import printable
 from mpiinfer.stopwatch import Stopwatch
 
 _FAILED, _BAD_INPUT = 1, 2
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def main() -> int:
     clock = Stopwatch()
+    # Imports make few cycles, and looking for them takes a tenth of a short job's time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     # Only the start-up check uses BLAS. A pool in every rank would take cores from the kernel.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A rank that left halfway through joining up would leave the others waiting for ever.
@@ -40,7 +46,8 @@ def main() -> int:
             text = _run(world, clock)
     except (Exception, KeyboardInterrupt) as error:
         signals.handle_with(signal.SIG_IGN)  # stopping takes seconds at most
-        return world.stop(*_status_and_message(error), _say)
+        status, message = _status_and_message(error)
+        return world.stop(status, ". ".join([message, *getattr(error, "__notes__", ())]), _say)
     signals.handle_with(signal.SIG_DFL)
     return _show(text) if world.is_root else 0
 
@@ -63,7 +70,9 @@ def _run(world: World, clock: Stopwatch) -> str:
         from mpiinfer.job.run import run_job
         from mpiinfer.report.text import render
     record = run_job(options, world, clock, _say)
-    return render(record) if record else ""
+    if record is None:
+        return f"{printable(str(options.output))} is complete, so there is nothing to resume\n"
+    return render(record)
 
 
 def _status_and_message(error: BaseException) -> tuple[int, str]:

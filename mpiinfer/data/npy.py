@@ -1,25 +1,26 @@
-"""NumPy's `.npy` files: rows in, results out."""
+"""NumPy's `.npy` files."""
 
+import math
 import mmap
-import zlib
-from collections.abc import Iterable
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mpiinfer.arrays import shape_problem
-from mpiinfer.engines.backend import Results, as_kernel_rows
+from mpiinfer.data.shard import Chunk, Pace, Shard, Wanted, cut_short, spans
 from mpiinfer.errors import InputError
 from mpiinfer.network import Floats
+from mpiinfer.workers import in_order
 
-_SAMPLE_ROWS = 16
 
-
-class NpyRows:
-    is_text = False
-
-    def __init__(self, path: Path, width: int, row_shape: tuple[int, ...] = ()) -> None:
+class NpyShard(Shard):
+    def __init__(self, path: Path, wanted: Wanted) -> None:
+        super().__init__(path)
         try:
             array = np.lib.format.open_memmap(path, mode="r")  # never unpickles
         except OSError:
@@ -29,40 +30,50 @@ class NpyRows:
                 f"{path}: not a whole .npy file of numbers ({error}); "
                 "save a float array again with numpy.save"
             ) from None
-        if array.dtype.kind not in "biuf":
-            raise InputError(f"{path}: holds {array.dtype} values; save real numbers")
-        if problem := shape_problem(array.shape, width, row_shape):
-            raise InputError(f"{path}: has {problem}")
-        if not len(array):
-            raise InputError(f"{path}: holds no rows; save at least one")
-        self.numbers: list[int] | None = None
+        self.check_array(array.shape, array.dtype, wanted)
         self.count = len(array)
-        self.files = [path]
-        self.is_mapped = array.dtype == np.float32 and array.flags.c_contiguous
-        self.notes = []
-        if not np.can_cast(array.dtype, np.float32):
-            self.notes.append(f"{path}: {array.dtype.name} values were rounded to fp32")
-        elif array.dtype.name == "float16":
-            self.notes.append(f"{path}: float16 values were converted to fp32")
-        self._array = np.asarray(array)
+        self.can_be_mapped = array.dtype == np.float32 and array.flags.c_contiguous
+        self._offset, self._dtype, self._row_shape = array.offset, array.dtype, array.shape[1:]
+        self._is_by_column = not array.flags.c_contiguous
 
-    def digest(self) -> int:
-        """Of a few rows, evenly spread: enough to tell a stale copy on another host by."""
-        places = np.linspace(0, self.count - 1, _SAMPLE_ROWS).astype(np.int64)
-        return zlib.crc32(as_kernel_rows(self._array[places]).data)
+    def read(self, start: int, stop: int, pace: Pace) -> Iterator[Chunk]:
+        with self.path.open("rb", buffering=0) as file:
+            tasks = (partial(self._chunk, file.fileno(), *s) for s in spans(start, stop, pace.rows))
+            yield from in_order(tasks, pace.threads)
 
-    def read(self, start: int, stop: int) -> Floats:
-        rows = as_kernel_rows(self._array[start:stop])
-        # float32 rows stay mapped. Touch each page, so that the disk's time counts as reading.
+    def mapped(self, start: int, stop: int) -> Floats:
+        """For rows that are used many times. The system may drop them, and read them again."""
+        rows = np.lib.format.open_memmap(self.path, mode="r")[start:stop].reshape(stop - start, -1)
+        # Touch each page, so that the disk's time counts as reading.
         rows.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
-        return rows
+        return np.asarray(rows)
 
+    def _chunk(self, descriptor: int, start: int, stop: int) -> Chunk:
+        count, size = stop - start, self._dtype.itemsize
+        if not self._is_by_column and (cached := self._cached(descriptor, start, stop)) is not None:
+            return Chunk(cached.reshape(count, -1), [])
+        rows = np.empty((count, *self._row_shape), self._dtype, "F" if self._is_by_column else "C")
+        if self._is_by_column:
+            for index, column in enumerate(rows.T.reshape(-1, count)):
+                self._fill(column, descriptor, (index * self.count + start) * size)
+        else:
+            self._fill(rows, descriptor, start * (rows.nbytes // count))
+        return Chunk(rows.reshape(count, -1), [])
 
-def write_npy(file: BinaryIO, blocks: Iterable[Results], count: int) -> None:
-    for index, block in enumerate(blocks):
-        if index == 0:
-            header = np.lib.format.header_data_from_array_1_0(block)
-            np.lib.format.write_array_header_1_0(
-                file, {**header, "shape": (count, *block.shape[1:])}
-            )
-        file.write(block.tobytes())
+    def _cached(self, descriptor: int, start: int, stop: int) -> NDArray[Any] | None:
+        """Mapping saves a copy, but from a disk or a cluster's file system reading is faster."""
+        row_bytes = self._dtype.itemsize * math.prod(self._row_shape)
+        first, end = (self._offset + row * row_bytes for row in (start, stop))
+        base, flags = first - first % mmap.PAGESIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE
+        with suppress(OSError):
+            if os.preadv(descriptor, [bytearray(1)], end - 1, os.RWF_NOWAIT):
+                pages = mmap.mmap(descriptor, end - base, flags, mmap.PROT_READ, offset=base)
+                return np.frombuffer(pages, self._dtype, offset=first - base)
+        return None
+
+    def _fill(self, array: NDArray[Any], descriptor: int, place: int) -> None:
+        room = array.reshape(-1).view(np.uint8).data
+        while room:
+            if not (done := os.preadv(descriptor, [room], self._offset + place)):
+                raise cut_short(self.path)
+            room, place = room[done:], place + done

@@ -3,22 +3,16 @@
 import os
 import secrets
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from mpiinfer.data import RowSource
-from mpiinfer.data.csv import write_csv
-from mpiinfer.data.npy import write_npy
-from mpiinfer.engines.backend import Results
 from mpiinfer.errors import InputError, OutputError
 
 
 def check_outputs(results: Path, report: Path, inputs: Sequence[Path]) -> None:
     """Refuse now what could not be written after the work."""
-    if results.suffix.lower() not in (".csv", ".npy"):
-        raise InputError(f"{results}: the results' format comes from the name; use .csv or .npy")
     if os.path.realpath(results) == os.path.realpath(report):
         raise InputError(f"{report}: named for the results too; give --report another file")
     for path, option in ((results, "-o"), (report, "--report")):
@@ -31,7 +25,7 @@ def check_outputs(results: Path, report: Path, inputs: Sequence[Path]) -> None:
                     raise InputError(f"{path}: it is one of the job's inputs; {remedy}")
                 if not _may_replace(path):
                     raise InputError(f"{path}: it is read-only, or another user's; {remedy}")
-            trial = _temporary_beside(path)
+            trial = temporary_beside(path, secrets.token_hex(8))
             trial.touch(exist_ok=False)
             trial.unlink()
         except OSError as error:
@@ -39,32 +33,35 @@ def check_outputs(results: Path, report: Path, inputs: Sequence[Path]) -> None:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` if the block ends well."""
-    temporary = _temporary_beside(path)
+def writing(name: Path) -> Iterator[None]:
     try:
-        with temporary.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            temporary.chmod(path.stat().st_mode)
-        temporary.replace(os.path.realpath(path))
+        yield
     except OSError as error:
         raise OutputError(
-            f"{path}: writing failed ({error.strerror}); free some space or write elsewhere"
+            f"{name}: writing failed ({error.strerror or error}); "
+            "free some space or write elsewhere"
         ) from None
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
-def write_results(
-    file: BinaryIO, path: Path, blocks: Iterable[Results], source: RowSource, labels: Sequence[str]
-) -> None:
-    if path.suffix.lower() == ".npy":
-        write_npy(file, blocks, source.count)
-    else:
-        write_csv(file, blocks, source.numbers, labels)
+@contextmanager
+def settled(path: Path, name: Path, keep: bool = False) -> Iterator[BinaryIO]:
+    """A file that is to become `name`. It is on disk when the block ends."""
+    with writing(name), path.open("r+b" if keep else "wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def move_into_place(path: Path, name: Path) -> None:
+    with writing(name):
+        with suppress(FileNotFoundError):
+            path.chmod(name.stat().st_mode)
+        path.replace(os.path.realpath(name))
+
+
+def temporary_beside(path: Path, token: str) -> Path:
+    """Beside a link's target, so that the link survives and the rename is atomic."""
+    return Path(os.path.realpath(path)).with_name(f".mpiinfer-{token}.tmp")
 
 
 def _is_among(path: Path, others: Sequence[Path]) -> bool:
@@ -83,8 +80,3 @@ def _may_replace(path: Path) -> bool:
     owners = (0, path.stat().st_uid, folder.st_uid)
     is_guarded = folder.st_mode & stat.S_ISVTX and os.geteuid() not in owners
     return os.access(path, os.W_OK) and not is_guarded
-
-
-def _temporary_beside(path: Path) -> Path:
-    """Beside a link's target, so that the link survives and the rename is atomic."""
-    return Path(os.path.realpath(path)).with_name(f".mpiinfer-{secrets.token_hex(8)}.tmp")

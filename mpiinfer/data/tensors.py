@@ -2,34 +2,33 @@
 
 import itertools
 import re
-import zlib
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from mpiinfer.data.locate import TENSOR_NAME
+from mpiinfer.data.shard import Chunk, Pace, Shard, spans
 from mpiinfer.errors import InputError
 from mpiinfer.network import Floats
 from mpiinfer.textfiles import is_title, parse_values, read_lines
 
 MAX_FILE_MIB = 16
-_SAMPLE_FILES, _SAMPLE_BYTES = 16, 2**16
+_FILES_A_CHUNK = 256
 
-_TENSOR = re.compile(r"([0-9]+)out\.txt", re.IGNORECASE)
 # Passing over "07out (1).txt" or "07.txt" could lose a row.
 _MISNAMED_TENSOR = re.compile(r"(\d|.*\dout).*\.txt", re.IGNORECASE)
 
 
-class TensorFolder:
-    is_mapped, is_text = False, True
-
+class TensorFolder(Shard):
     def __init__(self, folder: Path, width: int) -> None:
+        super().__init__(folder)
         files: dict[int, Path] = {}
         others = []
         for path in sorted(folder.iterdir()):
             if path.name.startswith("."):
                 continue
-            if match := _TENSOR.fullmatch(path.name):
+            if match := TENSOR_NAME.fullmatch(path.name):
                 number = int(match[1])
                 if files.setdefault(number, path) != path:
                     raise InputError(
@@ -42,31 +41,20 @@ class TensorFolder:
                 others.append(path.name)
         if not files:
             raise InputError(
-                f"{folder}: holds no inputs; put one row in each of 01out.txt, 02out.txt, ..."
+                f"{folder}: holds no inputs; put one row in each of 01out.txt, 02out.txt, ..., "
+                "or shards in .npy, .csv, .parquet or .h5 files"
             )
-        self.numbers: list[int] | None = sorted(files)
+        self.numbers = sorted(files)
         self.count = len(files)
-        self.notes = []
         if others:
             names = ", ".join(others[:3]) + ", ..." * (len(others) > 3)
-            self.notes.append(f"{folder}: passed over what is not named NNout.txt: {names}")
+            self.notes.append(f"passed over what is not named NNout.txt: {names}")
         self.files = [files[number] for number in self.numbers]
         self._width = width
 
-    def digest(self) -> int:
-        """Enough to tell another folder by, without opening every file."""
-        digest = zlib.crc32(repr(self.numbers).encode())
-        for path in self.files[:: -(-self.count // _SAMPLE_FILES)]:
-            if path.is_file():  # a pipe can be read only once
-                with suppress(OSError), path.open("rb") as file:  # `read` has the message
-                    digest = zlib.crc32(file.read(_SAMPLE_BYTES), digest)
-        return digest
-
-    def read(self, start: int, stop: int) -> Floats:
-        rows = np.empty((stop - start, self._width), np.float32)
-        for row, path in zip(rows, self.files[start:stop], strict=True):
-            row[:] = self._read_row(path)
-        return rows
+    def read(self, start: int, stop: int, pace: Pace) -> Iterator[Chunk]:
+        for first, end in spans(start, stop, min(pace.rows, _FILES_A_CHUNK)):
+            yield Chunk(np.array([self._read_row(path) for path in self.files[first:end]]), [])
 
     def _read_row(self, path: Path) -> Floats:
         lines = read_lines(path, MAX_FILE_MIB)

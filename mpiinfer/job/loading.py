@@ -1,20 +1,26 @@
-"""Each rank's network and rows. However many ranks there are, a text file is parsed once."""
+"""Each rank's network, and the rows it holds. A text model or a tensor is parsed only once."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import astuple
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from mpiinfer.data import RowSource
+from mpiinfer.data.inputs import Inputs
+from mpiinfer.data.npy import NpyShard
+from mpiinfer.data.shard import Chunk, Pace, joined_columns
 from mpiinfer.job.options import Options
-from mpiinfer.job.shares import Share
+from mpiinfer.job.shares import Ranges, Share, rows_in
 from mpiinfer.job.transfer import in_messages
 from mpiinfer.job.world import World
 from mpiinfer.models import is_text_model, read_model
 from mpiinfer.models.text import MAX_FILE_MIB
 from mpiinfer.network import Floats, Network
 from mpiinfer.stopwatch import Stopwatch
+
+_VALUES_AT_ONCE = 2**20
 
 
 def load_network(options: Options, world: World, clock: Stopwatch) -> Network:
@@ -33,27 +39,46 @@ def load_network(options: Options, world: World, clock: Stopwatch) -> Network:
     return network or (shared if roots == own else read())
 
 
-def are_rows_passed_round(source: RowSource, iterations: int, world: World) -> bool:
-    """In one iteration no two ranks have the same row."""
-    return source.is_text and iterations > 1 and world.size > 1
+def is_mapped(inputs: Inputs) -> bool:
+    first, *others = inputs.shards
+    return isinstance(first, NpyShard) and first.can_be_mapped and not others
 
 
-def read_share(source: RowSource, share: Share, width: int) -> Floats:
-    parts = [source.read(start, stop) for start, stop in share.row_ranges]
-    if len(parts) == 1:
-        return parts[0]
-    return np.concatenate(parts) if parts else np.empty((0, width), np.float32)
+def are_rows_passed_round(inputs: Inputs, world: World) -> bool:
+    return inputs.numbers is not None and world.size > 1
 
 
-def pass_rows_round(
-    source: RowSource, share: Share, width: int, world: World, clock: Stopwatch
+def read_share(inputs: Inputs, share: Share, width: int, world: World, clock: Stopwatch) -> Chunk:
+    """A share's distinct rows, as float32, for a job of several iterations."""
+    if are_rows_passed_round(inputs, world):
+        return Chunk(_pass_rows_round(inputs, share, width, world, clock), [])
+    if is_mapped(inputs) and share.count:
+        parts = [cast(NpyShard, inputs.shards[0]).mapped(*rows) for rows in share.row_ranges]
+        return Chunk(parts[0] if len(parts) == 1 else np.concatenate(parts), [])
+    return read_whole(inputs, share.row_ranges, width, world.check)
+
+
+def read_whole(inputs: Inputs, ranges: Ranges, width: int, check: Callable[[], None]) -> Chunk:
+    rows, filled, carried = np.empty((rows_in(ranges), width), np.float32), 0, []
+    for _, chunk in inputs.read(ranges, Pace(max(1, _VALUES_AT_ONCE // width))):
+        check()
+        with np.errstate(over="ignore"):  # such a value makes its row invalid
+            rows[filled : filled + len(chunk.rows)] = chunk.rows
+        filled += len(chunk.rows)
+        carried.append(chunk.carried)
+    return Chunk(rows, joined_columns(carried))
+
+
+def _pass_rows_round(
+    inputs: Inputs, share: Share, width: int, world: World, clock: Stopwatch
 ) -> Floats:
     """Only the root parses: rows from several hosts' copies would hide a stale one."""
-    blocks = list(in_messages(source.read(0, source.count))) if world.is_root else []
+    whole = [(0, inputs.count)] * world.is_root
+    blocks = list(in_messages(read_whole(inputs, whole, width, world.check).rows))
     rows, start = np.empty((share.distinct_rows, width), np.float32), 0
     with clock.phase("wait"):
         for block in world.broadcast(blocks):
-            places = (np.arange(start, start + len(block)) - share.first_row) % source.count
+            places = (np.arange(start, start + len(block)) - share.first_row) % inputs.count
             rows[places[places < len(rows)]] = block[places < len(rows)]
             start += len(block)
     return rows

@@ -1,9 +1,10 @@
 """What the user asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from mpiinfer.data.options import TableOptions
 from mpiinfer.devices.seating import Policy
 
 PRECISIONS = ("fp32", "fp16", "bf16")
@@ -35,7 +36,7 @@ class DeviceListing:
 @dataclass(frozen=True)
 class Options:
     model: Path
-    inputs: Path
+    inputs: tuple[Path, ...]
     iterations: int
     output: Path
     report: Path
@@ -47,3 +48,7 @@ class Options:
     model_options: ModelOptions = ModelOptions()
     gpus: Policy = "local-rank"
     wait: float = RETRY_SECONDS
+    table: TableOptions = field(default_factory=TableOptions)
+    truth: Path | None = None  # a file, or a column of the inputs
+    resume: bool = False
+    verify: str = "sample"

@@ -23,24 +23,24 @@ def untimed_pass(
     results = empty_results(backend.network, len(rows), emit)
     if backend.kind == "cpu":
         with clock.phase("verify"):
-            for start, count in _slices(len(rows), backend.full_load, check):
+            for start, count in _slices(len(rows), backend.full_load):
+                check()
                 backend.compute(rows[start : start + count], emit, results[start : start + count])
         return backend.hold(rows), results
     began = time.perf_counter()
     held, busy = cast("CudaBackend", backend).compute_and_hold(rows, emit, results, check)
-    # What the card was not busy with is the host's part of copying in.
-    rest = time.perf_counter() - began - busy.compute - busy.copy_out
-    clock.seconds["copy_in"] += max(busy.copy_in, rest)
+    busy.count_copies(clock.seconds, time.perf_counter() - began)
     clock.seconds["verify"] += busy.compute
-    clock.seconds["copy_out"] += busy.copy_out
     return held, results
 
 
 def timed_pass(
-    backend: Backend, held: Any, rows: int, inferences: int, emit: Emit, check: Callable[[], None]
+    backend: Backend, held: Any, rows: int, inferences: int, emit: Emit, note: Callable[[int], None]
 ) -> Pass:
+    """`note` is told the inferences done before each slice, and may raise."""
     checksum, seconds, redone = 0, 0.0, 0
-    for start, count in _slices(inferences, backend.full_load, check):
+    for start, count in _slices(inferences, backend.full_load):
+        note(start)
         done = backend.run(held, start % rows, count, emit, None)
         checksum = (checksum + done.checksum) % MODULUS
         seconds += done.seconds
@@ -48,11 +48,10 @@ def timed_pass(
     return Pass(checksum, seconds, redone)
 
 
-def _slices(total: int, full_load: int, check: Callable[[], None]) -> Iterator[tuple[int, int]]:
+def _slices(total: int, full_load: int) -> Iterator[tuple[int, int]]:
     """(start, count) in whole loads of the device, sized by how long the last slice took."""
     start, loads = 0, 1
     while start < total:
-        check()
         count = min(loads * full_load, total - start)
         began = time.perf_counter()
         yield start, count

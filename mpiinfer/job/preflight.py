@@ -1,42 +1,47 @@
 """Reasons to refuse a job before any device is claimed."""
 
-from mpiinfer.data import RowSource
+from mpiinfer.data.inputs import Inputs
 from mpiinfer.devices.host import memory_bytes
 from mpiinfer.errors import InputError
-from mpiinfer.job.loading import are_rows_passed_round
+from mpiinfer.job.loading import are_rows_passed_round, is_mapped
 from mpiinfer.job.options import Options
-from mpiinfer.job.shares import MAX_INFERENCES, Share
+from mpiinfer.job.shares import MAX_INFERENCES, even_shares
 from mpiinfer.job.world import World
 from mpiinfer.network import Network, fingerprint
 
 
-def check_size(
-    options: Options, world: World, network: Network, source: RowSource, share: Share
-) -> None:
-    if source.count * options.iterations > MAX_INFERENCES:
+def check_size(options: Options, world: World, network: Network, inputs: Inputs) -> None:
+    if inputs.count * options.iterations > MAX_INFERENCES:
         raise InputError(
-            f"{options.iterations:,} iterations of {source.count:,} rows is past the limit of "
+            f"{options.iterations:,} iterations of {inputs.count:,} rows is past the limit of "
             f"{MAX_INFERENCES:,} inferences; use fewer iterations"
         )
-    copies = (not source.is_mapped) + (len(share.row_ranges) > 1)
-    row_values = copies * network.inputs + (network.outputs if options.emit == "scores" else 1)
+    if options.iterations == 1:
+        return
+    share = even_shares(world.size, inputs.count, options.iterations)[world.rank]
+    is_copied = not is_mapped(inputs) or len(share.row_ranges) > 1
+    row_values = is_copied * network.inputs + (network.outputs if options.emit == "scores" else 1)
     needed = 4 * row_values * share.distinct_rows * len(world.cores_by_local_rank)
-    if world.is_root and are_rows_passed_round(source, options.iterations, world):
-        needed += 4 * network.inputs * source.count
+    if world.is_root and are_rows_passed_round(inputs, world):
+        needed += 4 * network.inputs * inputs.count
     if needed > memory_bytes():
         raise InputError(
-            f"{options.inputs}: the ranks on {world.host} need {needed / 2**30:,.1f} GiB for rows "
-            f"and results, but it has {memory_bytes() / 2**30:,.1f} GiB; split the inputs"
+            f"{inputs.name}: the ranks on {world.host} need {needed / 2**30:,.1f} GiB for rows "
+            f"and results, but it has {memory_bytes() / 2**30:,.1f} GiB; "
+            "split the inputs, or run one iteration, which holds no rows"
         )
 
 
-def check_agreement(options: Options, world: World, network: Network, source: RowSource) -> None:
+def check_agreement(
+    options: Options, world: World, network: Network, samples: tuple[int, int]
+) -> None:
     """Ranks on different hosts may read different files by one name."""
+    arguments = options.iterations, options.emit, options.precision, options.table, options.verify
     view = {
         f"{options.model}: different weights": fingerprint(network),
-        f"{options.inputs}: a different number of rows": source.count,
-        f"{options.inputs}: different inputs": source.digest(),
-        "different arguments": (options.iterations, options.emit, options.precision),
+        f"{options.inputs[0]}: different inputs": samples[0],
+        "different true labels": (bool(options.truth), samples[1]),
+        "different arguments": (*arguments, options.output.suffix.lower()),
         "a different --gpus or --wait": (options.gpus, options.wait),
     }
     for rank, (host, values) in enumerate(world.gather((world.host, list(view.values())))):

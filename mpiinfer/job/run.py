@@ -1,114 +1,97 @@
 """One rank's part in a job, from the files to the record."""
 
 import os
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from functools import partial
 
-from mpiinfer.data import open_rows
-from mpiinfer.data.outputs import check_outputs, staged, write_results
+from mpiinfer.data.inputs import Inputs
+from mpiinfer.data.outputs import check_outputs
+from mpiinfer.data.truth import Classes, TruthFile
+from mpiinfer.data.writers import Columns, Writer, check_format, writer_for
 from mpiinfer.devices.host import fair_threads
-from mpiinfer.engines.backend import (
-    Backend,
-    Emit,
-    Results,
-    count_invalid,
-    empty_results,
-    require_classes,
-)
-from mpiinfer.engines.checksum import expected_checksum
-from mpiinfer.engines.placement import Placement, place
-from mpiinfer.engines.precision import Gap, gap_from_fp32
-from mpiinfer.errors import DeviceError
+from mpiinfer.engines.backend import Emit, empty_results, require_classes
+from mpiinfer.engines.placement import place
+from mpiinfer.errors import InputError
 from mpiinfer.job.answers import compare_answers
+from mpiinfer.job.attempt import Attempt
 from mpiinfer.job.binding import bind
-from mpiinfer.job.loading import are_rows_passed_round, load_network, pass_rows_round, read_share
+from mpiinfer.job.delivery import Delivery
+from mpiinfer.job.identity import Identity, identify, inputs_digest
+from mpiinfer.job.loading import load_network, read_share
 from mpiinfer.job.options import Options
-from mpiinfer.job.passes import timed_pass, untimed_pass
-from mpiinfer.job.preflight import check_agreement, check_size
-from mpiinfer.job.shares import Share, even_shares
-from mpiinfer.job.transfer import receive_in_order, send_to_root
+from mpiinfer.job.preflight import check_size
+from mpiinfer.job.repeated import repeat
+from mpiinfer.job.scoring import Mismatch
+from mpiinfer.job.shares import Ranges, even_shares, rows_in, share_of
+from mpiinfer.job.sources import open_sources
+from mpiinfer.job.streamed import stream
+from mpiinfer.job.task import Outcome, Task
 from mpiinfer.job.world import World
 from mpiinfer.models.labels import read_labels
-from mpiinfer.network import Floats, Network
+from mpiinfer.network import Network
 from mpiinfer.report.hosts import Record
-from mpiinfer.report.record import job_record, rank_record, to_json
+from mpiinfer.report.record import job_record, rank_record, results_record
 from mpiinfer.stopwatch import Stopwatch
+
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class _Outcome:
-    results: Results  # of the rows that this rank reports
-    seconds_from_barrier: float
-    verified: bool
-    redone: int
-    gap: Gap | None
+class _Job:
+    options: Options
+    emit: Emit
+    network: Network
+    classes: tuple[str, ...]
+    inputs: Inputs
+    truth_file: Inputs | None
+    writer: Writer
+    identity: Identity  # empty but on the root
 
 
-def run_job(
-    options: Options, world: World, clock: Stopwatch, say: Callable[[str], None]
-) -> Record | None:
-    """Returns the timing record on the root, once it and the results are on disk."""
+def run_job(options: Options, world: World, clock: Stopwatch, say: Say) -> Record | None:
+    """The timing record, on the root, once it and the results are on disk.
+
+    None on other ranks, and if the job that was to be resumed had finished.
+    """
+    job = _prepare(options, world, clock)
+    attempt = None
+    if world.is_root:
+        attempt = Attempt(job.options, job.identity, job.writer, job.inputs.count)
+    try:
+        record = _run(job, attempt, world, clock, say)
+    except BaseException as error:
+        if attempt:
+            attempt.give_up(error)
+        raise
+    world.wait_for_root()
+    return record
+
+
+def _prepare(options: Options, world: World, clock: Stopwatch) -> _Job:
+    check_format(options.output, bool(options.table.keep))
     with clock.phase("load"):
         network = load_network(options, world, clock)
         emit = _emit(options, network)
         options = replace(options, emit=emit)
-        labels = network.labels if emit == "labels" else network.output_names
-        if options.labels and world.is_root:
-            labels = read_labels(options.labels, len(labels))
-    with clock.phase("read"):
-        source = open_rows(options.inputs, network.inputs, network.row_shape)
-        shares = even_shares(world.size, source.count, options.iterations)
-        share = shares[world.rank]
-        check_size(options, world, network, source, share)
-        if world.is_root:
-            read = [options.model, Path(f"{options.model}.data"), *source.files, options.labels]
-            check_outputs(options.output, options.report, [path for path in read if path])
-        with clock.phase("wait"):
-            check_agreement(options, world, network, source)
-        if are_rows_passed_round(source, options.iterations, world):
-            rows = pass_rows_round(source, share, network.inputs, world, clock)
-        else:
-            rows = read_share(source, share, network.inputs)
-
-    binding, seatings = bind(options, world, clock, say)
-    with clock.phase("setup"):
-        threads = options.threads or fair_threads(
-            os.sched_getaffinity(0), world.cores_by_local_rank
-        )
-        placement = place(network, binding, options.device, options.precision, threads, clock)
-    outcome = _compute(placement, rows, shares, emit, world, clock)
+        names = _names(options, network) if world.is_root else None
     with clock.phase("wait"):
-        _check_verdicts(world, outcome, placement.backend)
-
-    def records_of_ranks() -> list[Record]:
-        own = rank_record(world, share, placement, clock.seconds)
-        own["seconds_from_barrier"] = outcome.seconds_from_barrier
-        own["verified"] = outcome.verified
-        own["invalid_rows"] = count_invalid(outcome.results)
-        own["redone_inferences"] = outcome.redone
-        own["gap_from_fp32"] = outcome.gap and asdict(outcome.gap)
-        return world.gather(own)
-
-    if not world.is_root:
-        with clock.phase("gather"):
-            send_to_root(world, outcome.results)
-        records_of_ranks()
-        world.wait_for_root()
-        return None
-    # The results, the inner file, move into place first, and only once the record is written.
-    with staged(options.report) as report_file, staged(options.output) as results_file:
-        with clock.phase("write"):
-            blocks = receive_in_order(world, outcome.results, shares, clock)
-            write_results(results_file, options.output, blocks, source, labels)
-            results_file.flush()
-        ranks = records_of_ranks()
-        record = job_record(options, network, source, ranks, seatings, clock.elapsed())
-        report_file.write(to_json(record))
-        report_file.flush()
-    world.wait_for_root()
-    return record
+        ((labels, classes),) = world.broadcast([names])
+    with clock.phase("read"):
+        inputs, truth = open_sources(options, network, classes, world, clock)
+        check_size(options, world, network, inputs)
+        identity = {}
+        if world.is_root:
+            files = [options.model, *network.other_files, *inputs.files, options.labels]
+            files += truth.files if truth else []
+            check_outputs(options.output, options.report, [path for path in files if path])
+            identity = identify(options, network, labels + classes, inputs, truth)
+    with clock.phase("setup"):
+        kept, types = inputs.kept_columns
+        writer = writer_for(
+            options.output, Columns(inputs.count, emit, labels, inputs.numbers, kept, types)
+        )
+    return _Job(options, emit, network, classes, inputs, truth, writer, identity)
 
 
 def _emit(options: Options, network: Network) -> Emit:
@@ -116,41 +99,114 @@ def _emit(options: Options, network: Network) -> Emit:
     emit = options.emit or ("labels" if has_classes else "scores")
     if emit == "labels":
         require_classes(network, f"{options.model}: it", "use --emit scores")
+    if options.truth:
+        require_classes(network, f"{options.model}: it", "leave --truth out, take the scores")
     return emit
 
 
-def _compute(
-    placement: Placement,
-    rows: Floats,
-    shares: list[Share],
-    emit: Emit,
-    world: World,
-    clock: Stopwatch,
-) -> _Outcome:
-    backend, share = placement.backend, shares[world.rank]
-    held, results, gap = None, empty_results(backend.network, 0, emit), None
-    if len(rows):
-        held, results = untimed_pass(backend, rows, emit, clock, world.check)
-    with clock.phase("verify"):
-        expected = expected_checksum(results, share.count)
-        if backend.precision != "fp32" and share.reported_rows:
-            gap = gap_from_fp32(backend, rows[: share.reported_rows], emit)
+def _names(options: Options, network: Network) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those in the results, and those of the classes."""
+    labels = network.labels if options.emit == "labels" else network.output_names
+    if options.labels:
+        labels = read_labels(options.labels, len(labels))
+    are_classes = options.emit == "labels" or (
+        options.labels and len(labels) == len(network.labels)
+    )
+    return labels, labels if are_classes else network.labels
+
+
+def _run(
+    job: _Job, attempt: Attempt | None, world: World, clock: Stopwatch, say: Say
+) -> Record | None:
+    options, inputs, network = job.options, job.inputs, job.network
+    with clock.phase("setup"):
+        missing = attempt.missing(say) if attempt else None
     with clock.phase("wait"):
-        compare_answers(world, placement, shares, results)
-        world.barrier()
-    start = time.perf_counter()
-    timed = timed_pass(backend, held, len(rows), share.count, emit, world.check)
-    elapsed = time.perf_counter() - start
-    clock.seconds["inference"] = timed.seconds
-    verified = timed.checksum == expected
-    return _Outcome(results[: share.reported_rows], elapsed, verified, timed.redone, gap)
+        (missing,) = world.broadcast([missing])
+    if missing is None:
+        return None
+    shares = even_shares(world.size, inputs.count, options.iterations)
+    share, is_streamed = shares[world.rank], options.iterations == 1
+    better_cut = partial(inputs.cheaper_cut, width=network.inputs)
+    rows_of = partial(share_of, missing, ranks=world.size, better_cut=better_cut)
+    first_iteration = [(share.start, share.start + share.reported_rows)]
+    reported = rows_of(world.rank) if is_streamed else first_iteration
+    with clock.phase("read"):
+        held = None if is_streamed else read_share(inputs, share, network.inputs, world, clock)
+        truth = _truth(job, reported)
 
-
-def _check_verdicts(world: World, outcome: _Outcome, backend: Backend) -> None:
-    if not outcome.verified:
-        raise DeviceError(
-            f"checksum mismatch on {world.host}, {backend.device}: the timed results differ from "
-            "the untimed pass, so nothing was written; check that device, and that the inputs "
-            "did not change during the run"
+    binding, seatings = bind(options, world, clock, say)
+    with clock.phase("setup"):
+        threads = options.threads or fair_threads(
+            os.sched_getaffinity(0), world.cores_by_local_rank
         )
-    world.barrier()
+        placement = place(network, binding, options.device, options.precision, threads, clock)
+    delivery = Delivery(world, options.output, job.writer, attempt, clock)
+    task = Task(options, job.emit, world, clock, inputs, placement, threads, delivery, truth)
+    if held is not None:
+        outcome, inferences = repeat(task, held, shares, attempt), share.count
+    else:
+        with clock.phase("wait"):
+            compare_answers(world, placement, shares, empty_results(network, 0, job.emit))
+        outcome, inferences = _stream(task, rows_of, attempt), rows_in(reported)
+
+    own = rank_record(world, replace(share, count=inferences), placement, clock.seconds)
+    own |= _outcome_record(outcome, delivery.invalid_rows)
+    delivery.close()
+    with clock.phase("gather"):
+        ranks = world.gather(own)
+    if not attempt:
+        return None
+    _require_unchanged(job)
+    with clock.phase("write"):
+        digest = attempt.join()
+    own["seconds"]["write"] = clock.seconds["write"]
+    record = job_record(options, network, inputs, ranks, seatings, clock.elapsed())
+    record |= results_record(options, attempt.journal.total(), attempt.resumed_rows, digest)
+    record["notes"] += attempt.notes
+    attempt.publish(record)
+    return record
+
+
+def _truth(job: _Job, ranges: Ranges) -> TruthFile | Classes | None:
+    if not job.options.truth:
+        return None
+    classes = Classes(job.classes, (job.truth_file or job.inputs).name)
+    return TruthFile(job.truth_file, classes, ranges) if job.truth_file else classes
+
+
+def _stream(task: Task, rows_of: Callable[[int], Ranges], attempt: Attempt | None) -> Outcome:
+    world, backend = task.world, task.backend
+    with task.clock.phase("wait"):
+        kind = f"{'a CPU' if backend.kind == 'cpu' else 'a GPU'} in {backend.precision}"
+        devices = world.gather((kind, task.placement.probe_digest))
+        if attempt:
+            attempt.use_devices(set(devices))
+        task.delivery.share_the_file()  # which is also the barrier
+    try:
+        return stream(task, rows_of(world.rank), attempt)
+    except Mismatch as error:
+        if attempt:
+            attempt.journal.forget(rows_of(error.rank))
+        raise
+
+
+def _outcome_record(outcome: Outcome, invalid_rows: int) -> Record:
+    return {
+        "seconds_from_barrier": outcome.seconds_from_barrier,
+        "stalled_seconds": outcome.stalled_seconds,
+        "verified": True,  # or the job would have failed
+        "verified_inferences": outcome.verified_inferences,
+        "invalid_rows": invalid_rows,
+        "redone_inferences": outcome.redone,
+        "gap_from_fp32": outcome.gap and asdict(outcome.gap),
+    }
+
+
+def _require_unchanged(job: _Job) -> None:
+    """Rows that are held were all read at the start."""
+    if job.options.iterations == 1 and inputs_digest(job.inputs) != job.identity["the inputs"]:
+        raise InputError(
+            f"{job.inputs.name}: it changed during the job, so nothing was written; "
+            "run the job again once the inputs are finished"
+        )

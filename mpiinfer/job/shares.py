@@ -1,8 +1,13 @@
 """Which inferences a rank computes. Inference i is row i % rows of iteration i // rows."""
 
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
 MAX_INFERENCES = 2**63 - 1
+
+Ranges = list[tuple[int, int]]  # of rows, in order
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,7 @@ class Share:
         return min(self.count, self.rows)
 
     @property
-    def row_ranges(self) -> list[tuple[int, int]]:
+    def row_ranges(self) -> Ranges:
         """The distinct rows, in the order that the share meets them."""
         stop = self.first_row + self.distinct_rows
         ranges = [(self.first_row, min(stop, self.rows)), (0, stop - self.rows)]
@@ -42,3 +47,26 @@ def even_shares(ranks: int, rows: int, iterations: int) -> list[Share]:
     return [
         Share(rank * each + min(rank, extra), each + (rank < extra), rows) for rank in range(ranks)
     ]
+
+
+def rows_in(ranges: Ranges) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
+def share_of(
+    ranges: Ranges, rank: int, ranks: int, better_cut: Callable[[int, int], int]
+) -> Ranges:
+    """A rank's part of these rows. `better_cut` may delay a cut, given the share's size."""
+    before = [0, *accumulate(stop - start for start, stop in ranges)]
+    shares = even_shares(ranks, before[-1], 1)
+
+    def first_row(rank: int) -> int:
+        if rank == ranks or not shares[rank].count:
+            return MAX_INFERENCES
+        index = bisect_right(before, shares[rank].start) - 1
+        row = ranges[index][0] + shares[rank].start - before[index]
+        return better_cut(row, shares[rank].count) if rank else row
+
+    low, high = first_row(rank), first_row(rank + 1)
+    parts = ((max(start, low), min(stop, high)) for start, stop in ranges)
+    return [(start, stop) for start, stop in parts if start < stop]

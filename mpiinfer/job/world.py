@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _ROOT = 0
-_DATA, _ALARM, _CLAIM = 1, 2, 3  # message tags; a rank sends no data after its alarm
+_DATA, _ALARM, _CLAIM, _POST = 1, 2, 3, 4  # message tags; a rank sends no data after its alarm
 _GRACE_SECONDS = 3.0
 
 
@@ -89,6 +89,20 @@ class World:
     def receive(self, rank: int) -> Any:
         raise RuntimeError("a single process has no one to receive from")
 
+    def post(self, value: Any) -> None:
+        """To the root, which takes posts from all ranks as they come."""
+        raise RuntimeError("a single process has no one to post to")
+
+    def post_if_free(self, value: Any, must: bool = False) -> None:
+        """Without waiting. It is dropped if the last is still on its way, unless it `must` go."""
+        raise RuntimeError("a single process has no one to post to")
+
+    def has_post(self) -> bool:
+        return False
+
+    def take_post(self) -> Any:
+        raise RuntimeError("a single process gets no post")
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value on the root, and an empty list elsewhere."""
         if self.is_root:
@@ -132,6 +146,7 @@ class MpiWorld(World):
         self._stopped: set[int] = set()  # the ranks whose alarm has come
         self._is_outranked = False  # a lower rank has claimed to speak for the root
         self._status = 1
+        self._last_post = self._mpi.Request()
 
     def check(self) -> None:
         if self._comm.iprobe(tag=_ALARM):
@@ -171,6 +186,22 @@ class MpiWorld(World):
 
         _poll(arrived, float("inf"))
         return self._comm.recv(source=rank, tag=_DATA)
+
+    def post(self, value: Any) -> None:
+        self._comm.send(value, _ROOT, _POST)
+
+    def post_if_free(self, value: Any, must: bool = False) -> None:
+        if must:
+            self._last_post.Wait()
+            self.post(value)
+        elif self._last_post.Test():
+            self._last_post = self._comm.isend(value, _ROOT, _POST)
+
+    def has_post(self) -> bool:
+        return self._comm.iprobe(tag=_POST)
+
+    def take_post(self) -> Any:
+        return self._comm.recv(tag=_POST)
 
     def barrier(self) -> None:
         self.gather(None)
@@ -242,7 +273,7 @@ def _poll(is_done: Callable[[], bool], patience: float) -> bool:
         if time.monotonic() > deadline:
             return False
         time.sleep(pause)
-        pause = min(2 * pause, 2e-3)
+        pause = min(1.2 * pause, 2e-3)
     return True
 
 

@@ -26,7 +26,7 @@ _NEVER_OPENED = {
         f"Keras's own files cannot be read; load it, and export it with {_FROM_KERAS}",
     ),
 }
-_BINARY = (".onnx", ".safetensors", ".npz", ".npy", ".data", *_NEVER_OPENED)
+_BINARY = (".onnx", ".safetensors", ".npz", ".npy", ".parquet", ".data", *_NEVER_OPENED)
 
 
 def is_text_model(path: Path) -> bool:
@@ -56,7 +56,7 @@ def read_model(
     path: Path, activation: str | None, layers: Sequence[str] | None, layout: str | None
 ) -> Network:
     suffix = path.suffix.lower()
-    if os.path.isdir(path) or suffix == ".npy":  # noqa: PTH112 (this never raises)
+    if os.path.isdir(path) or suffix in (".npy", ".parquet"):  # noqa: PTH112 (this never raises)
         raise InputError(f"{path}: this looks like inputs; give the weights file first, as MODEL")
     try:
         if suffix in _NEVER_OPENED:

@@ -1,10 +1,19 @@
-"""What 16 bits did to the answers, in words."""
+"""How right the answers are, and what 16 bits did to them, in words."""
 
 from mpiinfer.engines.backend import Emit
 from mpiinfer.engines.precision import Gap
+from mpiinfer.report.hosts import Record
 from mpiinfer.report.layout import counted, percent
 
 _SLOW_SHARE = 0.001
+
+
+def describe_truth(truth: Record, rows: int) -> str:
+    correct, labelled = int(truth["correct"]), int(truth["rows"])
+    # Rounded down, so that one wrong row never shows as 100%.
+    share = f"{10_000 * correct // labelled / 100:.2f}%: " if labelled else ""
+    text = f"{share}{correct:,} of {counted(labelled, 'row')} match {truth['source']}"
+    return text + f"; {rows - labelled:,} more have no true label" * (labelled < rows)
 
 
 def describe_gap(gap: Gap, precision: str, emit: Emit) -> str:

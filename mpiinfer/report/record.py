@@ -8,7 +8,8 @@ from dataclasses import asdict
 import numpy as np
 
 import mpiinfer
-from mpiinfer.data import RowSource
+from mpiinfer.data.inputs import Inputs
+from mpiinfer.data.pieces import Piece
 from mpiinfer.devices.host import processor_name
 from mpiinfer.devices.seating import Seating
 from mpiinfer.engines.placement import Placement
@@ -65,7 +66,7 @@ def rank_record(
 def job_record(
     options: Options,
     network: Network,
-    source: RowSource,
+    inputs: Inputs,
     ranks: list[Record],
     seatings: list[Seating],
     total_seconds: float,
@@ -82,18 +83,20 @@ def job_record(
     return {
         "schema": SCHEMA,
         "model": str(options.model),
-        "input_path": str(options.inputs),
+        "input_path": str(options.inputs[0]),
+        "input_paths": list(map(str, options.inputs)),
+        "features": inputs.features,
         "results_path": str(options.output),
         "widths": layer_widths(network),
         "multiply_adds": multiply_adds(network),
         "precision": precisions.pop() if len(precisions) == 1 else "mixed",
         "precision_asked": options.precision,
         "emit": options.emit,
-        "inputs": source.count,
+        "inputs": inputs.count,
         "iterations": options.iterations,
         "inferences": inferences,
         "verified": all(rank["verified"] for rank in ranks),
-        "invalid_rows": sum(rank["invalid_rows"] for rank in ranks),
+        "verified_inferences": sum(rank["verified_inferences"] for rank in ranks),
         "redone_inferences": sum(rank["redone_inferences"] for rank in ranks),
         "gap_from_fp32": asdict(widest(gaps)) if gaps else None,
         "gpus_detected": sum(detected) if detected else None,
@@ -102,9 +105,21 @@ def job_record(
         "inference_seconds": inference_seconds,
         "inferences_per_second": _rate(inferences, inference_seconds),
         "imbalance": max(busy) * len(busy) / sum(busy) - 1 if sum(busy) else 0.0,
-        "notes": [*network.notes, *source.notes, *[_ONE_OUTPUT] * is_always_1],
+        "notes": [*network.notes, *inputs.notes, *[_ONE_OUTPUT] * is_always_1],
         "hosts": hosts,
         "ranks": ranks,
+    }
+
+
+def results_record(options: Options, total: Piece, resumed_rows: int, digest: str) -> Record:
+    """Of the whole results file, of which an earlier job may have computed part."""
+    truth = {"source": str(options.truth), "rows": total.labelled, "correct": total.correct}
+    return {
+        "invalid_rows": total.invalid,
+        "resumed_rows": resumed_rows,
+        "truth": truth if options.truth else None,
+        "accuracy": total.correct / total.labelled if total.labelled else None,
+        "finished_digest": digest,
     }
 
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 
+from mpiinfer.data.shard import some_of
 from mpiinfer.engines.precision import Gap
-from mpiinfer.report.accuracy import describe_gap, describe_redone
+from mpiinfer.report.accuracy import describe_gap, describe_redone, describe_truth
 from mpiinfer.report.gpu_log import gpu_remarks, gpu_tables
 from mpiinfer.report.hosts import Record
-from mpiinfer.report.layout import counted, field, grouped, named_ranks, rate
+from mpiinfer.report.layout import counted, field, grouped, named_ranks, percent, rate
 from mpiinfer.report.ranks import MAX_ROWS, rank_tables
+
+_MUCH = 0.1
 
 
 def render(record: Record) -> str:
@@ -29,6 +32,7 @@ def _heading(record: Record) -> list[str]:
         else f"{detected} detected, {record['gpus_used']} used"
     )
     hosts = len(record.get("hosts") or {rank["host"] for rank in ranks})
+    rows = record["inputs"] - record.get("resumed_rows", 0)
     precisions = " and ".join(sorted({rank.get("precision", "fp32") for rank in ranks}))
     return [
         *_by_rank("Versions", ranks, _versions),
@@ -43,10 +47,12 @@ def _heading(record: Record) -> list[str]:
             f"{'-'.join(map(str, record['widths']))}, {precisions}, "
             f"{record['multiply_adds']:,} multiply-adds a row",
         ),
-        *field("Inputs", record["input_path"]),
+        *field("Inputs", some_of(record.get("input_paths") or [record["input_path"]], 1)),
+        *field("Features", some_of(record.get("features", []), 6)),
+        *_resumed(record),
         *field(
             "Work",
-            f"{counted(record['iterations'], 'iteration')} x {counted(record['inputs'], 'row')} = "
+            f"{counted(record['iterations'], 'iteration')} x {counted(rows, 'row')} = "
             f"{counted(record['inferences'], 'inference')}, {counted(len(ranks), 'rank')}, "
             f"{counted(hosts, 'host')}",
         ),
@@ -96,9 +102,6 @@ def _kernel(rank: Record) -> str:
 
 def _totals(record: Record) -> list[str]:
     slowest = max(record["ranks"], key=lambda rank: rank["seconds"]["inference"])["rank"]
-    verdict = (
-        "verified: every timed result matches the untimed pass" if record["verified"] else "FAILED"
-    )
     invalid = record["invalid_rows"]
     return [
         *field("Whole run", f"{record['total_seconds']:.3f} s on the root"),
@@ -110,7 +113,8 @@ def _totals(record: Record) -> list[str]:
             "Imbalance", f"{record['imbalance']:.1%} (the slowest, rank {slowest}, over the mean)"
         ),
         *_held_back(record["ranks"]),
-        *field("Checksum", verdict),
+        *_stalls(record),
+        *field("Checksum", _verdict(record)),
         *(
             field("Invalid", f"{counted(invalid, 'row')} with NaN or infinity got no answer")
             if invalid
@@ -121,8 +125,38 @@ def _totals(record: Record) -> list[str]:
     ]
 
 
+def _resumed(record: Record) -> list[str]:
+    rows = record.get("resumed_rows", 0)
+    text = f"{rows:,} of {record['inputs']:,} rows were finished before" if rows else ""
+    return field("Resumed", text)
+
+
+def _stalls(record: Record) -> list[str]:
+    """Time in which a device had nothing to do, if it is much."""
+    ranks = [rank for rank in record["ranks"] if rank["inferences"] and "stalled_seconds" in rank]
+    taken = sum(rank["seconds_from_barrier"] for rank in ranks)
+    waits = [
+        f"{seconds / taken:.0%} for {noun}"
+        for phase, noun in (("read", "reading"), ("write", "writing"))
+        if (seconds := sum(rank["stalled_seconds"][phase] for rank in ranks)) > _MUCH * taken
+    ]
+    return field("Stalled", f"of that time the devices waited {' and '.join(waits)}" * bool(waits))
+
+
+def _verdict(record: Record) -> str:
+    count: int = record.get("verified_inferences") or record["inferences"]
+    if not record["verified"]:
+        return "FAILED"
+    if count == record["inferences"]:
+        return "verified: every timed result matches the untimed pass"
+    share = percent(count / record["inferences"])
+    return f"verified: a sample of {counted(count, 'row')} ({share}) matches an untimed pass"
+
+
 def _accuracy(record: Record) -> list[str]:
     lines = []
+    if truth := record.get("truth"):
+        lines += field("Accuracy", describe_truth(truth, record["inputs"]))
     if count := record.get("redone_inferences"):
         text = describe_redone(count, record["inferences"], record["precision_asked"])
         lines += field("Redone", text)

@@ -5,13 +5,13 @@ from functools import partial
 from time import perf_counter
 
 import numpy as np
+from onnx import TensorProto, helper, numpy_helper
 
 import mpiinfer
-from mpiinfer.data import open_rows
 from mpiinfer.network import dense_steps, reference_buffers
 from tests.support.graphs import plain_graph, residual_graph
 from tests.support.networks import CONTEST_WIDTHS, random_network
-from tests.support.samples import sample_files
+from tests.support.samples import all_rows, sample_files
 
 # Of the largest value. The peers round their sums to 16 bits too.
 TOLERANCES = {"fp32": 2e-5, "fp16": 6e-3, "bf16": 5e-2}
@@ -21,8 +21,7 @@ def cases(row_count):
     """(title, network, rows): each sample model on its own inputs, then a random one."""
     for title, (model, inputs) in sample_files().items():
         network = mpiinfer.load(model)
-        source = open_rows(inputs, network.inputs)
-        rows = source.read(0, source.count)
+        rows = all_rows(inputs, network.inputs)
         yield title, network, np.resize(rows, (row_count, network.inputs))
     rows = np.random.default_rng(1).standard_normal((row_count, CONTEST_WIDTHS[0]), np.float32)
     yield "random", random_network(CONTEST_WIDTHS), rows
@@ -35,6 +34,30 @@ def exported_graphs():
     yield "five 64-wide ReLU layers", plain_graph((*[64] * 6, 10), "Relu", **fp32)
     yield "64-wide residual LayerNorm-GELU", residual_graph(16, 64, 3, 4, **fp32)
     yield "three 512-wide GELU layers", plain_graph((64, 512, 512, 512, 10), "Gelu", **fp32)
+
+
+def logits_model(network):
+    """In ONNX, without the softmax."""
+    nodes, tensors, value = [], [], "rows"
+    for index, step in enumerate(dense_steps(network)):
+        weight, bias, sums = (f"{kind}{index}" for kind in ("weight", "bias", "sums"))
+        tensors += [
+            numpy_helper.from_array(step.weight, weight),
+            numpy_helper.from_array(step.bias, bias),
+        ]
+        nodes.append(helper.make_node("Gemm", [value, weight, bias], [sums], transB=1))
+        value = sums
+        if step.activation:
+            value = f"relu{index}"
+            nodes.append(helper.make_node("Relu", [sums], [value]))
+    graph = helper.make_graph(
+        nodes,
+        "network",
+        [helper.make_tensor_value_info("rows", TensorProto.FLOAT, [None, network.inputs])],
+        [helper.make_tensor_value_info(value, TensorProto.FLOAT, [None, network.outputs])],
+        tensors,
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
 
 
 def require_right_scores(name, network, rows, scores, precision="fp32"):
@@ -55,11 +78,12 @@ def require_right_labels(name, network, rows, labels, precision="fp32"):
         raise SystemExit(f"{name} gave wrong labels")
 
 
-def interleaved_seconds(contenders, rounds):
+def interleaved_seconds(contenders, rounds, before=lambda: None):
     """Each round runs every contender once, so a noisy moment costs them all alike."""
     seconds = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
+            before()
             start = perf_counter()
             run()
             seconds[name].append(perf_counter() - start)

@@ -4,18 +4,18 @@ from functools import partial
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto, helper, numpy_helper
 
 import mpiinfer
 from mpiinfer.devices.host import processor_name
 from mpiinfer.engines.cpu import CpuBackend
-from mpiinfer.network import dense_steps, multiply_adds
+from mpiinfer.network import multiply_adds
 from tests.benchmarks.common import (
     at_best_batch_size,
     cases,
     exported_graphs,
     interleaved_seconds,
     layer_by_layer,
+    logits_model,
     print_rates,
     require_right_labels,
     require_right_scores,
@@ -28,27 +28,7 @@ BATCHES = (64, 128, 256, 512, 1024, 2048, 8192, ROWS)
 
 def onnx_runtime(network):
     """Like the kernel, both peers stop at the logits: a label needs no softmax."""
-    nodes, tensors, value = [], [], "rows"
-    for index, step in enumerate(dense_steps(network)):
-        weight, bias, sums = (f"{kind}{index}" for kind in ("weight", "bias", "sums"))
-        tensors += [
-            numpy_helper.from_array(step.weight, weight),
-            numpy_helper.from_array(step.bias, bias),
-        ]
-        nodes.append(helper.make_node("Gemm", [value, weight, bias], [sums], transB=1))
-        value = sums
-        if step.activation:
-            value = f"relu{index}"
-            nodes.append(helper.make_node("Relu", [sums], [value]))
-    graph = helper.make_graph(
-        nodes,
-        "network",
-        [helper.make_tensor_value_info("rows", TensorProto.FLOAT, [None, network.inputs])],
-        [helper.make_tensor_value_info(value, TensorProto.FLOAT, [None, network.outputs])],
-        tensors,
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    run = one_thread_session(model)
+    run = one_thread_session(logits_model(network))
     return lambda rows: run(rows).argmax(axis=1)
 
 

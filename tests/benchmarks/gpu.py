@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 
 import mpiinfer
-from mpiinfer.data import open_rows
 from mpiinfer.devices.cards import claim, survey
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.engines.cuda.shapes import Shape, Unserved
@@ -26,7 +25,7 @@ from tests.benchmarks.common import exported_graphs, interleaved_seconds, requir
 from tests.benchmarks.gpu_graphs import graph_contenders
 from tests.benchmarks.gpu_peers import CuPy, PyTorch
 from tests.support.backends import TYPES, compute, cuda_backend, pinned_copy
-from tests.support.samples import sample_files
+from tests.support.samples import all_rows, sample_files
 
 OTHER_SHAPES = {
     "fp32": (Shape(128, 128, 2), Shape(256, 256, 1), Shape(256, 128, 1)),
@@ -265,7 +264,7 @@ def main(path):
     claim(found.cards[0])
     sample, (model, inputs) = next(iter(sample_files().items()))
     network, sizes = mpiinfer.load(model), Sizes()
-    few = open_rows(inputs, network.inputs).read(0, 52)
+    few = all_rows(inputs, network.inputs)
     synchronize = cupy.cuda.runtime.deviceSynchronize
     benchmark = Benchmark(network, few, sizes, (CuPy, PyTorch), cupy, synchronize)
     gelu = cupy.ElementwiseKernel("T x", "T y", "y = x * normcdff(x)", "gelu")

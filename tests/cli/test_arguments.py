@@ -55,7 +55,7 @@ def test_a_model_that_is_named_devices(monkeypatch, tmp_path):
     ("words", "complaint"),
     [
         (["model.txt"], "INPUTS must follow"),
-        (["m", "1out.txt", "2out.txt", "3out.txt"], "INPUTS is one folder"),
+        (["m", "i", "--columns", ","], "give column names"),
         (["--threads", "0"], "--threads is '0'"),
         (["--threads", "5000"], "limit of 4,096"),
         (["--dev", "cpu"], "unrecognized"),
@@ -72,3 +72,10 @@ def test_a_model_that_is_named_devices(monkeypatch, tmp_path):
 def test_bad_usage(words, complaint):
     with pytest.raises(InputError, match=complaint):
         parse(words)
+
+
+def test_shards_and_then_iterations():
+    options = parse(["m", "b.npy", "--keep", "id", "a.npy", "--keep", '"x,y", z', "1e3"])
+    assert (options.inputs, options.iterations) == ((Path("b.npy"), Path("a.npy")), 1000)
+    assert options.table.keep == ("id", "x,y", "z")
+    assert parse(["m", "a.npy", "2.npy"]).iterations == parse(["m", "7"]).iterations == 1

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from mpiinfer import InputError
-from mpiinfer.data import open_rows
+from tests.support.tables import opened, read
 
 
 def read_folder(folder, files):
     for name, text in files.items():
         (folder / name).write_bytes(text.encode())
-    source = open_rows(folder, 3)
-    return source, source.read(0, source.count).tolist()
+    source = opened(folder)
+    return source, read(source)[0]
 
 
 def test_tensors_go_by_number_and_other_files_are_passed_over(tmp_path):
@@ -64,11 +64,13 @@ def test_a_bad_folder(tmp_path, files, complaint):
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", ">f4", "f8", "u1", "i8"])
 @pytest.mark.parametrize("order", "CF")
-def test_npy_of_any_type_and_order(tmp_path, dtype, order):
-    np.save(tmp_path / "rows.npy", np.arange(12).reshape(4, 3).astype(dtype, order))
-    source = open_rows(tmp_path / "rows.npy", 3)
-    rows = source.read(1, 3)
-    assert (rows.tolist(), rows.dtype, source.count) == ([[3, 4, 5], [6, 7, 8]], np.float32, 4)
+def test_npy_of_any_type_and_order(tmp_path, monkeypatch, dtype, order):
+    array = np.arange(24).reshape(4, 2, 3)
+    np.save(tmp_path / "rows.npy", array.astype(dtype, order))
+    source = opened(tmp_path / "rows.npy", width=6)
+    assert (read(source, 1, 3)[0], source.count) == (array.reshape(4, 6)[1:3].tolist(), 4)
+    monkeypatch.setattr("os.RWF_NOWAIT", 2**30)  # which no file system supports: nothing is mapped
+    assert read(source, 1, 3)[0] == array.reshape(4, 6)[1:3].tolist()
     assert bool(source.notes) == (dtype in ("f2", "f8", "i8"))
 
 
@@ -85,7 +87,7 @@ def test_npy_of_any_type_and_order(tmp_path, dtype, order):
 def test_a_bad_array(tmp_path, array, complaint):
     np.save(tmp_path / "rows.npy", array)
     with pytest.raises(InputError, match=rf"rows\.npy: {complaint}"):
-        open_rows(tmp_path / "rows.npy", 3)
+        opened(tmp_path / "rows.npy")
 
 
 def test_a_npy_file_cut_anywhere(tmp_path):
@@ -95,13 +97,4 @@ def test_a_npy_file_cut_anywhere(tmp_path):
     for end in range(len(whole)):
         path.write_bytes(whole[:end])
         with pytest.raises(InputError, match="not a whole"):
-            open_rows(path, 3)
-
-
-def test_a_missing_path_and_another_kind_of_file(tmp_path):
-    for name in ("missing", "missing.npy"):
-        with pytest.raises(InputError, match="No such file"):
-            open_rows(tmp_path / name, 3)
-    (tmp_path / "rows.csv").touch()
-    with pytest.raises(InputError, match="must be a folder"):
-        open_rows(tmp_path / "rows.csv", 3)
+            opened(path)

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpiinfer
-from mpiinfer.data import open_rows
 from mpiinfer.engines.backend import empty_results
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.engines.cpu import CpuBackend
@@ -21,7 +20,7 @@ from tests.support.networks import (
     random_network,
     random_rows,
 )
-from tests.support.samples import sample_files
+from tests.support.samples import all_rows, sample_files
 
 SMALL = (33, 20, 3)
 TOO_WIDE_TO_FUSE = (7, 1100, 3)
@@ -36,7 +35,7 @@ def assert_backend_right(backend, rows):
 def test_sample_models_read_their_letters(make_backend, sample):
     model, inputs = sample_files()[sample]
     backend = make_backend(mpiinfer.load(model))
-    rows = open_rows(inputs, 225).read(0, 52)
+    rows = all_rows(inputs, 225)
     assert compute(backend, rows, "labels").tolist() == list(range(52))
     assert_backend_right(backend, rows)
     probe(backend)

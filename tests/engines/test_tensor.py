@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpiinfer
-from mpiinfer.data import open_rows
 from mpiinfer.engines.backend import empty_results
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.engines.cuda.shapes import Shape
@@ -31,7 +30,7 @@ from tests.support.graphs import (
     residual_graph,
 )
 from tests.support.networks import assert_right, network_of, random_network, random_rows
-from tests.support.samples import sample_files
+from tests.support.samples import all_rows, sample_files
 
 pytestmark = pytest.mark.gpu
 
@@ -42,7 +41,7 @@ each_precision = pytest.mark.parametrize("precision", SHORT)
 
 def letters(sample):
     model, inputs = sample_files()[sample]
-    return mpiinfer.load(model), open_rows(inputs, 225).read(0, 52)
+    return mpiinfer.load(model), all_rows(inputs, 225)
 
 
 @each_precision

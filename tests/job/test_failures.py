@@ -18,7 +18,8 @@ NETWORK = random_network((33, 20, 3))
         ([ENDLESS, "-o", "/proc/results.csv"], "cannot write there"),
         ([ENDLESS, "--report", "."], "not an ordinary file"),
         ([ENDLESS, "--report", "results.csv"], "named for the results too"),
-        ([ENDLESS, "-o", "results.xlsx"], "use .csv or .npy"),
+        ([ENDLESS, "-o", "results.xlsx"], "use .csv, .npy or .parquet"),
+        ([ENDLESS, "-o", "results.npy", "--keep", "id"], "no room for --keep"),
         ([ENDLESS, "-o", "./rows.npy"], "one of the job's inputs"),
         ([ENDLESS, "--labels", "model.txt"], "holds 8 labels, but the model has 3"),
         ([ENDLESS, "--labels", "\x1b[2J"], r"\x1b[2J: cannot read it"),
@@ -69,7 +70,9 @@ def test_rows_past_the_memory_of_the_host(job, files):
     small_host = with_patch(
         "from mpiinfer.job import preflight; preflight.memory_bytes = lambda: 8"
     )
-    assert "split the inputs" in job.fail(*files, status=2, program=small_host)
+    assert "split the inputs" in job.fail(
+        *files, 2, "--emit", "scores", status=2, program=small_host
+    )
 
 
 def test_device_gpu_with_none(job, files):
@@ -87,10 +90,10 @@ def test_a_log_on_a_full_disk_keeps_the_results(job, files):
 def test_a_full_disk_while_ranks_are_still_sending(job, files):
     job.files(NETWORK, random_rows(100_000, 33))
     small_disk = with_patch(
-        "import resource, mpiinfer.job.run as run; write = run.write_results\n"
+        "import resource, mpiinfer.job.repeated as repeated; deliver = repeated._deliver\n"
         "def limited(*arguments):\n"
-        "    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)); write(*arguments)\n"
-        "run.write_results = limited"
+        "    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)); deliver(*arguments)\n"
+        "repeated._deliver = limited if rank == 0 else deliver"
     )
-    message = job.fail(*files, status=1, ranks=3, program=small_disk)
+    message = job.fail(*files, 2, status=1, ranks=3, program=small_disk)
     assert "results.csv: writing failed" in message

@@ -1,7 +1,6 @@
 """A fault in the middle of the work ends every rank, and leaves earlier results alone."""
 
 import signal
-import time
 
 import pytest
 
@@ -56,8 +55,7 @@ def test_a_killed_rank(job, files, killed):
 def test_an_interrupt(job, files, ranks, number):
     program = in_the_timed_pass("open('started', 'w').close()")
     process = job.start(*files, ENDLESS, ranks=ranks, program=program)
-    while not (job.folder / "started").exists() and process.poll() is None:
-        time.sleep(0.05)
+    job.wait_for("started", process)
     process.send_signal(number)
     done = job.finish(process)
     assert done.returncode != 0

@@ -85,13 +85,7 @@ def test_no_launcher_needs_no_mpi_library(job):
 
 def test_memory_does_not_grow_with_iterations(job):
     files = job.files(random_network((1, 2)), random_rows(52, 1))
-    peak = with_patch(
-        "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
-    )
-    few, many = (
-        int(job.run(*files, iterations, program=peak).split("VmHWM:")[1].split()[0])
-        for iterations in (1, 2_000_000)
-    )
+    few, many = (job.peak_kilobytes(*files, iterations) for iterations in (2, 2_000_000))
     assert many - few < 5_000  # KiB; one byte an inference would be 100,000
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from mpiinfer.devices.host import fair_threads
 from mpiinfer.engines.backend import Pass
 from mpiinfer.job.passes import timed_pass
-from mpiinfer.job.shares import even_shares
+from mpiinfer.job.shares import even_shares, rows_in, share_of
 
 
 @given(st.integers(1, 20), st.integers(1, 30), st.integers(1, 9))
@@ -36,7 +36,8 @@ def test_counts_past_32_bits():
             return Pass(count, 0.0)
 
     assert (
-        timed_pass(Counter(), None, 52, share.count, "labels", lambda: None).checksum == share.count
+        timed_pass(Counter(), None, 52, share.count, "labels", lambda done: None).checksum
+        == share.count
     )
 
 
@@ -44,3 +45,16 @@ def test_threads_share_out_the_cores():
     six = set(range(6))
     assert [fair_threads(six, [six] * ranks) for ranks in (1, 2, 3, 4, 9)] == [6, 3, 2, 1, 1]
     assert fair_threads({0, 1, 2}, [{0, 1, 2}, {3}]) == 3
+
+
+@given(st.sets(st.integers(0, 60)), st.integers(1, 9), st.booleans())
+def test_what_is_left_is_shared_evenly_unless_a_cut_is_delayed(edges, ranks, is_delayed):
+    ranges = list(zip(sorted(edges)[::2], sorted(edges)[1::2], strict=False))
+
+    def cut(row, share):
+        return row + is_delayed * (row % 2) * (share // 4)
+
+    parts = [share_of(ranges, rank, ranks, cut) for rank in range(ranks)]
+    rows = [row for part in parts for span in part for row in range(*span)]
+    assert rows == [row for span in ranges for row in range(*span)]
+    assert is_delayed or max(map(rows_in, parts)) - min(map(rows_in, parts)) <= 1

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,11 @@ from tests.support.samples import ROOT
 
 STANDIN = ROOT / "tests" / "cuda" / "standin"
 ENDLESS = 10**15  # iterations: a job that is not stopped fails the test by its time limit
+# For `with_patch`: chunks of 20 rows, each a piece of its own, and CSV in blocks of a few rows.
+SMALL_PIECES = """
+from mpiinfer.data.csv import rows; from mpiinfer.job import scoring, task
+task.Task.pace, scoring.BATCH_BYTES, rows.BLOCK_BYTES = task.Pace(20), 1, 2000
+"""
 _PROGRAMS = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 MPIRUN = shutil.which(os.environ.get("MPIRUN") or "mpirun", path=_PROGRAMS)
 # Tests may run as root, and start more ranks than there are cores.
@@ -33,7 +39,8 @@ def environment(gpus="none", **extra):
     paths = [STANDIN] * (gpus == "stand-in") + [ROOT, os.environ.get("PYTHONPATH")]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if gpus == "none" else {}
     search = {"PYTHONPATH": ":".join(str(path) for path in paths if path)}
-    return os.environ | _OPEN_MPI | search | hidden | extra
+    as_installed = {"PYTHONDONTWRITEBYTECODE": ""}  # or every rank would compile every module
+    return os.environ | _OPEN_MPI | as_installed | search | hidden | extra
 
 
 def command(*words, ranks=None, launcher=(), program=("-m", "mpiinfer")):
@@ -97,20 +104,32 @@ class Job:
     def run(self, *words, **options):
         """The report of a run that must succeed."""
         done = self.finish(self.start(*words, **options))
-        assert (done.returncode, done.stderr) == (0, "")
+        assert (done.returncode, re.sub("progress: .*\n", "", done.stderr)) == (0, "")
         return done.stdout
 
     def fail(self, *words, status, **options):
         """The one message of a run that must fail and leave the folder as it was."""
-        before = self.contents()
+        before = self.contents(), set(self.folder.iterdir())
         done = self.finish(self.start(*words, **options))
         assert (done.returncode, done.stdout) == (status, ""), done.stderr
-        assert self.contents() == before
+        assert (self.contents(), set(self.folder.iterdir())) == before
         self.assert_no_process_is_left()
-        message, *more = done.stderr.splitlines()
+        message, *more = re.sub("progress: .*\n", "", done.stderr).splitlines()
         assert not more, done.stderr
         assert message.startswith("mpiinfer: ")
         return message
+
+    def peak_kilobytes(self, *words, patch="", **options):
+        """Of the rank that took most."""
+        status = "lambda: os.write(1, open('/proc/self/status', 'rb').read())"
+        program = with_patch(f"import atexit; atexit.register({status})\n{patch}")
+        peaks = re.findall(r"VmHWM:\s*(\d+)", self.run(*words, program=program, **options))
+        return max(map(int, peaks))
+
+    def wait_for(self, name, process):
+        while not (self.folder / name).exists():
+            assert process.poll() is None, process.communicate()
+            time.sleep(0.02)
 
     def assert_no_process_is_left(self):
         """A launcher may return just before the ranks that it killed are gone."""

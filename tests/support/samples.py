@@ -3,6 +3,10 @@
 import os
 from pathlib import Path
 
+from mpiinfer.data.inputs import Inputs, survey
+from mpiinfer.data.locate import locate
+from mpiinfer.data.shard import Wanted
+from mpiinfer.job.loading import read_whole
 from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -13,6 +17,20 @@ CONTEST = Path(_REFERENCE_DATA).resolve() / "contest" if _REFERENCE_DATA else No
 def sample_files():
     contest = {"contest": (CONTEST / BUNDLED_MODEL.name, CONTEST / "tensors")} if CONTEST else {}
     return {**contest, "bundled": (BUNDLED_MODEL, BUNDLED_INPUTS)}
+
+
+def in_turn(tasks):
+    return [task() for task in tasks]
+
+
+def open_inputs(names, wanted):
+    locations, notes = locate(names)
+    return Inputs(survey(locations, wanted, in_turn), notes, 0)
+
+
+def all_rows(path, width):
+    inputs = open_inputs([path], Wanted(width))
+    return read_whole(inputs, [(0, inputs.count)], width, lambda: None).rows
 
 
 def exported_models():

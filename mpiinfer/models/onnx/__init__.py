@@ -34,7 +34,7 @@ _MAX_AXES = 16
 def read_onnx_model(path: Path) -> Network:
     model = _parse(path)
     require_supported(needed_nodes(model.graph))
-    _check_stored_tensors(model.graph, path)
+    other_files = _check_stored_tensors(model.graph, path)
     network, may_count_rows = _convert(model, path, _SOME_BATCH)
     if may_count_rows and fingerprint(network) != fingerprint(
         _convert(model, path, _OTHER_BATCH)[0]
@@ -43,7 +43,7 @@ def read_onnx_model(path: Path) -> Network:
             "it mixes rows, by computing with their number (Shape); "
             "export a model whose answer for a row depends on that row alone"
         )
-    return network
+    return replace(network, other_files=other_files)
 
 
 def _parse(path: Path) -> ModelProto:
@@ -72,13 +72,16 @@ def _texts(graph: GraphProto) -> Iterator[str]:
     yield from (entry.value for tensor in graph.initializer for entry in tensor.external_data)
 
 
-def _check_stored_tensors(graph: GraphProto, path: Path) -> None:
+def _check_stored_tensors(graph: GraphProto, path: Path) -> tuple[Path, ...]:
+    """The other files that hold them."""
     require_within(sum(math.prod(t.dims) for t in graph.initializer), MAX_WEIGHTS, "weights")
     entries = (entry for tensor in graph.initializer for entry in tensor.external_data)
-    for name in {entry.value for entry in entries if entry.key == "location"}:
+    names = sorted({entry.value for entry in entries if entry.key == "location"})
+    for name in names:
         if not os.path.isfile(path.parent / name):  # noqa: PTH113 (this never raises)
             raise Refusal(f"its weights are in {name[:200]!r}; put that file beside it")
         require_small_file(path.parent / name)
+    return tuple(path.parent / name for name in names)
 
 
 def _convert(model: ModelProto, path: Path, any_batch: int) -> tuple[Network, bool]:
@@ -115,7 +118,9 @@ def _convert(model: ModelProto, path: Path, any_batch: int) -> tuple[Network, bo
     if len(inputs) > 1:
         notes.append(f"a row holds the model's inputs side by side: {', '.join(known)}")
     row_shape = shapes[0] if len(inputs) == 1 else ()
-    network = replace(network, row_shape=row_shape, notes=(*notes, *network.notes))
+    names = tuple(value.name for value in inputs) if len(inputs) == sum(sizes) > 1 else ()
+    notes += network.notes
+    network = replace(network, row_shape=row_shape, input_names=names, notes=tuple(notes))
     return network, walk.has_read_a_shape and not batches[0]
 
 

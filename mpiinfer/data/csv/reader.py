@@ -1,0 +1,221 @@
+"""A CSV file's rows, a block at a time."""
+
+import csv
+import io
+import os
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from mpiinfer.data.columns import Selection, select, wrong_width
+from mpiinfer.data.csv.layout import FALSE, NULLS, TRUE, find_layout
+from mpiinfer.data.csv.rows import BLANK, EMPTY, FILLED, MAX_ROW_BYTES, Scan, scan, split_rows
+from mpiinfer.data.shard import Chunk, Pace, Shard, Wanted, cut_short, spans
+from mpiinfer.data.tables import as_rows
+from mpiinfer.errors import InputError
+from mpiinfer.workers import in_order
+
+if TYPE_CHECKING:
+    from mpiinfer.data.inputs import ShareOut
+
+SEGMENT_BYTES = 2**25
+
+
+class CsvShard(Shard):
+    selection: Selection
+
+    def __init__(self, path: Path, wanted: Wanted) -> None:
+        super().__init__(path)
+        self.layout = layout = find_layout(path, wanted)
+        self.notes += layout.notes
+        self._empty_rows = wanted.table.empty_rows
+        try:
+            self.selection = select(path, layout.names, layout.spare, wanted)
+            if (found := len(self.selection.features)) != wanted.width:
+                raise wrong_width(path, self.selection, found, wanted)
+        except InputError as error:
+            hint = f" (if line {layout.first_line} is a header, give --header yes)"
+            raise InputError(f"{error}{hint * (not layout.has_header)}") from None
+
+    def types_of(self, places: tuple[int, ...]) -> list[Any]:
+        return [pa.string()] * len(places)  # so that 007 stays 007
+
+    def index(self, scans: list[Scan]) -> None:
+        """Number the rows and lines of the blocks that `scans` found, which adjoin."""
+        line, filled, first_empty = self.layout.first_line, 0, None
+        for found in scans:
+            if found.first_empty and not first_empty:
+                first_empty = line + found.first_empty[0], filled + found.first_empty[1]
+            line += sum(block.lines for block in found.blocks)
+            filled += sum(block.filled for block in found.blocks)
+            if found.is_stuck:
+                raise InputError(
+                    f"{self.path}, line {line:,}: a quote is never closed, or the row is longer "
+                    f"than {MAX_ROW_BYTES >> 20} MiB; correct that line"
+                )
+        if first_empty and first_empty[1] < filled and not self._empty_rows:
+            raise InputError(
+                f"{self.path}, line {first_empty[0]:,}: all its cells are empty, so it may be a "
+                "gap, or a row of missing values; "
+                "say which with --empty-rows skip or --empty-rows invalid"
+            )
+        blocks = np.array([block for found in scans for block in found.blocks], np.int64)
+        sizes, lines, rows, empty, blank = blocks.reshape(-1, 5).T
+        if self._empty_rows == "invalid":
+            rows = rows + empty
+        elif first_empty:
+            self.notes.append("passed over rows in which every cell is empty")
+        self._places = np.cumsum([self.layout.start, *sizes])
+        self._lines = np.cumsum([self.layout.first_line, *lines])
+        self._edges = np.cumsum([0, *rows])
+        self._has_gaps = empty + blank > 0
+        self.count = int(self._edges[-1])
+
+    def read(self, start: int, stop: int, pace: Pace) -> Iterator[Chunk]:
+        first = int(np.searchsorted(self._edges, start, "right")) - 1
+        blocks = range(first, int(np.searchsorted(self._edges, stop)))
+        blocks_with_rows = (at for at in blocks if self._edges[at] < self._edges[at + 1])
+        with self.path.open("rb", buffering=0) as file:
+            tasks = (
+                partial(self._chunk, file.fileno(), at, start, stop) for at in blocks_with_rows
+            )
+            yield from in_order(tasks, pace.threads)
+
+    def _chunk(self, descriptor: int, block: int, start: int, stop: int) -> Chunk:
+        place, end = self._places[block : block + 2].tolist()
+        first, last = self._edges[block : block + 2].tolist()
+        text = os.pread(descriptor, end - place, place)
+        if len(text) < end - place:
+            raise cut_short(self.path)
+        chosen = self.selection
+        try:
+            tidy = b"".join(self._tidy(text, block)[1]) if self._has_gaps[block] else text
+            columns = self._parse(tidy, chosen.features, chosen.carried)
+            if len(columns[0]) != last - first:
+                raise pa.ArrowInvalid
+        except pa.ArrowInvalid:
+            raise self._flaw(text, block) from None
+        count = len(chosen.features)
+        chunk = Chunk(as_rows(columns[:count], last - first), columns[count:])
+        return chunk.cut(max(0, start - first), stop - first)
+
+    def _tidy(self, text: bytes, block: int) -> tuple[list[int], list[bytes]]:
+        """Each row that counts, and its line."""
+        dialect = self.layout.dialect
+        edges, lines, kinds = split_rows(text, dialect, True)
+        nulls = dialect.separator.join(['""'] * dialect.width).encode() + b"\n"
+        counted = np.flatnonzero(
+            kinds != BLANK if self._empty_rows == "invalid" else kinds == FILLED
+        )
+        found = zip(*(each[counted].tolist() for each in (edges, edges[1:], kinds)), strict=True)
+        rows = [nulls if kind == EMPTY else text[start:stop] for start, stop, kind in found]
+        return (self._lines[block] + lines[counted]).tolist(), rows
+
+    def _parse(self, text: bytes, features: tuple[int, ...], carried: tuple[int, ...]) -> list[Any]:
+        layout = self.layout
+        numbers = {at: pa.bool_() if at in layout.booleans else pa.float32() for at in features}
+        texts = dict.fromkeys(carried, pa.string())
+        if numbers.keys() & texts.keys():  # pyarrow reads a column as one type only
+            return self._parse(text, features, ()) + self._parse(text, (), carried)
+        types = {str(place): kind for place, kind in (numbers | texts).items()}
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(text),
+            pyarrow.csv.ReadOptions(
+                use_threads=False,
+                block_size=len(text) + 1,
+                column_names=list(map(str, range(layout.dialect.width))),
+            ),
+            pyarrow.csv.ParseOptions(delimiter=layout.dialect.separator, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(
+                column_types=types,
+                include_columns=list(types),
+                null_values=NULLS,
+                true_values=[*TRUE, "1"],
+                false_values=[*FALSE, "0"],
+                decimal_point=layout.decimal_mark,
+            ),
+        )
+        found = dict(
+            zip(numbers | texts, table.combine_chunks().to_batches()[0].columns, strict=True)
+        )
+        return [found[place] for place in features + carried]
+
+    def _flaw(self, text: bytes, block: int) -> InputError:
+        """pyarrow names no line, so find the first row that it refuses."""
+
+        def is_refused(
+            rows: list[bytes], features: tuple[int, ...], carried: tuple[int, ...]
+        ) -> bool:
+            try:
+                return len(self._parse(b"".join(rows), features, carried)[0]) != len(rows)
+            except pa.ArrowInvalid:
+                return True
+
+        layout, chosen = self.layout, self.selection
+        lines, rows = self._tidy(text, block)
+        features, carried = chosen.features, chosen.carried
+        row = bisect_left(
+            range(len(rows)), True, key=lambda n: is_refused(rows[: n + 1], features, carried)
+        )
+        if row == len(rows):
+            return cut_short(self.path)
+        place, width = f"{self.path}, line {lines[row]:,}", layout.dialect.width
+        line = io.StringIO(rows[row].decode(errors="replace"), newline="")
+        cells, *more = filter(None, csv.reader(line, delimiter=layout.dialect.separator))
+        if more or (b"\n" in rows[row].strip() and layout.dialect.newline == b"\r"):
+            return InputError(f"{place}: its line ends are mixed; save the file with one kind")
+        if len(cells) != width:
+            return InputError(
+                f"{place}: has {len(cells):,} cells, but other rows have {width:,}; give every row "
+                f"as many, with {layout.dialect.separator!r} between them, or remove the line"
+            )
+        at = bisect_left(
+            range(len(features)), True, key=lambda n: is_refused([rows[row]], features[: n + 1], ())
+        )
+        if at == len(features):
+            return InputError(f"{place}: not UTF-8 text; save the file as CSV in UTF-8")
+        kind = "True or False" if features[at] in layout.booleans else "a number"
+        remedy = f"write numbers such as -1234{layout.decimal_mark}5, and nothing for a missing one"
+        if lines[row] == layout.first_line:
+            remedy += "; name a column of text with --keep"
+            remedy += ", or a header with --header yes" * (not layout.has_header)
+        return InputError(
+            f"{place}, column {layout.names[features[at]]!r}: "
+            f"{cells[features[at]][:40]!r} is not {kind}; {remedy}"
+        )
+
+
+def count_rows(shards: list[CsvShard], share_out: "ShareOut") -> None:
+    """The ranks scan a part each. A part that began inside a quoted cell is scanned again."""
+    segments = [
+        (shard, *span)
+        for shard in shards
+        for span in spans(shard.layout.start, shard.size, SEGMENT_BYTES)
+    ]
+    scans: dict[int, Scan] = {}
+    starts = {index: start for index, (_, start, _) in enumerate(segments)}
+    while starts:
+        tasks = []
+        for index, start in starts.items():
+            shard, _, stop = segments[index]
+            is_guess = index not in scans and start != shard.layout.start
+            tasks.append(partial(scan, shard.path, shard.layout.dialect, start, stop, is_guess))
+        scans.update(zip(starts, share_out(tasks), strict=True))
+        starts = {
+            index: scans[index - 1].stop
+            for index in range(1, len(segments))
+            if segments[index][0] is segments[index - 1][0]
+            and scans[index].start != scans[index - 1].stop
+            and not scans[index - 1].is_stuck
+        }
+    by_shard: dict[CsvShard, list[Scan]] = {shard: [] for shard in shards}
+    for index, (shard, _, _) in enumerate(segments):
+        by_shard[shard].append(scans[index])
+    for shard, found in by_shard.items():
+        shard.index(found)

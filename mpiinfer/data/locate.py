@@ -1,0 +1,117 @@
+"""From the names that the user gave to the files of rows, in natural order."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mpiinfer.errors import InputError, unreadable
+
+FORMATS = {
+    ".npy": "npy",
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".h5", ".hdf5", ".hdf", ".he5"), "hdf5"),
+}
+TENSOR_NAME = re.compile(r"([0-9]+)out\.txt", re.IGNORECASE)
+_WITH_PART = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, FORMATS))})):(.*)", re.IGNORECASE)
+_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".npz")
+
+
+class Location(NamedTuple):
+    path: Path
+    format: str  # one of FORMATS, or "tensors"
+    part: str = ""  # what follows a colon: a dataset, or a column
+
+
+def locate(names: Sequence[Path], usual: str | None = None) -> tuple[list[Location], list[str]]:
+    """The files, and notes on what was passed over. `usual` is the format of any other suffix."""
+    notes: list[str] = []
+    found = [location for name in names for location in _expand(name, usual, notes)]
+    found.sort(key=lambda location: _natural(f"{location.path}:{location.part}"))
+    seen: dict[tuple[str, str], Location] = {}
+    for location in found:
+        if location.format != found[0].format or (len(found) > 1 and location.format == "tensors"):
+            raise InputError(
+                f"{found[0].path} and {location.path} cannot be shards of one input; "
+                "name files of one format, or one folder of tensors"
+            )
+        key = os.path.realpath(location.path), location.part
+        if seen.setdefault(key, location) is not location:
+            raise InputError(f"{location.path}: it is among the inputs twice; name it once")
+    return found, notes
+
+
+def has_known_suffix(name: Path) -> bool:
+    return bool(_WITH_PART.fullmatch(f"{name}:"))
+
+
+def looks_like_inputs(word: str) -> bool:
+    """As against ITERATIONS, however mistyped."""
+    if re.fullmatch(r"[-+0-9.,_eE ]*", word):
+        return False
+    return bool(re.search(r"[/*?]|\.[a-zA-Z]", word)) or os.path.exists(word)  # noqa: PTH110
+
+
+def _expand(name: Path, usual: str | None, notes: list[str]) -> list[Location]:
+    path, part = name, ""
+    if not os.path.lexists(name) and (match := _WITH_PART.fullmatch(str(name))):
+        path, part = Path(match[1]), match[2]
+    paths = [path]
+    if not os.path.lexists(path) and glob.has_magic(str(path)):
+        paths = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if not paths:
+            raise InputError(f"{path}: no file matches it; check the pattern")
+    try:
+        return [
+            location
+            for path in paths
+            for location in (
+                _in_folder(path, notes) if path.is_dir() else [_file(path, part, usual)]
+            )
+        ]
+    except OSError as error:
+        raise unreadable(Path(error.filename or name), error) from None
+
+
+def _file(path: Path, part: str = "", usual: str | None = None) -> Location:
+    path.stat()
+    suffix = path.suffix.lower()
+    if suffix in _PACKED:
+        raise InputError(f"{path}: ranks cannot read parts of a packed file; unpack it first")
+    if not (kind := FORMATS.get(suffix, usual)):
+        raise InputError(
+            f"{path}: inputs must be a folder of NNout.txt files, "
+            "or .npy, .csv, .tsv, .parquet or .h5 files; convert or rename it"
+        )
+    if not path.is_file():
+        raise InputError(f"{path}: ranks cannot read parts of a pipe or a device; save it first")
+    return Location(path, kind, part)
+
+
+def _in_folder(folder: Path, notes: list[str]) -> list[Location]:
+    # Spark and its kin leave files such as _SUCCESS and .part-0.crc beside the shards.
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_")))
+    if any(TENSOR_NAME.fullmatch(path.name) for path in paths):
+        return [Location(folder, "tensors")]
+    if inner := next((path for path in paths if path.is_dir()), None):
+        raise InputError(
+            f"{folder}: holds other folders, such as {inner.name}; name the files, "
+            f"or give a pattern in quotes, such as '{folder}/**/*.parquet'"
+        )
+    shards = {
+        path: _file(path) for path in paths if path.suffix.lower() in FORMATS.keys() - {".txt"}
+    }
+    if not shards:
+        return [Location(folder, "tensors")]  # which has the message
+    if others := [path.name for path in paths if path not in shards]:
+        notes.append(f"{folder}: passed over {', '.join(others[:3])}{', ...' * (len(others) > 3)}")
+    return list(shards.values())
+
+
+def _natural(name: str) -> tuple[list[int | str], str]:
+    """part-9 comes before part-10."""
+    pieces = enumerate(re.split(r"([0-9]+)", name.casefold()))
+    return [int(piece) if index % 2 else piece for index, piece in pieces], name

@@ -1,0 +1,93 @@
+"""Between Arrow's columns and NumPy's arrays.
+
+pyarrow's own conversions import pandas where it is installed, which takes longer than a small job.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from mpiinfer.data.shard import Shard, some_of
+from mpiinfer.errors import InputError
+
+pa.enable_signal_handlers(False)  # the command has its own
+
+_NUMBERS = {
+    pa.from_numpy_dtype(np.dtype(code))
+    for code in ["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]
+}
+
+
+def as_rows(columns: Sequence[Any], count: int) -> NDArray[Any]:
+    """Side by side, in a type that holds them all, and with NaN for a null."""
+    if not columns:
+        return np.empty((count, 0), np.float32)
+    types = {column.type for column in columns}
+    has_nulls = any(column.null_count for column in columns)
+    if not types <= _NUMBERS or (pa.float16() in types and (has_nulls or len(types) > 1)):
+        columns = [column.cast(pa.float32(), safe=False) for column in columns]
+    batch = pa.RecordBatch.from_arrays(columns, [""] * len(columns))
+    return np.asarray(batch.to_tensor(null_to_nan=has_nulls, row_major=False).to_numpy())
+
+
+def as_column(values: NDArray[Any], is_valid: NDArray[np.bool_] | None = None) -> Any:
+    mask = None if is_valid is None else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    buffers = [mask, pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def as_text(column: Any) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+    """Where each cell starts, and their bytes. A null is empty."""
+    text = column.cast(pa.large_string())
+    if text.null_count:
+        text = text.fill_null(text_column([""])[0])
+    _, offsets, data = text.buffers()
+    edges = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
+    return edges, np.frombuffer(data or b"", np.uint8)
+
+
+def text_column(texts: Sequence[str]) -> Any:
+    cells = [text.encode() for text in texts]
+    edges = np.cumsum([0, *map(len, cells)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(edges), pa.py_buffer(b"".join(cells))]
+    return pa.Array.from_buffers(pa.string(), len(cells), buffers)
+
+
+def align(shards: list[Shard]) -> None:
+    """Give every shard the first one's order of features, and one type for each kept column."""
+    model = shards[0].selection
+    assert model
+    features, kept = model.named(model.features), model.named(model.kept)
+    for shard in shards[1:]:
+        own = shard.selection
+        assert own
+        if (own.named(own.features), own.named(own.kept)) == (features, kept):
+            continue
+        places = {own.names[place].casefold(): place for place in own.features + own.kept}
+        names = [name.casefold() for name in features + kept]
+        is_unique = len(places) == len(set(own.features + own.kept))
+        if places.keys() != set(names) or not is_unique:
+            raise InputError(
+                f"{shard.name}: its columns ({some_of(list(own.names))}) are not those of "
+                f"{shards[0].name} ({some_of(list(model.names))}); give every shard the same header"
+            )
+        order = tuple(places[name] for name in names)
+        shard.selection = replace(own, features=order[: len(features)], kept=order[len(features) :])
+    for shard in shards:
+        assert shard.selection
+        shard.carried_types = shard.types_of(shard.selection.carried)
+    for index, name in enumerate(kept):
+        schemas = [pa.schema([(name, shard.carried_types[index])]) for shard in shards]
+        try:
+            common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+        except pa.ArrowException as error:
+            raise InputError(
+                f"{some_of([shard.name for shard in shards], 1)}: the shards disagree on the type "
+                f"of a kept column ({error}); save them with one schema"
+            ) from None
+        for shard in shards:
+            shard.carried_types[index] = common

@@ -1,0 +1,93 @@
+"""True labels, as class indices."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.data.inputs import Inputs, ShareOut, survey
+from mpiinfer.data.locate import Location
+from mpiinfer.data.options import TableOptions
+from mpiinfer.data.shard import Chunk, Pace, Wanted, some_of
+from mpiinfer.errors import InputError
+
+UNLABELLED = -1
+_PACE = Pace(2**16)
+
+
+def survey_truth(
+    locations: list[Location], classes: Sequence[str], share_out: ShareOut, sample: int
+) -> Inputs:
+    """Blank lines are passed over: a count that is then short refuses the file."""
+    column = locations[0].part if locations[0].format != "hdf5" else None
+    wanted = Wanted(0, (), TableOptions(empty_rows="skip"), column, frozenset(classes))
+    return Inputs(survey(locations, wanted, share_out), [], sample)
+
+
+class Classes:
+    """A label is a class's name or, unless the names are numbers themselves, its index."""
+
+    def __init__(self, names: Sequence[str], source: str) -> None:
+        self._names, self._source = list(names), source
+        keys = [_key(name) for name in names]
+        has_numbers = any(isinstance(key, int | float) for key in keys)
+        self._loose: dict[object, int] = {"": UNLABELLED, UNLABELLED: UNLABELLED}
+        self._loose |= {} if has_numbers else {index: index for index in range(len(names))}
+        self._loose |= {key: index for index, key in enumerate(keys)}
+        self._exact = {name: index for index, name in enumerate(names)}
+        if len(self._exact) < len(names):
+            raise InputError("--truth needs a name of its own for each class; correct --labels")
+
+    def indices(self, first_row: int, chunk: Chunk) -> NDArray[np.int32]:
+        """Of the chunk's last carried column, or else of its only values."""
+        if chunk.carried:
+            from mpiinfer.data.tables import as_rows
+
+            coded = chunk.carried[-1].dictionary_encode("encode")
+            values, codes = coded.dictionary.to_pylist(), as_rows([coded.indices], len(coded))[:, 0]
+        else:
+            distinct, codes = np.unique(chunk.rows[:, 0], return_inverse=True)
+            values = distinct.tolist()
+        found = [self._index(value) for value in values]
+        if None in found:
+            row = int(np.argmax(np.array([index is None for index in found])[codes]))
+            raise InputError(
+                f"{self._source}, row {first_row + row:,} (counting from 0): the true label "
+                f"{str(values[codes[row]])[:40]!r} is none of the classes, {some_of(self._names)}; "
+                "correct it, or name the classes with --labels"
+            )
+        return np.asarray(np.array(found, np.int32)[codes])
+
+    def _index(self, value: Any) -> int | None:
+        text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        text = "" if value is None else text.strip()
+        return self._exact.get(text, self._loose.get(_key(text)))
+
+
+class TruthFile:
+    """Hands out the labels of a rank's rows, in their order."""
+
+    def __init__(self, file: Inputs, classes: Classes, ranges: list[tuple[int, int]]) -> None:
+        def labels() -> Iterator[NDArray[np.int32]]:
+            return (classes.indices(*found) for found in file.read(ranges, _PACE))
+
+        for _ in labels():  # refuse a bad label before the work
+            pass
+        self._labels, self._rest = labels(), np.empty(0, np.int32)
+
+    def take(self, count: int) -> NDArray[np.int32]:
+        while len(self._rest) < count:
+            self._rest = np.concatenate([self._rest, next(self._labels)])
+        taken, self._rest = self._rest[:count], self._rest[count:]
+        return taken
+
+
+def _key(text: str) -> object:
+    """3, 03 and 3.0 are one label, and so are Cat and cat, or True and 1."""
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):
+        return "" if np.isnan(float(text)) else float(text)
+    return {"true": 1, "false": 0}.get(text.casefold(), text.casefold())

@@ -1,0 +1,68 @@
+"""All that decides a job's results. Resume state holds it, so it must not change with a release."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mpiinfer.data.inputs import Inputs
+from mpiinfer.errors import unreadable
+from mpiinfer.job.options import Options
+from mpiinfer.network import Network, fingerprint
+
+Identity = dict[str, Any]  # by the words that a message uses for each part
+
+
+def identify(
+    options: Options,
+    network: Network,
+    labels: Sequence[str],
+    inputs: Inputs,
+    truth: Inputs | None,
+) -> Identity:
+    given = asdict(options.model_options) | options.table._asdict()
+    given |= {"emit": options.emit, "precision": options.precision}
+    identity = {
+        "the model": _model_digest(options.model, network),
+        "the inputs": inputs_digest(inputs),
+        "the labels": digest_of(labels),
+        "--truth": inputs_digest(truth) if truth else options.truth and str(options.truth),
+        "ITERATIONS": options.iterations,
+        **{f"--{name.replace('_', '-')}": value for name, value in given.items()},
+    }
+    # As it will read back. Leaving out what was not given lets a later release add options.
+    return {name: value for name, value in json.loads(json.dumps(identity)).items() if value}
+
+
+def differences(earlier: Identity, now: Identity) -> list[str]:
+    return [name for name in earlier | now if earlier.get(name) != now.get(name)]
+
+
+def inputs_digest(inputs: Inputs) -> str:
+    """Reading the files whole would take as long as the job."""
+    try:
+        stamps = [stamp(path) for path in inputs.files]
+    except OSError as error:
+        raise unreadable(Path(error.filename), error) from None
+    return digest_of([inputs.count, inputs.sample, inputs.parts, stamps])
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    facts = path.stat()
+    return facts.st_size, facts.st_mtime_ns
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _model_digest(path: Path, network: Network) -> str:
+    if not path.is_file():  # a pipe can be read only once
+        return fingerprint(network)
+    digests = []
+    for each in (path, *network.other_files):
+        with each.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest_of(digests)
