@@ -10,6 +10,7 @@ from mpiinfer.network import Floats
 
 # Spreadsheets pad short lines with separators, and may put quotes around cells.
 PADDING = ',; \t"'
+MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>")
 
 
 def read_lines(path: Path, max_mib: int) -> list[tuple[int, str]]:

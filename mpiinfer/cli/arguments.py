@@ -225,6 +225,8 @@ def parse(words: Sequence[str]) -> Options | Inspection | DeviceListing | str:
         parser.error(f"{given.model} is taken as MODEL, so INPUTS must follow it")
     else:
         has_count = len(given.inputs) > 1 and not looks_like_inputs(given.inputs[-1])
+        if has_count and (given.columns or given.keep) and given.inputs[-1][:1].isalpha():
+            parser.error(f"{given.inputs[-1]} is no file; put commas between the names of columns")
         iterations = _count("ITERATIONS", given.inputs.pop()) if has_count else 1
         inputs = list(map(Path, given.inputs))
     threads = None if given.threads is None else _count("--threads", given.threads)

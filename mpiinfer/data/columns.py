@@ -47,7 +47,9 @@ def select(path: Path, names: Sequence[str], spare: Collection[int], wanted: Wan
     if len(set(features)) < len(features):
         twice = next(names[place] for place in features if features.count(place) > 1)
         raise InputError(f"{path}: --columns picks {twice!r} twice; name each feature once")
-    features = features or tuple(place for place in usual if place not in kept + truth)
+    if not features:
+        features = tuple(place for place in usual if place not in kept + truth)
+        _require_order(path, [names[place] for place in features], wanted.input_names)
     return Selection(tuple(names), features, kept, truth)
 
 
@@ -65,6 +67,16 @@ def wrong_width(path: Path, selection: Selection, found: int, wanted: Wanted) ->
         f"{path}: has {found:,} features a row{f' ({names})' * bool(names)}, "
         f"but the model takes {wanted.width:,}; {remedy}"
     )
+
+
+def _require_order(path: Path, features: list[str], inputs: Sequence[str]) -> None:
+    known = set(map(_plain, inputs))
+    for feature, name in zip(features, inputs, strict=False):
+        if _plain(feature) in known and _plain(feature) != _plain(name):
+            raise InputError(
+                f"{path}: column {feature!r} would go to the model's input {name!r}; "
+                f"name the columns for {some_of(list(inputs), 8)} with --columns"
+            )
 
 
 def _likely_truth(path: Path, names: Sequence[str], usual: list[int]) -> int:

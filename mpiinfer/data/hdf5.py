@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mpiinfer.data.shard import Chunk, Pace, Shard, Wanted, some_of
-from mpiinfer.errors import InputError
+from mpiinfer.errors import InputError, ReadError
 
 _MAX_BAND_BYTES = 2**27
 
@@ -25,6 +25,8 @@ class Hdf5Shard(Shard):
             self.check_array(found.shape or (), found.dtype, wanted)
             if found.size and not found.id.get_storage_size():
                 raise InputError(f"{self.name}: nothing was ever written to it; save it again")
+            if found.chunks and found.id.get_num_chunks() < _chunks_in(found):
+                self.notes.append(f"parts were never written, and read as {found.fillvalue}")
             self.count = len(found)
             self.files = list(dict.fromkeys([path, Path(found.file.filename)]))  # past any link
             row_bytes = found.dtype.itemsize * math.prod(found.shape[1:])
@@ -50,10 +52,17 @@ def _opened(path: Path) -> Any:
     try:
         return h5py.File(path, "r")
     except OSError as error:
-        raise InputError(
-            f"{path}: not a whole HDF5 file, or one that is being written ({error}); "
-            "close or save it again"
-        ) from None
+        if isinstance(error, BlockingIOError):
+            raise ReadError(f"{path}: another program is writing it; close it there") from None
+        if error.errno:
+            raise
+        raise InputError(f"{path}: not a whole HDF5 file ({error}); save it again") from None
+
+
+def _chunks_in(dataset: Any) -> int:
+    return math.prod(
+        -(-size // step) for size, step in zip(dataset.shape, dataset.chunks, strict=True)
+    )
 
 
 def _is_dataset(item: Any) -> bool:

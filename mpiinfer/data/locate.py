@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,8 +30,7 @@ class Location(NamedTuple):
 def locate(names: Sequence[Path], usual: str | None = None) -> tuple[list[Location], list[str]]:
     """The files, and notes on what was passed over. `usual` is the format of any other suffix."""
     notes: list[str] = []
-    found = [location for name in names for location in _expand(name, usual, notes)]
-    found.sort(key=lambda location: _natural(f"{location.path}:{location.part}"))
+    found = _ordered([sorted(_expand(name, usual, notes), key=_natural) for name in names])
     seen: dict[tuple[str, str], Location] = {}
     for location in found:
         if location.format != found[0].format or (len(found) > 1 and location.format == "tensors"):
@@ -42,6 +42,20 @@ def locate(names: Sequence[Path], usual: str | None = None) -> tuple[list[Locati
         if seen.setdefault(key, location) is not location:
             raise InputError(f"{location.path}: it is among the inputs twice; name it once")
     return found, notes
+
+
+def would_take(names: Sequence[Path], path: Path) -> Path | None:
+    """The folder or pattern that would make a shard of `path`, once that is written."""
+    folder = path.parent.resolve()
+    for name in () if path.name.startswith(".") else names:
+        if os.path.isdir(name):  # noqa: PTH112 (this never raises)
+            if name.resolve() == folder and not path.name.startswith("_"):
+                return name
+        elif glob.has_magic(name.name) and fnmatchcase(path.name, name.name):
+            folders = glob.glob(str(name.parent), recursive=True)  # noqa: PTH207
+            if any(Path(each).resolve() == folder for each in folders):
+                return name
+    return None
 
 
 def has_known_suffix(name: Path) -> bool:
@@ -111,7 +125,19 @@ def _in_folder(folder: Path, notes: list[str]) -> list[Location]:
     return list(shards.values())
 
 
-def _natural(name: str) -> tuple[list[int | str], str]:
-    """part-9 comes before part-10."""
+def _ordered(by_name: list[list[Location]]) -> list[Location]:
+    """A shell puts part-10 before part-9, but `train.csv test.csv` was typed on purpose."""
+    shared = os.path.commonpath([found[0].path.absolute().parent for found in by_name])
+    series: dict[str, list[Location]] = {}
+    for found in by_name:
+        stem = re.split(
+            "[0-9]", f"{found[0].path.absolute()}:{found[0].part}".removeprefix(shared)
+        )[0]
+        series.setdefault(stem, []).extend(found)
+    return [location for found in series.values() for location in sorted(found, key=_natural)]
+
+
+def _natural(location: Location) -> tuple[list[int | str], str]:
+    name = f"{location.path}:{location.part}"
     pieces = enumerate(re.split(r"([0-9]+)", name.casefold()))
     return [int(piece) if index % 2 else piece for index, piece in pieces], name

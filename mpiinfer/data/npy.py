@@ -28,7 +28,7 @@ class NpyShard(Shard):
         except Exception as error:  # a damaged header raises whatever its parser does
             raise InputError(
                 f"{path}: not a whole .npy file of numbers ({error}); "
-                "save a float array again with numpy.save"
+                f"save {'a float array' if wanted.width else 'labels.astype(str)'} with numpy.save"
             ) from None
         self.check_array(array.shape, array.dtype, wanted)
         self.count = len(array)

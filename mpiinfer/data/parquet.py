@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 
 from mpiinfer.data.columns import Selection, select, wrong_width
 from mpiinfer.data.shard import Chunk, Pace, Shard, Wanted
-from mpiinfer.data.tables import as_rows
+from mpiinfer.data.tables import as_column, as_rows
 from mpiinfer.errors import InputError, ReadError
 
 # A column that is being read holds its dictionary and its pages: up to 3 MB, as pyarrow writes it.
 OPEN_COLUMN_BYTES = 160 * 2**20
 _COLUMNS_A_READER = 8
-_BATCH_BYTES = 12 * 2**20
+_BATCH_BYTES, _MAX_BATCH_ROWS = 12 * 2**20, 2**16
+_ELEMENT_BYTES = 16  # a list's, while it is decoded
 
 
 class ParquetShard(Shard):
@@ -35,12 +36,23 @@ class ParquetShard(Shard):
         self._edges = [0, *accumulate(sizes)]
         self.count = self._edges[-1]
         index = (schema.pandas_metadata or {}).get("index_columns", [])
-        spare = {place for place, name in enumerate(schema.names) if name in index}
+        # pandas saves an index of evenly spaced integers as its first value and its step.
+        self._ranges = {
+            entry["name"]: (entry["start"], entry["step"])
+            for entry in index
+            if isinstance(entry, dict)
+            and isinstance(entry["name"], str)
+            and entry["name"] not in schema.names
+        }
+        schema = pa.schema([*schema, *((name, pa.int64()) for name in self._ranges)])
+        spare = {p for p, name in enumerate(schema.names) if name in (*index, *self._ranges)}
         self.selection = chosen = select(path, schema.names, spare, wanted)
         self._types = dict(zip(schema.names, map(_plain_type, schema.types), strict=True))
         for name in chosen.named(chosen.features + chosen.carried):
             if len(schema.get_all_field_indices(name)) > 1:
                 raise InputError(f"{path}: two columns are named {name!r}; rename one")
+        if any(kind.num_fields for kind in self.types_of(chosen.truth)):
+            raise InputError(f"{path}: a true label is a list there; give a class's name or index")
         self._list_widths = self._check_features(wanted)
 
     def types_of(self, places: tuple[int, ...]) -> list[Any]:
@@ -53,7 +65,8 @@ class ParquetShard(Shard):
     def read(self, start: int, stop: int, pace: Pace) -> Iterator[Chunk]:
         chosen = self.selection
         features, carried = chosen.named(chosen.features), chosen.named(chosen.carried)
-        names = list(dict.fromkeys(features + carried))
+        names = [name for name in dict.fromkeys(features + carried) if name not in self._ranges]
+        names = names or [next(iter(self._types))]  # any column will give the batches
         pa.set_cpu_count(pace.threads)
         with self._opened() as file:
             try:
@@ -62,10 +75,14 @@ class ParquetShard(Shard):
                     first, end = self._edges[group], min(stop, self._edges[group + 1])
                     for columns in _columns(file, group, names, start - first, end - first, pace):
                         count = len(columns[names[0]])
+                        for name, (origin, step) in self._ranges.items():
+                            columns[name] = as_column(
+                                origin + step * np.arange(start, start + count)
+                            )
                         typed = zip(carried, self.carried_types, strict=True)
                         yield Chunk(
                             self._rows({name: columns[name] for name in features}, start, count),
-                            [columns[name].cast(kind) for name, kind in typed],
+                            [self._as_type(name, columns[name], kind) for name, kind in typed],
                         )
                         start += count
                     if start != end:
@@ -119,6 +136,15 @@ class ParquetShard(Shard):
             raise wrong_width(self.path, self.selection, found + len(free), wanted)
         return widths
 
+    def _as_type(self, name: str, column: Any, kind: Any) -> Any:
+        try:
+            return column if column.type == kind else column.cast(kind)
+        except pa.ArrowException as error:
+            raise InputError(
+                f"{self.path}: column {name!r} is {kind} in another shard, which cannot hold its "
+                f"values ({error}); save the shards with one schema"
+            ) from None
+
     def _rows(self, columns: dict[str, Any], start: int, count: int) -> NDArray[Any]:
         if not self._list_widths:
             return as_rows(list(columns.values()), count)
@@ -165,8 +191,8 @@ def _columns(
 ) -> Iterator[dict[str, Any]]:
     """Batches of a group's rows. Columns that there is no room to hold open go by way of a file."""
     facts = file.metadata.row_group(group)
-    row_bytes = max(facts.total_byte_size // facts.num_rows, 4 * len(names))
-    size = max(1, _BATCH_BYTES // row_bytes)
+    row_bytes = max(facts.total_byte_size // facts.num_rows, _decoded_bytes(facts))
+    size = max(1, min(_BATCH_BYTES // row_bytes, _MAX_BATCH_ROWS))
     step = len(names) if 3 * facts.total_byte_size < OPEN_COLUMN_BYTES else _COLUMNS_A_READER
     readers, used = [], pa.total_allocated_bytes()
     with ExitStack() as files:
@@ -183,6 +209,13 @@ def _columns(
                 for batch in parts
                 for name, column in zip(batch.schema.names, batch.columns, strict=True)
             }
+
+
+def _decoded_bytes(group: Any) -> int:
+    """Of a row. On disk it may take next to nothing."""
+    counts = (group.column(index).num_values for index in range(group.num_columns))
+    rows = int(group.num_rows)
+    return sum(4 if count == rows else _ELEMENT_BYTES * count // rows for count in counts)
 
 
 def _within(batches: Iterator[Any], start: int, stop: int) -> Iterator[Any]:

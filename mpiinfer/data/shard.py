@@ -70,7 +70,7 @@ class Shard(ABC):
 
     def check_array(self, shape: tuple[int, ...], dtype: np.dtype[Any], wanted: Wanted) -> None:
         if not wanted.width:
-            if not shape or any(size != 1 for size in shape[1:]) or dtype.kind not in "biufUS":
+            if not shape or any(size != 1 for size in shape[1:]) or dtype.kind not in "biufUSO":
                 raise InputError(
                     f"{self.name}: holds {dtype} values of shape {shape}; "
                     "give one true label a row, as a class's name or index"

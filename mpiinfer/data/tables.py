@@ -20,6 +20,7 @@ _NUMBERS = {
     pa.from_numpy_dtype(np.dtype(code))
     for code in ["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]
 }
+_BAD_MIXERS = {pa.float16(), pa.uint64()}  # a tensor refuses the one, and wraps the other round
 
 
 def as_rows(columns: Sequence[Any], count: int) -> NDArray[Any]:
@@ -28,7 +29,8 @@ def as_rows(columns: Sequence[Any], count: int) -> NDArray[Any]:
         return np.empty((count, 0), np.float32)
     types = {column.type for column in columns}
     has_nulls = any(column.null_count for column in columns)
-    if not types <= _NUMBERS or (pa.float16() in types and (has_nulls or len(types) > 1)):
+    is_plain = len(types) == 1 and not has_nulls
+    if not types <= _NUMBERS or (types & _BAD_MIXERS and not is_plain):
         columns = [column.cast(pa.float32(), safe=False) for column in columns]
     batch = pa.RecordBatch.from_arrays(columns, [""] * len(columns))
     return np.asarray(batch.to_tensor(null_to_nan=has_nulls, row_major=False).to_numpy())

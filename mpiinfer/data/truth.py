@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,18 +12,34 @@ from mpiinfer.data.locate import Location
 from mpiinfer.data.options import TableOptions
 from mpiinfer.data.shard import Chunk, Pace, Wanted, some_of
 from mpiinfer.errors import InputError
+from mpiinfer.textfiles import MISSING
 
 UNLABELLED = -1
 _PACE = Pace(2**16)
 
 
 def survey_truth(
-    locations: list[Location], classes: Sequence[str], share_out: ShareOut, sample: int
+    locations: list[Location], classes: Sequence[str], rows: int, share_out: ShareOut, sample: int
 ) -> Inputs:
     """Blank lines are passed over: a count that is then short refuses the file."""
     column = locations[0].part if locations[0].format != "hdf5" else None
-    wanted = Wanted(0, (), TableOptions(empty_rows="skip"), column, frozenset(classes))
-    return Inputs(survey(locations, wanted, share_out), [], sample)
+
+    def opened(header: Literal["yes"] | None) -> Inputs:
+        wanted = Wanted(0, (), TableOptions((), (), header, "skip"), column, frozenset(classes))
+        return Inputs(survey(locations, wanted, share_out), [], sample)
+
+    file = opened(None)
+    if file.count == rows + 1 and locations[0].format == "csv":  # pandas names a lone column 0
+        with suppress(InputError):
+            other = opened("yes")
+            if other.shards[0].selection and other.shards[0].selection.names == ("0",):
+                file = other
+    if file.count != rows:
+        raise InputError(
+            f"{file.name}: holds {file.count:,} true labels, but the inputs have {rows:,} rows; "
+            "give one for each row, as a class's name or index, and -1 where none is known"
+        )
+    return file
 
 
 class Classes:
@@ -33,7 +49,7 @@ class Classes:
         self._names, self._source = list(names), source
         keys = [_key(name) for name in names]
         has_numbers = any(isinstance(key, int | float) for key in keys)
-        self._loose: dict[object, int] = {"": UNLABELLED, UNLABELLED: UNLABELLED}
+        self._loose: dict[object, int] = dict.fromkeys([*map(_key, MISSING), -1], UNLABELLED)
         self._loose |= {} if has_numbers else {index: index for index in range(len(names))}
         self._loose |= {key: index for index, key in enumerate(keys)}
         self._exact = {name: index for index, name in enumerate(names)}

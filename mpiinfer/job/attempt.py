@@ -20,6 +20,7 @@ from mpiinfer.report.hosts import Record
 from mpiinfer.report.record import to_json
 
 LOCK_PATIENCE_SECONDS = 5.0  # the root of a job that was just killed may still be going
+_LITTLE_WORK_SECONDS = 30.0
 
 
 class Attempt:
@@ -29,6 +30,7 @@ class Attempt:
         self._journal: Journal | None = None
         self._file: PieceFile | None = None
         self._is_resumable = options.iterations == 1
+        self._began = time.monotonic()
         self.resumed_rows = 0
         self.notes: list[str] = []
 
@@ -118,8 +120,11 @@ class Attempt:
         if not (journal := self._journal):
             return
         status = error.status if isinstance(error, JobStopped) else None
-        is_bad_input = isinstance(error, InputError) or status == 2  # to correct it changes the job
-        if not (self._is_resumable and journal.rows) or (is_bad_input and not self.resumed_rows):
+        is_bad_input = (
+            isinstance(error, InputError) or status == 2
+        )  # mending it mostly changes the job
+        is_little = not self.resumed_rows and time.monotonic() - self._began < _LITTLE_WORK_SECONDS
+        if not (self._is_resumable and journal.rows) or (is_bad_input and is_little):
             self._remove(journal)
             return
         if not self._is_in_place:
@@ -190,7 +195,7 @@ class Attempt:
         is_done = not same or any(other.rows == self._count for other in same)
         if not is_done or _digest_in(report) != digest:
             return False
-        for other in filter(_is_abandoned, others):
+        for other in filter(_is_abandoned, same):
             self._remove(other)
         return True
 

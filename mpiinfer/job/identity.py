@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mpiinfer.data.inputs import Inputs
+from mpiinfer.data.shard import some_of
 from mpiinfer.errors import unreadable
 from mpiinfer.job.options import Options
 from mpiinfer.network import Network, fingerprint
@@ -37,7 +38,15 @@ def identify(
 
 
 def differences(earlier: Identity, now: Identity) -> list[str]:
-    return [name for name in earlier | now if earlier.get(name) != now.get(name)]
+    """Each part that differs. An option comes with its earlier value."""
+
+    def described(name: str) -> str:
+        if not name.startswith("--") or name == "--truth":
+            return name
+        value = earlier.get(name, "not given")
+        return f"{name} (then {some_of(value, 8) if isinstance(value, list) else value})"
+
+    return [described(name) for name in earlier | now if earlier.get(name) != now.get(name)]
 
 
 def inputs_digest(inputs: Inputs) -> str:

@@ -207,6 +207,6 @@ def _require_unchanged(job: _Job) -> None:
     """Rows that are held were all read at the start."""
     if job.options.iterations == 1 and inputs_digest(job.inputs) != job.identity["the inputs"]:
         raise InputError(
-            f"{job.inputs.name}: it changed during the job, so nothing was written; "
+            f"{job.inputs.name}: it changed during the job, so no results were written; "
             "run the job again once the inputs are finished"
         )

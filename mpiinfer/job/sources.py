@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from mpiinfer.data.inputs import Inputs, sample_digest, survey
-from mpiinfer.data.locate import has_known_suffix, locate
+from mpiinfer.data.locate import has_known_suffix, locate, would_take
 from mpiinfer.data.shard import Wanted
 from mpiinfer.data.truth import survey_truth
 from mpiinfer.errors import InputError
@@ -36,6 +36,11 @@ def open_sources(
             return list(chain(*world.broadcast([part for part in world.gather(answers) if part])))
 
     rows, notes = locate(options.inputs)
+    if rows[0].format != "tensors" and (name := would_take(options.inputs, options.output)):
+        raise InputError(
+            f"{options.output}: in {name} it would be one of the job's inputs; "
+            "name a file elsewhere with -o"
+        )
     truth, is_table = options.truth, rows[0].format in ("csv", "parquet")
     is_column = truth and is_table and not (os.path.lexists(truth) or has_known_suffix(truth))
     labels = locate([truth], "csv")[0] if truth and not is_column else []
@@ -49,10 +54,4 @@ def open_sources(
     inputs = Inputs(survey(rows, wanted, share_out), notes, samples[0])
     if not labels:
         return inputs, None
-    file = survey_truth(labels, classes, share_out, samples[1])
-    if file.count != inputs.count:
-        raise InputError(
-            f"{file.name}: holds {file.count:,} true labels, but the inputs have {inputs.count:,} "
-            "rows; give one for each row, as a class's name or index, and -1 where none is known"
-        )
-    return inputs, file
+    return inputs, survey_truth(labels, classes, inputs.count, share_out, samples[1])

@@ -147,6 +147,8 @@ def _verdict(record: Record) -> str:
     count: int = record.get("verified_inferences") or record["inferences"]
     if not record["verified"]:
         return "FAILED"
+    if not count:
+        return "nothing was left to compute"
     if count == record["inferences"]:
         return "verified: every timed result matches the untimed pass"
     share = percent(count / record["inferences"])

@@ -38,6 +38,7 @@ def load(tmp_path):
         '"a","b","c"\n"1.5","-2","3"\n"4","5.25","6"\n',
         ",a,b,c\n0,1.5,-2,3\n1,4,5.25,6\n",
         "Unnamed: 0,a,b,c\n0,1.5,-2,3\n1,4,5.25,6\n",
+        ",2023,2024,2025\n0,1.5,-2,3\n1,4,5.25,6\n",
         ",0,1,2\n0,1.5,-2,3\n1,4,5.25,6\n",
         "0,1,2\n1.5,-2.0,3.0\n4.0,5.25,6.0\n",
         '"a" "b" "c"\n"1" 1.5 -2 3\n"2" 4 5.25 6\n',
@@ -45,6 +46,7 @@ def load(tmp_path):
         "a,b,c,\n1.5,-2,3,\n4,5.25,6,\n",
         "a,b,c\n1.5,-2,3,\n4,5.25,6,\n",
         "1.5,-2,3,,\n4,5.25,6,,\n",
+        ",,a,b,c\nu,0,1.5,-2,3\nu,1,4,5.25,6\n",
         "Run 7, of May\n\na,b,c\n1.5,-2,3\n4,5.25,6\n",
         "Measured,,\n2024,,\n,,\na,b,c\n1.5,-2,3\n4,5.25,6\n",
         "sep=;\na;b;c\n1.5;-2;3\n4;5.25;6\n",
@@ -69,7 +71,26 @@ def test_columns_by_name_and_kept_text(load):
     assert load("id,p1,p2,p3\nu,1.5,-2,3\nv,4,5.25,6\n", columns=("p*",)) == (CLEAN,)
     assert load("u,1.5,-2,3\nv,4,5.25,6\n", keep=("column1",)) == (CLEAN, ["u", "v"])
     assert load("id,400,402,404\nu,1.5,-2,3\nv,4,5.25,6\n", keep=("id",))[0] == CLEAN
-    assert load("a,b,c\nTrue,0,1\nfalse,1,0\n") == ([[1, 0, 1], [0, 1, 0]],)
+    assert load("a,b,c\nTrue,0, NA\n false,1,0\n") == ([[1, 0, None], [0, 1, 0]],)
+
+
+def test_no_row_is_taken_for_a_header_and_no_header_for_a_row(load):
+    holed = "0,1,2,3,4,5,6,7\n" + "0.5,0.5,,0.5,0.5,0.5,0.5,0.5\n" * 4
+    assert len(load(holed, width=8)[0]) == 4
+    with pytest.raises(InputError, match="counts up from 400"):
+        load("400,402,404,406,408\n0.5,0.5,0.5,0.5,0.5\n", width=5)
+    with pytest.raises(InputError, match="the header may be line 1 or line 2"):
+        load("# features\n1.5,-2,3\n4,5.25,6\n", header="yes")
+    assert load("400,410,420\n1.5,-2,3,,\n4,5.25,6,,\n", header="yes") == (CLEAN,)
+    assert load("c,b,a\n3,-2,1.5,,\n6,5.25,4,,\n", columns=tuple("abc")) == (CLEAN,)
+    found = load("t,,,\nu,1.5,-2,3\nv,4,5.25,6\n", keep=("column1",))
+    assert found == ([[None] * 3, *CLEAN], ["t", "u", "v"])
+
+
+@pytest.mark.parametrize("text", ["3|4|5|6|7|8", "1;2;3;4;5", "bought 2 of 3 for 10 at 9 or 8"])
+def test_a_column_of_text_does_not_decide_the_separator(load, text):
+    rows = f"note,a,b,c\n{text},1.5,-2,3\n{text},4,5.25,6\n"
+    assert load(rows, keep=("note",)) == (CLEAN, [text] * 2)
 
 
 def test_options_settle_what_is_ambiguous(load):
@@ -95,7 +116,7 @@ def test_options_settle_what_is_ambiguous(load):
         ("a,b,c\nm,s,kg\n1,2,3\n1,2,3\n", r"line 2, column 'a': 'm'"),
         ("a,b,c\n1,2,3\na,b,c\n1,2,3\n", r"line 3, column 'a': 'a'"),
         ("a,b,c\n1,2,3\n1,2\n1,2,3\n1,2,3\n", "line 3: has 2 cells, but other rows have 3"),
-        ("1\n1,2,3\n1,2,3\n", "line 1: has 1 cells"),
+        ("1\n1,2,3\n1,2,3\n", "line 1: has 1 cell,"),
         ("a,b,c\n1,2,3\n1,2,3\n1,2,3\n1,2", "line 5: has 2 cells"),
         ("a,b,c\n1,2,3\n1,2", "line 3: has 2 cells"),
         ('a,b,c\n1,"2,5",3\n', r"line 2, column 'b': '2,5' is not a number"),
@@ -103,7 +124,14 @@ def test_options_settle_what_is_ambiguous(load):
         ("a;b;c\n1;2,5;3\n1;2.5;3\n", r"line 3, column 'b': '2.5'.*-1234,5"),
         ('a,b,c\n1,2,3\n1,2,3\n1,2,"3\n1,2,3\n', "line 4: a quote is never closed"),
         ("a,b,c\n1,2,3\n,,\n1,2,3\n", "line 3: all its cells are empty.*--empty-rows"),
-        ("0,1,2\n7,7,7\n", "line 1: it counts from 0.*--header"),
+        ("0,1,2\n7,7,7\n", "line 1: it counts up from 0.*--header"),
+        ("a,b,c\n0.5,2,3,1\n0.7,5,6,0\n", "line 1: the header has 3 cells, but the rows have 4"),
+        ("#DIV/0!,#REF!,#DIV/0!\n1,2,3\n1,2,3\n", "line 1, column 'column1': '#DIV/0!'"),
+        (",v,v,w\nt,1,2,3\na,1.5,2.5,3.5\n", "line 1: it repeats a name"),
+        ("k,2023,2024,2025\na,1.5,2.0,3.0\n", "line 1: it counts up from 2023"),
+        ("  1.5  2.0 13.0\n 11.5  2.0  3.0\n", "padded with spaces"),
+        ("1,,\nerr,err,err\n1,2,3\n1,2,3\n", "line 2, column 'column1': 'err'"),
+        pytest.param("1,2,3,\n" * 300 + "1,2,5,3\n", "line 301: '3' lies past", id="late value"),
         ("a,b,c\n1,2,3\r1,2,3\n1,2,3\n", "line 2: its line ends are mixed"),
         ("a,b,c\n1,2,3\n".encode("utf-16"), "not UTF-8"),
         ("é,b,c\n1,2,3\n".encode("latin-1"), "line 1: not UTF-8"),
@@ -125,7 +153,7 @@ def test_a_flaw_is_named(load, text, complaint):
 )
 def test_a_bad_choice_of_columns(load, options, complaint):
     with pytest.raises(InputError, match=complaint):
-        load("a,b,c,d,d\n1,2,3,4,5\n", **options)
+        load("a,b,c,d,d\n1,2,3,4,5.5\n", **options)
 
 
 @given(

@@ -33,6 +33,14 @@ def test_any_type_of_number_and_a_null_in_it(load, kind):
 def test_decimals_categories_and_a_column_of_nulls(load):
     columns = {"a": [decimal.Decimal("1.5")], "b": pa.array([7]).dictionary_encode(), "c": [None]}
     assert load(columns) == ([[1.5, 7, None]],)
+    assert load({"a": np.uint64([2**63]), "b": [-1], "c": [2]}) == ([[2**63, -1, 2]],)
+
+
+def test_lists_that_pack_well_still_come_in_small_batches(tmp_path):
+    lists = pa.FixedSizeListArray.from_arrays(np.zeros(3000 * 2000, "f4"), 2000)
+    pq.write_table(pa.table({"v": lists}), tmp_path / "rows.parquet")
+    chunks = opened(tmp_path / "rows.parquet", width=2000).read([(0, 3000)], Pace(3000))
+    assert max(chunk.rows.nbytes for _, chunk in chunks) < parquet._BATCH_BYTES
 
 
 @pytest.mark.parametrize("kind", ["u1", "f2"])
@@ -55,6 +63,11 @@ def test_the_index_that_pandas_saved_is_no_feature(load):
     columns = {"a": [1], "b": [2], "c": [3], "when": [9]}
     assert load(columns, metadata) == ([[1, 2, 3]],)
     assert load(columns, metadata, keep=("when",)) == ([[1, 2, 3]], [9])
+    ids = {"kind": "range", "name": "id", "start": 1000, "stop": 1040, "step": 2}
+    metadata = {"pandas": json.dumps({"index_columns": [ids]})}
+    assert load(dict.fromkeys("abc", [1] * 20), metadata, keep=("id",))[1] == [
+        *range(1000, 1040, 2)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -117,3 +117,24 @@ def test_hdf5_datasets(tmp_path):
     path.write_bytes(path.read_bytes()[:900])
     with pytest.raises(InputError, match="not a whole HDF5 file"):
         opened(path)
+
+
+def test_an_empty_row_at_the_end_of_an_early_shard_is_ambiguous(tmp_path):
+    for name in ("1.csv", "2.csv"):
+        (tmp_path / name).write_text("a,b,c\n1,2,3\n,,\n")
+    with pytest.raises(InputError, match=r"1\.csv, line 3: all its cells are empty"):
+        opened(tmp_path)
+
+
+def test_hdf5_that_was_written_in_part_gets_a_note(tmp_path):
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file.create_dataset("rows", (9, 3), "f4", chunks=(3, 3))[:3] = 1
+    assert "parts were never written" in opened(tmp_path / "rows.h5").notes[0]
+
+
+def test_series_of_other_names_stay_as_typed(tmp_path):
+    paths = [tmp_path / f"{name}.npy" for name in ("train10", "train2", "test")]
+    for path in paths:
+        save(path, ROWS)
+    assert opened(*paths).files == [paths[1], paths[0], paths[2]]
+    assert opened(tmp_path).files == paths[::-1]

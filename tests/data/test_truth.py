@@ -1,3 +1,4 @@
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,8 +12,8 @@ from tests.support.samples import in_turn
 NAMES = ("cat", "big dog", "A", "a")
 
 
-def truth_in(path, names=NAMES):
-    file = survey_truth(locate([path], "csv")[0], names, in_turn, 0)
+def truth_in(path, names=NAMES, rows=3):
+    file = survey_truth(locate([path], "csv")[0], names, rows, in_turn, 0)
     truth = TruthFile(file, Classes(names, file.name), [(0, file.count)])
     return [*truth.take(1), *truth.take(file.count - 1)]
 
@@ -25,6 +26,8 @@ def truth_in(path, names=NAMES):
         "1\n3\n0\n",
         "1.0\n3.0\n0.0\n",
         "species\nbig dog\na\ncat\n",
+        "0\n1\n3\n0\n",
+        ",0\n0,1\n1,3\n2,0\n",
         ",kind\n0,big dog\n1,a\n2,cat\n",
         "row,label\n0,big dog\n1,a\n2,cat\n",
         "image_number, guess\n1, big dog\n2, a\n3, cat\n",
@@ -36,9 +39,12 @@ def test_as_text(tmp_path, text):
 
 
 def test_as_arrays_and_with_none_known(tmp_path):
-    for values in ([1, -1, 0], [[1.0], [np.nan], [0]], ["big dog", "", "cat"]):
+    for values in ([1, -1, 0], [[1.0], [np.nan], [0]], ["big dog", "NA", "cat"]):
         np.save(tmp_path / "truth.npy", values)
         assert truth_in(tmp_path / "truth.npy") == [1, -1, 0]
+    with h5py.File(tmp_path / "t.h5", "w") as file:
+        file["y"] = ["a", "cat"]
+    assert truth_in(tmp_path / "t.h5:y", rows=2) == [3, 0]
     pq.write_table(pa.table({"n": [5, 6, 7], "k": ["a", None, "A"]}), tmp_path / "t.parquet")
     assert truth_in(tmp_path / "t.parquet:k") == [3, -1, 2]
     with pytest.raises(InputError, match=r"name the one with the true labels, as in .*parquet:k"):

@@ -136,7 +136,9 @@ def test_a_schedulers_sigterm(job):
     assert f"interrupted. {scene.kept_rows()} of 600 rows are kept" in message
     assert scene.kept_rows() >= 100
     assert "nothing to resume" not in scene.resume(ranks=3)
-    assert "out.csv is complete" in scene.resume()
+    scene.interrupt("--emit", "labels", program=killed_at(9))
+    assert "out.csv is complete" in job.run(*scene.words, "--resume")
+    assert scene.kept_rows() > 0  # of that other job
 
 
 @pytest.mark.parametrize("when", ["pieces.PieceFile.write", "attempt.Attempt.join"])
@@ -170,7 +172,7 @@ def test_what_changed_is_refused_and_the_work_is_kept(job, machine):
         return done.stderr
 
     assert "out.csv: the model changed" in refusal("other.txt", *scene.words[1:])
-    assert "--precision changed" in refusal(*scene.words, "--precision", "bf16")
+    assert "--precision (then fp32) changed" in refusal(*scene.words, "--precision", "bf16")
     assert "the labels changed" in refusal(*scene.words, "--labels", "names.txt")
     machine(cards=[{}])
     assert "ran on a CPU in fp32, and this one on a GPU" in refusal(*scene.words, gpus="stand-in")

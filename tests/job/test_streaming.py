@@ -80,6 +80,7 @@ def test_an_output_among_the_shards_is_refused(job, model):
     for name in ("part1.csv", "part2.csv"):
         save(job.folder / name, ROWS)
     assert "one of the job's inputs" in job.fail(model, "part*.csv", "-o", "part2.csv", status=2)
+    assert "would be one of the job's inputs" in job.fail(model, "*.csv", status=2)
 
 
 def test_inputs_that_are_rewritten_during_the_job(job, model):
@@ -173,3 +174,5 @@ def test_a_model_that_names_each_input_finds_its_columns(job):
     (job.folder / "rows.csv").write_text("Y,other,x\n1,0,5\n")
     job.run("model.onnx", "rows.csv")
     assert job.read().endswith(b"\n0,4\n")
+    (job.folder / "rows.csv").write_text("y,x_metres\n1,5\n")
+    assert "'y' would go to the model's input 'x'" in job.fail("model.onnx", "rows.csv", status=2)

@@ -14,11 +14,14 @@ import pyarrow as pa
 import pyarrow.csv
 
 from mpiinfer.data.columns import Selection, select, wrong_width
-from mpiinfer.data.csv.layout import FALSE, NULLS, TRUE, find_layout
+from mpiinfer.data.csv.cells import FALSE, TRUE
+from mpiinfer.data.csv.layout import find_layout
 from mpiinfer.data.csv.rows import BLANK, EMPTY, FILLED, MAX_ROW_BYTES, Scan, scan, split_rows
 from mpiinfer.data.shard import Chunk, Pace, Shard, Wanted, cut_short, spans
 from mpiinfer.data.tables import as_rows
 from mpiinfer.errors import InputError
+from mpiinfer.report.layout import counted
+from mpiinfer.textfiles import MISSING
 from mpiinfer.workers import in_order
 
 if TYPE_CHECKING:
@@ -36,17 +39,19 @@ class CsvShard(Shard):
         self.notes += layout.notes
         self._empty_rows = wanted.table.empty_rows
         try:
-            self.selection = select(path, layout.names, layout.spare, wanted)
+            self.selection = select(path, layout.names, layout.leading | layout.trailing, wanted)
             if (found := len(self.selection.features)) != wanted.width:
                 raise wrong_width(path, self.selection, found, wanted)
         except InputError as error:
             hint = f" (if line {layout.first_line} is a header, give --header yes)"
-            raise InputError(f"{error}{hint * (not layout.has_header)}") from None
+            raise InputError(
+                f"{error}{hint * (wanted.width > 0 and not layout.has_header)}"
+            ) from None
 
     def types_of(self, places: tuple[int, ...]) -> list[Any]:
         return [pa.string()] * len(places)  # so that 007 stays 007
 
-    def index(self, scans: list[Scan]) -> None:
+    def index(self, scans: list[Scan], is_last: bool) -> None:
         """Number the rows and lines of the blocks that `scans` found, which adjoin."""
         line, filled, first_empty = self.layout.first_line, 0, None
         for found in scans:
@@ -59,7 +64,7 @@ class CsvShard(Shard):
                     f"{self.path}, line {line:,}: a quote is never closed, or the row is longer "
                     f"than {MAX_ROW_BYTES >> 20} MiB; correct that line"
                 )
-        if first_empty and first_empty[1] < filled and not self._empty_rows:
+        if first_empty and (first_empty[1] < filled or not is_last) and not self._empty_rows:
             raise InputError(
                 f"{self.path}, line {first_empty[0]:,}: all its cells are empty, so it may be a "
                 "gap, or a row of missing values; "
@@ -67,10 +72,15 @@ class CsvShard(Shard):
             )
         blocks = np.array([block for found in scans for block in found.blocks], np.int64)
         sizes, lines, rows, empty, blank = blocks.reshape(-1, 5).T
+        if inner := int((lines - rows - empty - blank).sum()):
+            self.notes.append(f"{inner:,} of its line ends lie inside quotes, and end no row")
         if self._empty_rows == "invalid":
             rows = rows + empty
         elif first_empty:
-            self.notes.append("passed over rows in which every cell is empty")
+            self.notes.append(
+                f"passed over {counted(int(empty.sum()), 'row')} of empty cells; "
+                "--empty-rows invalid would count such rows"
+            )
         self._places = np.cumsum([self.layout.start, *sizes])
         self._lines = np.cumsum([self.layout.first_line, *lines])
         self._edges = np.cumsum([0, *rows])
@@ -110,12 +120,10 @@ class CsvShard(Shard):
         dialect = self.layout.dialect
         edges, lines, kinds = split_rows(text, dialect, True)
         nulls = dialect.separator.join(['""'] * dialect.width).encode() + b"\n"
-        counted = np.flatnonzero(
-            kinds != BLANK if self._empty_rows == "invalid" else kinds == FILLED
-        )
-        found = zip(*(each[counted].tolist() for each in (edges, edges[1:], kinds)), strict=True)
+        taken = np.flatnonzero(kinds != BLANK if self._empty_rows == "invalid" else kinds == FILLED)
+        found = zip(*(each[taken].tolist() for each in (edges, edges[1:], kinds)), strict=True)
         rows = [nulls if kind == EMPTY else text[start:stop] for start, stop, kind in found]
-        return (self._lines[block] + lines[counted]).tolist(), rows
+        return (self._lines[block] + lines[taken]).tolist(), rows
 
     def _parse(self, text: bytes, features: tuple[int, ...], carried: tuple[int, ...]) -> list[Any]:
         layout = self.layout
@@ -123,7 +131,9 @@ class CsvShard(Shard):
         texts = dict.fromkeys(carried, pa.string())
         if numbers.keys() & texts.keys():  # pyarrow reads a column as one type only
             return self._parse(text, features, ()) + self._parse(text, (), carried)
-        types = {str(place): kind for place, kind in (numbers | texts).items()}
+        read = numbers | texts
+        read |= {at: pa.null() for at in layout.trailing if at not in read}  # which must stay empty
+        types = {str(place): kind for place, kind in read.items()}
         table = pyarrow.csv.read_csv(
             pa.BufferReader(text),
             pyarrow.csv.ReadOptions(
@@ -135,15 +145,13 @@ class CsvShard(Shard):
             pyarrow.csv.ConvertOptions(
                 column_types=types,
                 include_columns=list(types),
-                null_values=NULLS,
-                true_values=[*TRUE, "1"],
-                false_values=[*FALSE, "0"],
+                null_values=_spaced(*MISSING),
+                true_values=_spaced(*TRUE, "1"),
+                false_values=_spaced(*FALSE, "0"),
                 decimal_point=layout.decimal_mark,
             ),
         )
-        found = dict(
-            zip(numbers | texts, table.combine_chunks().to_batches()[0].columns, strict=True)
-        )
+        found = dict(zip(read, table.combine_chunks().to_batches()[0].columns, strict=True))
         return [found[place] for place in features + carried]
 
     def _flaw(self, text: bytes, block: int) -> InputError:
@@ -172,8 +180,12 @@ class CsvShard(Shard):
             return InputError(f"{place}: its line ends are mixed; save the file with one kind")
         if len(cells) != width:
             return InputError(
-                f"{place}: has {len(cells):,} cells, but other rows have {width:,}; give every row "
-                f"as many, with {layout.dialect.separator!r} between them, or remove the line"
+                f"{place}: has {counted(len(cells), 'cell')}, but other rows have {width:,}; "
+                f"give every row as many, with {layout.dialect.separator!r} between, or remove it"
+            )
+        if extra := next((cells[at] for at in layout.trailing if cells[at].strip()), None):
+            return InputError(
+                f"{place}: {extra[:40]!r} lies past the last column of the rows above; remove it"
             )
         at = bisect_left(
             range(len(features)), True, key=lambda n: is_refused([rows[row]], features[: n + 1], ())
@@ -189,6 +201,11 @@ class CsvShard(Shard):
             f"{place}, column {layout.names[features[at]]!r}: "
             f"{cells[features[at]][:40]!r} is not {kind}; {remedy}"
         )
+
+
+def _spaced(*words: str) -> list[str]:
+    """pyarrow takes the spaces off numbers only."""
+    return [form.format(word) for word in words for form in ("{}", " {}", "{} ", " {} ")]
 
 
 def count_rows(shards: list[CsvShard], share_out: "ShareOut") -> None:
@@ -218,4 +235,4 @@ def count_rows(shards: list[CsvShard], share_out: "ShareOut") -> None:
     for index, (shard, _, _) in enumerate(segments):
         by_shard[shard].append(scans[index])
     for shard, found in by_shard.items():
-        shard.index(found)
+        shard.index(found, shard is shards[-1])

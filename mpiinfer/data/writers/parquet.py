@@ -13,7 +13,7 @@ from mpiinfer.errors import InputError
 
 GROUP_BYTES = 2**25
 _MAX_GROUP_ROWS = 2**18
-_KEPT_CELL_BYTES = 256  # a guess, since the groups must not depend on how the pieces fell
+_TELLING_ROWS = 16
 
 
 class ParquetWriter:
@@ -25,8 +25,6 @@ class ParquetWriter:
         own = [pa.string()] if columns.emit == "labels" else [pa.float32()] * len(columns.labels)
         types = [pa.int64(), *columns.kept_types, *own]
         self._schema = pa.schema(zip(columns.names, types, strict=True))
-        row_bytes = 8 + _KEPT_CELL_BYTES * len(columns.kept) + 4 * len(own)
-        self._group_rows = max(1, min(GROUP_BYTES // row_bytes, _MAX_GROUP_ROWS))
         self._label_names = columns.names[-1:] if columns.emit == "labels" else []
 
     def encode(self, batch: Batch) -> memoryview:
@@ -48,14 +46,27 @@ class ParquetWriter:
     def join(self, file: BinaryIO, pieces: Iterable[bytes]) -> None:
         with pq.ParquetWriter(file, self._schema, use_dictionary=self._label_names) as writer:
             for group in self._groups(pieces):
-                writer.write_table(group.combine_chunks(), self._group_rows)
+                writer.write_table(group.combine_chunks(), len(group))
 
     def _groups(self, pieces: Iterable[bytes]) -> Iterator[Any]:
-        rest = pa.Table.from_batches([], self._schema)
+        rest, size = pa.Table.from_batches([], self._schema), 0
         for piece in pieces:
             rest = pa.concat_tables([rest, pa.ipc.open_stream(piece).read_all()])
-            while len(rest) >= self._group_rows:
-                yield rest[: self._group_rows]
-                rest = rest[self._group_rows :]
+            if not size and len(rest) >= _TELLING_ROWS:
+                size = _group_rows(rest[:_TELLING_ROWS])
+            while size and len(rest) >= size:
+                yield rest[:size]
+                rest = rest[size:]
         if len(rest):
             yield rest
+
+
+def _group_rows(first: Any) -> int:
+    """By the first rows' values alone: the groups must not depend on how the pieces fell."""
+    size = 0
+    for column in first.columns:
+        if pa.types.is_primitive(column.type) and not pa.types.is_null(column.type):
+            size += len(first) * -(-column.type.bit_width // 8)
+        else:
+            size += len(repr(column.to_pylist()))
+    return max(1, min(GROUP_BYTES * len(first) // size, _MAX_GROUP_ROWS))
