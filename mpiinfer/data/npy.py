@@ -17,6 +17,8 @@ from mpiinfer.errors import InputError
 from mpiinfer.network import Floats
 from mpiinfer.workers import in_order
 
+_MAX_THREADS = 3  # each holds a whole chunk
+
 
 class NpyShard(Shard):
     def __init__(self, path: Path, wanted: Wanted) -> None:
@@ -39,7 +41,7 @@ class NpyShard(Shard):
     def read(self, start: int, stop: int, pace: Pace) -> Iterator[Chunk]:
         with self.path.open("rb", buffering=0) as file:
             tasks = (partial(self._chunk, file.fileno(), *s) for s in spans(start, stop, pace.rows))
-            yield from in_order(tasks, pace.threads)
+            yield from in_order(tasks, min(pace.threads, _MAX_THREADS))
 
     def mapped(self, start: int, stop: int) -> Floats:
         """For rows that are used many times. The system may drop them, and read them again."""

@@ -19,8 +19,9 @@ from mpiinfer.data.tables import as_column, as_rows
 from mpiinfer.errors import InputError, ReadError
 
 # A column that is being read holds its dictionary and its pages: up to 3 MB, as pyarrow writes it.
-OPEN_COLUMN_BYTES = 160 * 2**20
+OPEN_COLUMN_BYTES = 96 * 2**20
 _COLUMNS_A_READER = 8
+_MAX_THREADS = 4  # each keeps memory of its own
 _BATCH_BYTES, _MAX_BATCH_ROWS = 12 * 2**20, 2**16
 _ELEMENT_BYTES = 16  # a list's, while it is decoded
 
@@ -67,7 +68,7 @@ class ParquetShard(Shard):
         features, carried = chosen.named(chosen.features), chosen.named(chosen.carried)
         names = [name for name in dict.fromkeys(features + carried) if name not in self._ranges]
         names = names or [next(iter(self._types))]  # any column will give the batches
-        pa.set_cpu_count(pace.threads)
+        pa.set_cpu_count(min(pace.threads, _MAX_THREADS))
         with self._opened() as file:
             try:
                 while start < stop:

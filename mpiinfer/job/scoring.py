@@ -17,7 +17,7 @@ from mpiinfer.job.task import Outcome, Task
 from mpiinfer.network import Floats
 from mpiinfer.stopwatch import Stopwatch
 
-BATCH_BYTES = 2**22
+BATCH_BYTES = 2**21
 FIRST_BATCH_SECONDS = 0.05
 _ONE_IN = 64  # of the rows, after the first ones, are computed again
 _FIRST_ROWS = 4096
@@ -121,7 +121,8 @@ class Scorer:
         with self.clock.phase("verify"):
             self._verify(np.concatenate(samples), np.concatenate(sampled_results))
         judgement = judgements[0] and tuple(map(np.concatenate, zip(*judgements, strict=True)))
-        return Batch(start, np.concatenate(results), joined_columns(kept)), judgement
+        joined = results[0] if len(parts) == 1 else np.concatenate(results)
+        return Batch(start, joined, joined_columns(kept)), judgement
 
     def _verify(self, rows: Floats, timed: Results) -> None:
         backend, world = self._task.backend, self._task.world

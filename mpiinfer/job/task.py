@@ -19,7 +19,7 @@ from mpiinfer.stopwatch import Stopwatch
 
 CHUNK_BYTES = 2**24  # for each thread
 _MAX_CHUNK_BYTES = 2**25
-_MAX_READERS = 8
+_MAX_READERS = 6  # each holds a chunk, or a block of text and its cells
 _MULTIPLY_ADDS = {"cpu": 2**32, "cuda": 2**39}  # a tenth of a second for a thread, or a card
 
 
@@ -43,7 +43,7 @@ class Task:
     def pace(self) -> Pace:
         network, is_cpu = self.backend.network, self.backend.kind == "cpu"
         threads = self.threads if is_cpu else 1
-        size = min(CHUNK_BYTES * (threads if is_cpu else _MAX_READERS), _MAX_CHUNK_BYTES)
+        size = min(CHUNK_BYTES * threads, _MAX_CHUNK_BYTES) if is_cpu else _MAX_CHUNK_BYTES
         rows = min(
             size // (4 * max(network.inputs, network.outputs if self.emit == "scores" else 1)),
             _MULTIPLY_ADDS[self.backend.kind] * threads // max(multiply_adds(network), 1),

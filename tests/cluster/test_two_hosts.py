@@ -9,6 +9,7 @@ from tests.support.clusters import inside
 from tests.support.commands import ENDLESS, MPIRUN, in_the_timed_pass, with_patch
 from tests.support.machine import BUSY
 from tests.support.networks import assert_right, model_text, random_network, random_rows
+from tests.support.tables import save
 
 NETWORK, ROWS = random_network((33, 20, 3)), random_rows(101, 33)
 PLACES = [("node1", 0), ("node1", 1), ("node1", 2), ("node2", 0), ("node2", 1)]
@@ -67,3 +68,11 @@ def test_a_fault_on_the_other_host(job, files, launcher):
     program = in_the_timed_pass("if rank == 4: raise OSError('fan fell off')")
     message = job.fail(*files, ENDLESS, status=1, launcher=launcher, program=program)
     assert "fan fell off [rank 4 on node2]" in message
+
+
+def test_the_other_host_needs_no_access_to_the_results(job, launcher):
+    model, _ = job.files(NETWORK, ROWS)
+    words = (model, save(job.folder / "rows.csv", ROWS), "--emit", "scores", "-o", "results.npy")
+    program = on_node2("from mpiinfer.data.pieces import PieceFile; del PieceFile.write")
+    job.run(*words, launcher=launcher, program=program)
+    assert_right(NETWORK, ROWS, scores=np.load(job.folder / "results.npy"))
