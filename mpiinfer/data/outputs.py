@@ -11,7 +11,7 @@ from typing import BinaryIO
 from mpiinfer.errors import InputError, OutputError
 
 
-def check_outputs(results: Path, report: Path, inputs: Sequence[Path]) -> None:
+def check_outputs(results: Path, report: Path) -> None:
     """Refuse now what could not be written after the work."""
     if os.path.realpath(results) == os.path.realpath(report):
         raise InputError(f"{report}: named for the results too; give --report another file")
@@ -21,8 +21,6 @@ def check_outputs(results: Path, report: Path, inputs: Sequence[Path]) -> None:
             if path.exists():
                 if not path.is_file():
                     raise InputError(f"{path}: not an ordinary file; {remedy}")
-                if _is_among(path, inputs):
-                    raise InputError(f"{path}: it is one of the job's inputs; {remedy}")
                 if not _may_replace(path):
                     raise InputError(f"{path}: it is read-only, or another user's; {remedy}")
             trial = temporary_beside(path, secrets.token_hex(8))
@@ -30,6 +28,12 @@ def check_outputs(results: Path, report: Path, inputs: Sequence[Path]) -> None:
             trial.unlink()
         except OSError as error:
             raise InputError(f"{path}: cannot write there ({error.strerror}); {remedy}") from None
+
+
+def check_apart(results: Path, report: Path, inputs: Sequence[Path]) -> None:
+    for path, option in ((results, "-o"), (report, "--report")):
+        if path.exists() and _is_among(path, inputs):
+            raise InputError(f"{path}: it is one of the job's inputs; name another with {option}")
 
 
 @contextmanager

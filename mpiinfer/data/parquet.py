@@ -1,10 +1,8 @@
 """Parquet files, a row group at a time."""
 
-import tempfile
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import ExitStack
-from itertools import accumulate, chain
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +12,10 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from mpiinfer.data.columns import Selection, select, wrong_width
+from mpiinfer.data.row_groups import read_group
 from mpiinfer.data.shard import Chunk, Pace, Shard, Wanted
 from mpiinfer.data.tables import as_column, as_rows
-from mpiinfer.errors import InputError, ReadError
-
-# A column that is being read holds its dictionary and its pages: up to 3 MB, as pyarrow writes it.
-OPEN_COLUMN_BYTES = 96 * 2**20
-_COLUMNS_A_READER = 8
-_MAX_THREADS = 4  # each keeps memory of its own
-_BATCH_BYTES, _MAX_BATCH_ROWS = 12 * 2**20, 2**16
-_ELEMENT_BYTES = 16  # a list's, while it is decoded
+from mpiinfer.errors import InputError
 
 
 class ParquetShard(Shard):
@@ -44,6 +36,7 @@ class ParquetShard(Shard):
             if isinstance(entry, dict)
             and isinstance(entry["name"], str)
             and entry["name"] not in schema.names
+            and len(range(entry["start"], entry["stop"], entry["step"])) == self.count  # or stale
         }
         schema = pa.schema([*schema, *((name, pa.int64()) for name in self._ranges)])
         spare = {p for p, name in enumerate(schema.names) if name in (*index, *self._ranges)}
@@ -68,13 +61,13 @@ class ParquetShard(Shard):
         features, carried = chosen.named(chosen.features), chosen.named(chosen.carried)
         names = [name for name in dict.fromkeys(features + carried) if name not in self._ranges]
         names = names or [next(iter(self._types))]  # any column will give the batches
-        pa.set_cpu_count(min(pace.threads, _MAX_THREADS))
         with self._opened() as file:
             try:
                 while start < stop:
                     group = bisect_right(self._edges, start) - 1
                     first, end = self._edges[group], min(stop, self._edges[group + 1])
-                    for columns in _columns(file, group, names, start - first, end - first, pace):
+                    span = start - first, end - first
+                    for columns in read_group(file, group, names, *span, pace.threads):
                         count = len(columns[names[0]])
                         for name, (origin, step) in self._ranges.items():
                             columns[name] = as_column(
@@ -158,10 +151,8 @@ class ParquetShard(Shard):
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _unlisted(self, name: str, column: Any, start: int) -> NDArray[Any]:
-        width, lengths = (
-            self._list_widths[name],
-            as_rows([column.value_lengths()], len(column))[:, 0],
-        )
+        width = self._list_widths[name]
+        lengths = as_rows([column.value_lengths()], len(column))[:, 0]
         is_there = ~np.isnan(lengths)
         if (odd := np.flatnonzero(is_there & (lengths != width))).size:
             raise InputError(
@@ -185,69 +176,3 @@ def _plain_type(kind: Any) -> Any:
 def _is_number(kind: Any) -> bool:
     tests = ("is_integer", "is_floating", "is_decimal", "is_boolean", "is_null")
     return any(getattr(pa.types, test)(kind) for test in tests)
-
-
-def _columns(
-    file: Any, group: int, names: list[str], start: int, stop: int, pace: Pace
-) -> Iterator[dict[str, Any]]:
-    """Batches of a group's rows. Columns that there is no room to hold open go by way of a file."""
-    facts = file.metadata.row_group(group)
-    row_bytes = max(facts.total_byte_size // facts.num_rows, _decoded_bytes(facts))
-    size = max(1, min(_BATCH_BYTES // row_bytes, _MAX_BATCH_ROWS))
-    step = len(names) if 3 * facts.total_byte_size < OPEN_COLUMN_BYTES else _COLUMNS_A_READER
-    readers, used = [], pa.total_allocated_bytes()
-    with ExitStack() as files:
-        for part in (names[at : at + step] for at in range(0, len(names), step)):
-            batches = file.iter_batches(size, [group], part, use_threads=pace.threads > 1)
-            batches = _within(batches, start, stop)
-            if pa.total_allocated_bytes() - used > OPEN_COLUMN_BYTES:
-                readers.append(_parked(batches, files))
-            else:
-                readers.append(chain([next(batches)], batches))  # which opens the columns
-        for parts in zip(*readers, strict=True):
-            yield {
-                name: column
-                for batch in parts
-                for name, column in zip(batch.schema.names, batch.columns, strict=True)
-            }
-
-
-def _decoded_bytes(group: Any) -> int:
-    """Of a row. On disk it may take next to nothing."""
-    counts = (group.column(index).num_values for index in range(group.num_columns))
-    rows = int(group.num_rows)
-    return sum(4 if count == rows else _ELEMENT_BYTES * count // rows for count in counts)
-
-
-def _within(batches: Iterator[Any], start: int, stop: int) -> Iterator[Any]:
-    """pyarrow cannot start in the middle of a group."""
-    row = 0
-    for batch in batches:
-        if row + len(batch) > start:
-            yield batch[max(0, start - row) : stop - row]
-        row += len(batch)
-        if row >= stop:
-            return
-
-
-def _parked(batches: Iterator[Any], files: ExitStack) -> Iterator[Any]:
-    first = next(batches)
-    try:
-        file = files.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-    except OSError as error:
-        raise _no_room(error) from None
-    path = f"/proc/self/fd/{file.fileno()}"  # so that pyarrow needs no Python to reach it
-    with pa.OSFile(path, "w") as sink, pa.ipc.new_stream(sink, first.schema) as writer:
-        for batch in chain([first], batches):
-            try:
-                writer.write_batch(batch)
-            except OSError as error:
-                raise _no_room(error) from None
-    return chain(pa.ipc.open_stream(files.enter_context(pa.OSFile(path))))
-
-
-def _no_room(error: OSError) -> ReadError:
-    return ReadError(
-        f"a large Parquet row group needs room for its columns in a temporary file ({error}); "
-        "point TMPDIR at a larger disk, or save the file with smaller row groups"
-    )

@@ -211,7 +211,7 @@ class Attempt:
                 f"{best.folder}: a later release wrote it, in format {best.head.get('format')}; "
                 "upgrade mpiinfer, or leave --resume out to start over"
             )
-        if changed := differences(best.head["job"], self._job):
+        if changed := differences(best.head.get("job", {}), self._job):
             dated = " (a file's date counts)" * ("the inputs" in changed)
             raise InputError(
                 f"{name}: {' and '.join(changed)} changed since the job was interrupted{dated}; "

@@ -2,34 +2,28 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 
-from mpiinfer.data.inputs import Inputs
-from mpiinfer.data.outputs import check_outputs
 from mpiinfer.data.truth import Classes, TruthFile
-from mpiinfer.data.writers import Columns, Writer, check_format, writer_for
 from mpiinfer.devices.host import fair_threads
-from mpiinfer.engines.backend import Emit, empty_results, require_classes
+from mpiinfer.engines.backend import empty_results
 from mpiinfer.engines.placement import place
 from mpiinfer.errors import InputError
 from mpiinfer.job.answers import compare_answers
 from mpiinfer.job.attempt import Attempt
 from mpiinfer.job.binding import bind
 from mpiinfer.job.delivery import Delivery
-from mpiinfer.job.identity import Identity, identify, inputs_digest
-from mpiinfer.job.loading import load_network, read_share
+from mpiinfer.job.identity import inputs_digest
+from mpiinfer.job.loading import read_share
 from mpiinfer.job.options import Options
-from mpiinfer.job.preflight import check_size
+from mpiinfer.job.preparation import Job, prepare
 from mpiinfer.job.repeated import repeat
 from mpiinfer.job.scoring import Mismatch
 from mpiinfer.job.shares import Ranges, even_shares, rows_in, share_of
-from mpiinfer.job.sources import open_sources
 from mpiinfer.job.streamed import stream
 from mpiinfer.job.task import Outcome, Task
 from mpiinfer.job.world import World
-from mpiinfer.models.labels import read_labels
-from mpiinfer.network import Network
 from mpiinfer.report.hosts import Record
 from mpiinfer.report.record import job_record, rank_record, results_record
 from mpiinfer.stopwatch import Stopwatch
@@ -37,24 +31,12 @@ from mpiinfer.stopwatch import Stopwatch
 Say = Callable[[str], None]
 
 
-@dataclass(frozen=True)
-class _Job:
-    options: Options
-    emit: Emit
-    network: Network
-    classes: tuple[str, ...]
-    inputs: Inputs
-    truth_file: Inputs | None
-    writer: Writer
-    identity: Identity  # empty but on the root
-
-
 def run_job(options: Options, world: World, clock: Stopwatch, say: Say) -> Record | None:
     """The timing record, on the root, once it and the results are on disk.
 
     None on other ranks, and if the job that was to be resumed had finished.
     """
-    job = _prepare(options, world, clock)
+    job = prepare(options, world, clock)
     attempt = None
     if world.is_root:
         attempt = Attempt(job.options, job.identity, job.writer, job.inputs.count)
@@ -68,55 +50,8 @@ def run_job(options: Options, world: World, clock: Stopwatch, say: Say) -> Recor
     return record
 
 
-def _prepare(options: Options, world: World, clock: Stopwatch) -> _Job:
-    check_format(options.output, bool(options.table.keep))
-    with clock.phase("load"):
-        network = load_network(options, world, clock)
-        emit = _emit(options, network)
-        options = replace(options, emit=emit)
-        names = _names(options, network) if world.is_root else None
-    with clock.phase("wait"):
-        ((labels, classes),) = world.broadcast([names])
-    with clock.phase("read"):
-        inputs, truth = open_sources(options, network, classes, world, clock)
-        check_size(options, world, network, inputs)
-        identity = {}
-        if world.is_root:
-            files = [options.model, *network.other_files, *inputs.files, options.labels]
-            files += truth.files if truth else []
-            check_outputs(options.output, options.report, [path for path in files if path])
-            identity = identify(options, network, labels + classes, inputs, truth)
-    with clock.phase("setup"):
-        kept, types = inputs.kept_columns
-        writer = writer_for(
-            options.output, Columns(inputs.count, emit, labels, inputs.numbers, kept, types)
-        )
-    return _Job(options, emit, network, classes, inputs, truth, writer, identity)
-
-
-def _emit(options: Options, network: Network) -> Emit:
-    has_classes = network.class_buffer or (options.labels and network.outputs > 1)
-    emit = options.emit or ("labels" if has_classes else "scores")
-    if emit == "labels":
-        require_classes(network, f"{options.model}: it", "use --emit scores")
-    if options.truth:
-        require_classes(network, f"{options.model}: it", "leave --truth out, take the scores")
-    return emit
-
-
-def _names(options: Options, network: Network) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those in the results, and those of the classes."""
-    labels = network.labels if options.emit == "labels" else network.output_names
-    if options.labels:
-        labels = read_labels(options.labels, len(labels))
-    are_classes = options.emit == "labels" or (
-        options.labels and len(labels) == len(network.labels)
-    )
-    return labels, labels if are_classes else network.labels
-
-
 def _run(
-    job: _Job, attempt: Attempt | None, world: World, clock: Stopwatch, say: Say
+    job: Job, attempt: Attempt | None, world: World, clock: Stopwatch, say: Say
 ) -> Record | None:
     options, inputs, network = job.options, job.inputs, job.network
     with clock.phase("setup"):
@@ -168,7 +103,7 @@ def _run(
     return record
 
 
-def _truth(job: _Job, ranges: Ranges) -> TruthFile | Classes | None:
+def _truth(job: Job, ranges: Ranges) -> TruthFile | Classes | None:
     if not job.options.truth:
         return None
     classes = Classes(job.classes, (job.truth_file or job.inputs).name)
@@ -203,7 +138,7 @@ def _outcome_record(outcome: Outcome, invalid_rows: int) -> Record:
     }
 
 
-def _require_unchanged(job: _Job) -> None:
+def _require_unchanged(job: Job) -> None:
     """Rows that are held were all read at the start."""
     if job.options.iterations == 1 and inputs_digest(job.inputs) != job.identity["the inputs"]:
         raise InputError(

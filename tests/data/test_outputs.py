@@ -18,7 +18,7 @@ def test_another_users_file_in_a_sticky_folder_is_refused_before_the_work(tmp_pa
     results = tmp_path / "results.csv"
     results.touch()
     monkeypatch.setattr("os.geteuid", lambda: results.stat().st_uid + 1)
-    check_outputs(results, tmp_path / "report.json", [])
+    check_outputs(results, tmp_path / "report.json")
     tmp_path.chmod(0o1777)
     with pytest.raises(InputError, match="another user's"):
-        check_outputs(results, tmp_path / "report.json", [])
+        check_outputs(results, tmp_path / "report.json")

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mpiinfer import InputError
-from mpiinfer.data import parquet
+from mpiinfer.data import row_groups
 from mpiinfer.data.shard import Pace
 from mpiinfer.errors import ReadError
 from tests.support.networks import random_rows
@@ -40,7 +40,7 @@ def test_lists_that_pack_well_still_come_in_small_batches(tmp_path):
     lists = pa.FixedSizeListArray.from_arrays(np.zeros(3000 * 2000, "f4"), 2000)
     pq.write_table(pa.table({"v": lists}), tmp_path / "rows.parquet")
     chunks = opened(tmp_path / "rows.parquet", width=2000).read([(0, 3000)], Pace(3000))
-    assert max(chunk.rows.nbytes for _, chunk in chunks) < parquet._BATCH_BYTES
+    assert max(chunk.rows.nbytes for _, chunk in chunks) < row_groups._BATCH_BYTES
 
 
 @pytest.mark.parametrize("kind", ["u1", "f2"])
@@ -68,6 +68,8 @@ def test_the_index_that_pandas_saved_is_no_feature(load):
     assert load(dict.fromkeys("abc", [1] * 20), metadata, keep=("id",))[1] == [
         *range(1000, 1040, 2)
     ]
+    with pytest.raises(InputError, match="is no column"):  # rows were dropped since pandas saved it
+        load({name: [1] * 19 for name in "abc"}, metadata, keep=("id",))
 
 
 @pytest.mark.parametrize(
@@ -98,8 +100,8 @@ def test_a_damaged_file(tmp_path):
 def test_columns_past_the_memory_budget_go_through_a_file(tmp_path, monkeypatch):
     rows, ids = random_rows(3000, 40), list(map(str, range(3000)))
     save(tmp_path / "rows.parquet", rows, id=ids)
-    monkeypatch.setattr(parquet, "OPEN_COLUMN_BYTES", 1)
-    monkeypatch.setattr(parquet, "_BATCH_BYTES", 2**14)
+    monkeypatch.setattr(row_groups, "OPEN_COLUMN_BYTES", 1)
+    monkeypatch.setattr(row_groups, "_BATCH_BYTES", 2**14)
     inputs = opened(tmp_path / "rows.parquet", width=40, keep=("id",))
     assert read(inputs, 750, 2100, (99, 2)) == (rows[750:2100].tolist(), ids[750:2100])
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))

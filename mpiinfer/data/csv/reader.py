@@ -1,9 +1,6 @@
 """A CSV file's rows, a block at a time."""
 
-import csv
-import io
 import os
-from bisect import bisect_left
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,17 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 
 from mpiinfer.data.columns import Selection, select, wrong_width
-from mpiinfer.data.csv.cells import FALSE, TRUE
 from mpiinfer.data.csv.layout import find_layout
-from mpiinfer.data.csv.rows import BLANK, EMPTY, FILLED, MAX_ROW_BYTES, Scan, scan, split_rows
+from mpiinfer.data.csv.parser import Parser
+from mpiinfer.data.csv.rows import MAX_ROW_BYTES, Scan, scan
 from mpiinfer.data.shard import Chunk, Pace, Shard, Wanted, cut_short, spans
 from mpiinfer.data.tables import as_rows
 from mpiinfer.errors import InputError
 from mpiinfer.report.layout import counted
-from mpiinfer.textfiles import MISSING
 from mpiinfer.workers import in_order
 
 if TYPE_CHECKING:
@@ -104,108 +99,11 @@ class CsvShard(Shard):
         if len(text) < end - place:
             raise cut_short(self.path)
         chosen = self.selection
-        try:
-            tidy = b"".join(self._tidy(text, block)[1]) if self._has_gaps[block] else text
-            columns = self._parse(tidy, chosen.features, chosen.carried)
-            if len(columns[0]) != last - first:
-                raise pa.ArrowInvalid
-        except pa.ArrowInvalid:
-            raise self._flaw(text, block) from None
+        parser = Parser(self.path, self.layout, chosen, self._empty_rows == "invalid")
+        columns = parser.columns(text, int(self._lines[block]), last - first, self._has_gaps[block])
         count = len(chosen.features)
         chunk = Chunk(as_rows(columns[:count], last - first), columns[count:])
         return chunk.cut(max(0, start - first), stop - first)
-
-    def _tidy(self, text: bytes, block: int) -> tuple[list[int], list[bytes]]:
-        """Each row that counts, and its line."""
-        dialect = self.layout.dialect
-        edges, lines, kinds = split_rows(text, dialect, True)
-        nulls = dialect.separator.join(['""'] * dialect.width).encode() + b"\n"
-        taken = np.flatnonzero(kinds != BLANK if self._empty_rows == "invalid" else kinds == FILLED)
-        found = zip(*(each[taken].tolist() for each in (edges, edges[1:], kinds)), strict=True)
-        rows = [nulls if kind == EMPTY else text[start:stop] for start, stop, kind in found]
-        return (self._lines[block] + lines[taken]).tolist(), rows
-
-    def _parse(self, text: bytes, features: tuple[int, ...], carried: tuple[int, ...]) -> list[Any]:
-        layout = self.layout
-        numbers = {at: pa.bool_() if at in layout.booleans else pa.float32() for at in features}
-        texts = dict.fromkeys(carried, pa.string())
-        if numbers.keys() & texts.keys():  # pyarrow reads a column as one type only
-            return self._parse(text, features, ()) + self._parse(text, (), carried)
-        read = numbers | texts
-        read |= {at: pa.null() for at in layout.trailing if at not in read}  # which must stay empty
-        types = {str(place): kind for place, kind in read.items()}
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(text),
-            pyarrow.csv.ReadOptions(
-                use_threads=False,
-                block_size=len(text) + 1,
-                column_names=list(map(str, range(layout.dialect.width))),
-            ),
-            pyarrow.csv.ParseOptions(delimiter=layout.dialect.separator, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(
-                column_types=types,
-                include_columns=list(types),
-                null_values=_spaced(*MISSING),
-                true_values=_spaced(*TRUE, "1"),
-                false_values=_spaced(*FALSE, "0"),
-                decimal_point=layout.decimal_mark,
-            ),
-        )
-        found = dict(zip(read, table.combine_chunks().to_batches()[0].columns, strict=True))
-        return [found[place] for place in features + carried]
-
-    def _flaw(self, text: bytes, block: int) -> InputError:
-        """pyarrow names no line, so find the first row that it refuses."""
-
-        def is_refused(
-            rows: list[bytes], features: tuple[int, ...], carried: tuple[int, ...]
-        ) -> bool:
-            try:
-                return len(self._parse(b"".join(rows), features, carried)[0]) != len(rows)
-            except pa.ArrowInvalid:
-                return True
-
-        layout, chosen = self.layout, self.selection
-        lines, rows = self._tidy(text, block)
-        features, carried = chosen.features, chosen.carried
-        row = bisect_left(
-            range(len(rows)), True, key=lambda n: is_refused(rows[: n + 1], features, carried)
-        )
-        if row == len(rows):
-            return cut_short(self.path)
-        place, width = f"{self.path}, line {lines[row]:,}", layout.dialect.width
-        line = io.StringIO(rows[row].decode(errors="replace"), newline="")
-        cells, *more = filter(None, csv.reader(line, delimiter=layout.dialect.separator))
-        if more or (b"\n" in rows[row].strip() and layout.dialect.newline == b"\r"):
-            return InputError(f"{place}: its line ends are mixed; save the file with one kind")
-        if len(cells) != width:
-            return InputError(
-                f"{place}: has {counted(len(cells), 'cell')}, but other rows have {width:,}; "
-                f"give every row as many, with {layout.dialect.separator!r} between, or remove it"
-            )
-        if extra := next((cells[at] for at in layout.trailing if cells[at].strip()), None):
-            return InputError(
-                f"{place}: {extra[:40]!r} lies past the last column of the rows above; remove it"
-            )
-        at = bisect_left(
-            range(len(features)), True, key=lambda n: is_refused([rows[row]], features[: n + 1], ())
-        )
-        if at == len(features):
-            return InputError(f"{place}: not UTF-8 text; save the file as CSV in UTF-8")
-        kind = "True or False" if features[at] in layout.booleans else "a number"
-        remedy = f"write numbers such as -1234{layout.decimal_mark}5, and nothing for a missing one"
-        if lines[row] == layout.first_line:
-            remedy += "; name a column of text with --keep"
-            remedy += ", or a header with --header yes" * (not layout.has_header)
-        return InputError(
-            f"{place}, column {layout.names[features[at]]!r}: "
-            f"{cells[features[at]][:40]!r} is not {kind}; {remedy}"
-        )
-
-
-def _spaced(*words: str) -> list[str]:
-    """pyarrow takes the spaces off numbers only."""
-    return [form.format(word) for word in words for form in ("{}", " {}", "{} ", " {} ")]
 
 
 def count_rows(shards: list[CsvShard], share_out: "ShareOut") -> None:
