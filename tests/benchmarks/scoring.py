@@ -129,6 +129,7 @@ def memory(job, rows):
         for number in range(links):
             (link := job.folder / f"link-{number}.{suffix}").unlink(missing_ok=True)
             link.hardlink_to(source)
+        peak_megabytes(job, source.name, output, emit)  # which brings it into the page cache
         found = [peak_megabytes(job, each, output, emit) for each in inputs]
         figures = "; ".join(f"{peak:.0f} MB, {seconds:.1f} s" for peak, seconds in found)
         print(f"    {suffix} to {emit} in {Path(output).suffix}: {figures}")
