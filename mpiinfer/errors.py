@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+FAILED, BAD_INPUT = 1, 2  # exit statuses
+
 
 class InputError(ValueError):
     """Bad usage or bad input. The message names the place and the remedy."""

@@ -9,14 +9,13 @@ import time
 
 from mpiinfer.cli import signals
 from mpiinfer.cli.arguments import parse
-from mpiinfer.errors import InputError, describe
+from mpiinfer.errors import BAD_INPUT, FAILED, InputError, describe
 from mpiinfer.job import launcher
 from mpiinfer.job.options import DeviceListing, Inspection
 from mpiinfer.job.world import JobStopped, World, join_world
 from mpiinfer.report.layout import printable
 from mpiinfer.stopwatch import Stopwatch
 
-_FAILED, _BAD_INPUT = 1, 2
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
@@ -38,7 +37,7 @@ def main() -> int:
             _say(str(error))
         else:
             time.sleep(1)  # a launcher kills the speaker when any rank exits
-        return _FAILED
+        return FAILED
 
     try:
         signals.raise_interrupts(lambda: _say("interrupted") if world.is_root else None)
@@ -79,8 +78,8 @@ def _status_and_message(error: BaseException) -> tuple[int, str]:
     if isinstance(error, JobStopped):
         return error.status, str(error)
     if isinstance(error, KeyboardInterrupt):
-        return _FAILED, "interrupted"
-    return _BAD_INPUT if isinstance(error, InputError) else _FAILED, describe(error)
+        return FAILED, "interrupted"
+    return BAD_INPUT if isinstance(error, InputError) else FAILED, describe(error)
 
 
 def _say(message: str) -> None:
@@ -96,5 +95,5 @@ def _show(text: str) -> int:
             stdout.write(text)
     except OSError as error:
         _say(f"cannot print the report ({error.strerror}); the results and the record are written")
-        return _FAILED
+        return FAILED
     return 0

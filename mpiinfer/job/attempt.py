@@ -12,7 +12,7 @@ from mpiinfer.data.journal import FORMAT, Journal
 from mpiinfer.data.outputs import move_into_place, settled, temporary_beside, writing
 from mpiinfer.data.pieces import Payload, Piece, PieceFile
 from mpiinfer.data.writers import Writer
-from mpiinfer.errors import InputError, OutputError
+from mpiinfer.errors import BAD_INPUT, InputError, OutputError
 from mpiinfer.job.identity import Identity, differences, digest_of, stamp
 from mpiinfer.job.options import Options
 from mpiinfer.job.world import JobStopped
@@ -120,9 +120,8 @@ class Attempt:
         if not (journal := self._journal):
             return
         status = error.status if isinstance(error, JobStopped) else None
-        is_bad_input = (
-            isinstance(error, InputError) or status == 2
-        )  # mending it mostly changes the job
+        # Mending bad input mostly changes the job, which could then not use what is kept.
+        is_bad_input = isinstance(error, InputError) or status == BAD_INPUT
         is_little = not self.resumed_rows and time.monotonic() - self._began < _LITTLE_WORK_SECONDS
         if not (self._is_resumable and journal.rows) or (is_bad_input and is_little):
             self._remove(journal)

@@ -51,9 +51,10 @@ def repeat(task: Task, own: Chunk, shares: list[Share], attempt: Attempt | None)
             world.barrier()
     _deliver(task, own, results, share)
     while attempt and attempt.journal.rows < task.inputs.count:
+        world.check()
         if not task.delivery.collect():
             with clock.phase("gather"):
-                world.sleep(_PAUSE_SECONDS)
+                time.sleep(_PAUSE_SECONDS)
     return Outcome(elapsed, share.count, timed.redone, gap)
 
 
@@ -92,7 +93,7 @@ class _Counter:
         world, goal = self._world, self._goals[self._world.rank]
         if not world.is_root:
             if goal:
-                world.post_if_free((world.rank, goal), must=True)
+                world.post((world.rank, goal))
             return
         self.note(goal)
         while self._done != self._goals:

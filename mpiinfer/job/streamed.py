@@ -3,6 +3,7 @@
 One thread reads and one computes. The main one writes, and is the only one that talks to MPI.
 """
 
+import time
 from collections.abc import Generator
 from contextlib import suppress
 
@@ -67,8 +68,9 @@ def _write_for_all(task: Task, computing: Stage[Judged], attempt: Attempt) -> No
                 patience = _LOOK_SECONDS if task.delivery.gets_payloads else patience
                 _deliver_own(task, computing, 0)
             elif computing.is_done:
+                task.world.check()
                 with task.clock.phase("wait"):
-                    task.world.sleep(_LOOK_SECONDS)
+                    time.sleep(_LOOK_SECONDS)
             else:
                 _deliver_own(task, computing, patience)
             bar.show(attempt.journal.rows)

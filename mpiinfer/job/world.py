@@ -93,8 +93,8 @@ class World:
         """To the root, which takes posts from all ranks as they come."""
         raise RuntimeError("a single process has no one to post to")
 
-    def post_if_free(self, value: Any, must: bool = False) -> None:
-        """Without waiting. It is dropped if the last is still on its way, unless it `must` go."""
+    def post_if_free(self, value: Any) -> None:
+        """Without waiting. It is dropped if the last is still on its way."""
         raise RuntimeError("a single process has no one to post to")
 
     def has_post(self) -> bool:
@@ -188,13 +188,11 @@ class MpiWorld(World):
         return self._comm.recv(source=rank, tag=_DATA)
 
     def post(self, value: Any) -> None:
+        self._last_post.Wait()
         self._comm.send(value, _ROOT, _POST)
 
-    def post_if_free(self, value: Any, must: bool = False) -> None:
-        if must:
-            self._last_post.Wait()
-            self.post(value)
-        elif self._last_post.Test():
+    def post_if_free(self, value: Any) -> None:
+        if self._last_post.Test():
             self._last_post = self._comm.isend(value, _ROOT, _POST)
 
     def has_post(self) -> bool:
