@@ -43,14 +43,15 @@ std::vector<std::string> variant_names() {
 }
 
 void construct(Runner* runner, const std::string& name, int inputs, int label_steps,
-               nb::bytes records, FloatArray constants) {
+               bool is_input_read_once, nb::bytes records, FloatArray constants) {
   std::vector<Step> steps(records.size() / sizeof(Step));
   require(records.size() == steps.size() * sizeof(Step), "the steps are of another release");
   require(label_steps >= 1 && size_t(label_steps) <= steps.size(), "label_steps is out of range");
   std::memcpy(steps.data(), records.c_str(), records.size());
   for (const Variant* variant : supported_variants())
     if (name == variant->name) {
-      new (runner) Runner(*variant, inputs, label_steps, steps, constants.data(), constants.size());
+      new (runner) Runner(*variant, inputs, label_steps, is_input_read_once, steps,
+                          constants.data(), constants.size());
       return;
     }
   throw std::invalid_argument("this processor cannot run the " + name + " kernel");

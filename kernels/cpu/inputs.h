@@ -67,19 +67,31 @@ INLINE const float* as_floats(const Value* __restrict values, int count, float* 
   return room;
 }
 
-template <class Value>
-void load_rows(const Rows& rows, const int64_t* numbers, int width, float* room, Feature* tile) {
-  const Value* values = static_cast<const Value*>(rows.values);
-  if (!rows.is_by_column) {
-    const float* floats[TILE_ROWS];
+template <class Action>
+INLINE void with_typed_values(const Rows& rows, Action action) {
+  switch (rows.type) {
+    case ValueType::float32: return action(static_cast<const float*>(rows.values));
+    case ValueType::float64: return action(static_cast<const double*>(rows.values));
+    case ValueType::float16: return action(static_cast<const Half*>(rows.values));
+    case ValueType::uint8: return action(static_cast<const uint8_t*>(rows.values));
+  }
+}
+
+// For rows stored by row: where each one's floats are. `numbers` names a row for every lane.
+void find_rows(const Rows& rows, const int64_t* numbers, int width, float* room,
+               const float** floats) {
+  with_typed_values(rows, [&](auto* values) {
     for (int row = 0; row < TILE_ROWS; ++row)
       floats[row] = as_floats(values + numbers[row] * rows.stride, width, room + row * width);
-    transpose_in(floats, width, tile);
-    return;
-  }
+  });
+}
+
+template <class Value>
+void copy_columns(const Value* values, int64_t stride, const int64_t* numbers, int width,
+                  Feature* tile) {
   bool is_one_run = true;
   for (int row = 1; row < TILE_ROWS; ++row) is_one_run &= numbers[row] == numbers[0] + row;
-  for (int column = 0; column < width; ++column, values += rows.stride) {
+  for (int column = 0; column < width; ++column, values += stride) {
     float* __restrict lanes = reinterpret_cast<float*>(tile[column]);
     if (is_one_run) {
       const Value* __restrict run = values + numbers[0];
@@ -90,14 +102,9 @@ void load_rows(const Rows& rows, const int64_t* numbers, int width, float* room,
   }
 }
 
-// `numbers` names a row for every lane.
-void load_tile(const Rows& rows, const int64_t* numbers, int width, float* room, Feature* tile) {
-  switch (rows.type) {
-    case ValueType::float32: return load_rows<float>(rows, numbers, width, room, tile);
-    case ValueType::float64: return load_rows<double>(rows, numbers, width, room, tile);
-    case ValueType::float16: return load_rows<Half>(rows, numbers, width, room, tile);
-    case ValueType::uint8: return load_rows<uint8_t>(rows, numbers, width, room, tile);
-  }
+void load_columns(const Rows& rows, const int64_t* numbers, int width, Feature* tile) {
+  with_typed_values(rows,
+                    [&](auto* values) { copy_columns(values, rows.stride, numbers, width, tile); });
 }
 
 // Fetches the next tile's rows a little at a time, while this tile's arithmetic hides the wait.

@@ -15,7 +15,12 @@ struct Program {
   const Step* steps;
   int step_count;  // the last one's target holds the result
   const float* constants;
+  // The first step's again, in blocks of whole vectors, padded with zeros and 64-byte aligned.
+  // Null unless that step may run a row at a time.
+  const float* sparse_constants;
 };
+
+constexpr int MARK_BITS = 64;
 
 enum class ValueType { float32, float64, float16, uint8 };
 
@@ -43,12 +48,14 @@ struct Scratch {
   float* features;  // [feature][row of the tile], 64-byte aligned
   float* widened;   // a tile's rows, on their way from another type
   uint32_t* live;   // room for one entry for each input of the widest step
+  uint64_t* marks;  // a bit for each input of each row of the tile, and a word to spare
 };
 
 struct Variant {
   const char* name;
   int tile_rows;
-  int max_block;  // outputs that fit in registers at once
+  int max_block;             // outputs that fit in registers at once
+  int lanes, max_row_block;  // for a row at a time: outputs a vector, and vectors at once
   Checksum (*run)(const Program&, const Work&, const Scratch&);
 };
 

@@ -17,14 +17,15 @@
 namespace {
 
 // A tile is VECTORS x LANES rows, and VECTORS x MAX_BLOCK accumulators fill the registers.
+// A row that is computed alone has up to MAX_ROW_BLOCK of them.
 #if defined(VARIANT_avx512)
-constexpr int LANES = 16, VECTORS = 2, MAX_BLOCK = 12;
+constexpr int LANES = 16, VECTORS = 2, MAX_BLOCK = 12, MAX_ROW_BLOCK = 8;
 #elif defined(VARIANT_avx2)
-constexpr int LANES = 8, VECTORS = 2, MAX_BLOCK = 6;
+constexpr int LANES = 8, VECTORS = 2, MAX_BLOCK = 6, MAX_ROW_BLOCK = 13;
 #elif defined(VARIANT_neon)
-constexpr int LANES = 4, VECTORS = 4, MAX_BLOCK = 5;
+constexpr int LANES = 4, VECTORS = 4, MAX_BLOCK = 5, MAX_ROW_BLOCK = 16;
 #else
-constexpr int LANES = 4, VECTORS = 2, MAX_BLOCK = 5;
+constexpr int LANES = 4, VECTORS = 2, MAX_BLOCK = 5, MAX_ROW_BLOCK = 8;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
@@ -36,7 +37,14 @@ typedef Floats Feature[VECTORS];  // one feature of every row in the tile
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
+INLINE Floats load(const float* values) {
+  Floats vector;
+  std::memcpy(&vector, values, sizeof vector);
+  return vector;
+}
+
 // larger, smaller: what a NaN gives differs between sets, so no caller may rely on it.
+// nonzero_lanes: a bit for each lane, set for a NaN too.
 // load_quads: four floats from each of rows[0], rows[4], ..., side by side.
 // zip_low, zip_high: interleave the low or high halves of each group of four lanes.
 #if defined(VARIANT_avx512)
@@ -46,6 +54,7 @@ INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE Floats square_root(Floats a) { return _mm512_sqrt_ps(a); }
 INLINE bool any_bit(Ints a) { return _mm512_test_epi32_mask((__m512i)a, (__m512i)a) != 0; }
+INLINE uint64_t nonzero_lanes(Floats a) { return _mm512_cmp_ps_mask(a, Floats{}, _CMP_NEQ_UQ); }
 INLINE Floats zip_low(Floats a, Floats b) { return _mm512_unpacklo_ps(a, b); }
 INLINE Floats zip_high(Floats a, Floats b) { return _mm512_unpackhi_ps(a, b); }
 INLINE Floats load_quads(const float* const* rows, int column) {
@@ -62,6 +71,7 @@ INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Floats square_root(Floats a) { return _mm256_sqrt_ps(a); }
 INLINE bool any_bit(Ints a) { return !_mm256_testz_si256((__m256i)a, (__m256i)a); }
+INLINE uint64_t nonzero_lanes(Floats a) { return _mm256_movemask_ps((Floats)(a != 0.0f)); }
 INLINE Floats zip_low(Floats a, Floats b) { return _mm256_unpacklo_ps(a, b); }
 INLINE Floats zip_high(Floats a, Floats b) { return _mm256_unpackhi_ps(a, b); }
 INLINE Floats load_quads(const float* const* rows, int column) {
@@ -89,10 +99,10 @@ INLINE bool any_bit(Ints a) { return (a[0] | a[1] | a[2] | a[3]) != 0; }
 #endif
 INLINE Floats zip_low(Floats a, Floats b) { return Floats{a[0], b[0], a[1], b[1]}; }
 INLINE Floats zip_high(Floats a, Floats b) { return Floats{a[2], b[2], a[3], b[3]}; }
-INLINE Floats load_quads(const float* const* rows, int column) {
-  Floats quad;
-  std::memcpy(&quad, rows[0] + column, sizeof quad);
-  return quad;
+INLINE Floats load_quads(const float* const* rows, int column) { return load(rows[0] + column); }
+INLINE uint64_t nonzero_lanes(Floats a) {
+  const Ints bits = (a != 0.0f) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
 }
 
 #endif

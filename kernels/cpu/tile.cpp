@@ -8,6 +8,7 @@
 #include "program.h"
 #include "row_steps.h"
 #include "simd.h"
+#include "sparse.h"
 
 namespace {
 
@@ -65,9 +66,29 @@ Checksum emit(const void* tile, int width, const int64_t* row_numbers, int count
   return checksum;
 }
 
+// Returns whether it has run the first step too, a row at a time.
+bool load_tile(const Program& program, const Rows& rows, const int64_t* row_numbers,
+               const Scratch& scratch, bool may_be_sparse, Prefetcher& prefetcher) {
+  Feature* features = reinterpret_cast<Feature*>(scratch.features);
+  if (rows.is_by_column) {
+    load_columns(rows, row_numbers, program.inputs, features);
+    return false;
+  }
+  const float* floats[TILE_ROWS];
+  find_rows(rows, row_numbers, program.inputs, scratch.widened, floats);
+  if (may_be_sparse && program.sparse_constants) {
+    const SparseRows marked = mark_rows(floats, program.inputs, (Marks*)scratch.marks);
+    if (is_cheaper_by_row(marked, program.steps->outputs)) {
+      run_sparse(*program.steps, program.sparse_constants, marked, features, prefetcher);
+      return true;
+    }
+  }
+  transpose_in(floats, program.inputs, features);
+  return false;
+}
+
 Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
   Feature* features = reinterpret_cast<Feature*>(scratch.features);
-  const int inputs = program.inputs;
   const Step* last = program.steps + program.step_count - 1;
   Feature* output = features + last->target;
   const int result_words = work.want_scores ? last->outputs : 1;
@@ -75,6 +96,7 @@ Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
   Checksum checksum = 0;
   int64_t next_row = work.first;
   uint64_t worth_listing = 0;  // a bit for each step; one that finds no zeros stops looking
+  bool is_sparse = false;
   for (int64_t done = 0; done < work.count; done += TILE_ROWS) {
     const int count = work.count - done < TILE_ROWS ? int(work.count - done) : TILE_ROWS;
     int64_t row_numbers[TILE_ROWS];
@@ -83,11 +105,11 @@ Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
       if (++next_row == work.rows.count) next_row = 0;
     }
     for (int row = count; row < TILE_ROWS; ++row) row_numbers[row] = row_numbers[0];
-    if (done % (TILES_A_LOOK * TILE_ROWS) == 0) worth_listing = ~uint64_t(0);
-    load_tile(work.rows, row_numbers, inputs, scratch.widened, features);
-    Prefetcher prefetcher(work.rows, next_row, inputs);
+    if (done % (TILES_A_LOOK * TILE_ROWS) == 0) worth_listing = ~uint64_t(0), is_sparse = true;
+    Prefetcher prefetcher(work.rows, next_row, program.inputs);
+    is_sparse = load_tile(program, work.rows, row_numbers, scratch, is_sparse, prefetcher);
 
-    for (const Step* step = program.steps; step <= last; ++step) {
+    for (const Step* step = program.steps + is_sparse; step <= last; ++step) {
       const float* constants = program.constants + step->constants;
       if (step->operation == Operation::dense) {
         const uint64_t bit = uint64_t(1) << (step - program.steps) % 64;
@@ -111,4 +133,5 @@ Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
 
 #define QUOTE(name) #name
 #define NAME_OF(variant) QUOTE(variant)
-const mpiinfer::Variant mpiinfer::VARIANT = {NAME_OF(VARIANT), TILE_ROWS, MAX_BLOCK, run};
+const mpiinfer::Variant mpiinfer::VARIANT = {
+    NAME_OF(VARIANT), TILE_ROWS, MAX_BLOCK, LANES, MAX_ROW_BLOCK, run};

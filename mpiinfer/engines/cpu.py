@@ -31,6 +31,7 @@ class CpuBackend:
             variant,
             network.inputs,
             deciding_buffer(network),
+            is_input_read_once(network),
             program.steps.tobytes(),
             program.constants,
         )
@@ -61,6 +62,11 @@ def _readable(rows: NDArray[Any]) -> NDArray[Any]:
     if rows.dtype in _KERNEL_TYPES and rows.flags.aligned and has_no_gaps:
         return rows
     return as_kernel_rows(rows)
+
+
+def is_input_read_once(network: Network) -> bool:
+    """Then the first step may take the rows as they are, and the tile need not hold them."""
+    return not any(0 in step.sources for step in network.steps[1:])
 
 
 def cpu_program(network: Network) -> Program:

@@ -11,7 +11,7 @@ import pytest
 
 import mpiinfer
 from mpiinfer.activations import ACTIVATIONS
-from mpiinfer.engines.cpu import CpuBackend, cpu_program
+from mpiinfer.engines.cpu import CpuBackend, cpu_program, is_input_read_once
 from mpiinfer.network import Network, deciding_buffer, reference_buffers
 from mpiinfer.steps import Activate, Pick
 from tests.support.backends import compute
@@ -52,7 +52,7 @@ def toolchain(variant, folder):
 def request_for(network, rows):
     program = cpu_program(network)
     sizes = len(program.steps), len(program.constants), len(rows)
-    form = TYPES.index(rows.dtype), np.isfortran(rows)
+    form = TYPES.index(rows.dtype), np.isfortran(rows), is_input_read_once(network)
     counts = np.int32([network.inputs, deciding_buffer(network), *sizes, *form])
     return b"".join(part.tobytes("A") for part in (counts, program.steps, program.constants, rows))
 
@@ -103,8 +103,8 @@ def test_variant_is_right_and_keeps_within_its_memory(variant, tmp_path):
             assert scores.tobytes() == mpiinfer.Engine(network, "cpu").scores(rows).tobytes()
         return scores[:-1], labels[:-1]
 
-    shapes = [CONTEST_WIDTHS, (1, 1), (3, 2), (4, 13, 7), tuple(range(5, 27))]
-    for widths, count in zip(shapes, (701, 1, 33, 64, 95), strict=True):
+    shapes = [CONTEST_WIDTHS, (1, 1), (3, 2), (4, 13, 7), tuple(range(5, 27)), (64, 270, 3)]
+    for widths, count in zip(shapes, (701, 1, 33, 64, 95, 35), strict=True):
         network, rows = random_network(widths), random_rows(count, widths[0], zeros=0.9)
         scores, labels = run(network, rows)
         assert_right(network, rows, scores=scores, labels=labels)

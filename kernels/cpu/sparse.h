@@ -1,0 +1,124 @@
+// The first dense step on rows that are mostly zeros: a row at a time, with outputs in the lanes.
+//
+// A tile can skip only what is zero in all its rows, and this skips every zero. Each sum still
+// runs in input order, so the bits are those of dense.h.
+#pragma once
+
+#include "activations.h"
+#include "inputs.h"
+#include "program.h"
+
+namespace {
+
+using mpiinfer::MARK_BITS;
+
+typedef uint64_t Marks[TILE_ROWS];  // for each row, which of 64 inputs are not zero
+
+constexpr int64_t CACHE_BYTES = 32 * 1024;
+
+struct SparseRows {
+  const float* const* rows;
+  const Marks* marks;
+  int width;
+  int64_t values, live;  // those that are not zero; the inputs that have any
+};
+
+INLINE int words_for(int width) { return (width + MARK_BITS - 1) / MARK_BITS; }
+INLINE int vectors_for(int outputs) { return (outputs + LANES - 1) / LANES; }
+
+// NaN is not zero, so it is multiplied and reaches the outputs.
+INLINE uint64_t mark(const float* values, int count) {
+  uint64_t bits = 0;
+  int k = 0;
+  for (; k + LANES <= count; k += LANES) bits |= nonzero_lanes(load(values + k)) << k;
+  // This reaches back rather than overrun: a row has at least LANES values.
+  if (k < count) bits |= nonzero_lanes(load(values + count - LANES)) >> (k + LANES - count) << k;
+  return bits;
+}
+
+SparseRows mark_rows(const float* const* rows, int width, Marks* marks) {
+  const int whole = width / MARK_BITS, rest = width % MARK_BITS;
+  for (int row = 0; row < TILE_ROWS; ++row) {
+    const float* values = rows[row];
+    for (int word = 0; word < whole; ++word, values += MARK_BITS)
+      marks[word][row] = mark(values, MARK_BITS);
+    marks[whole][row] = mark(values, rest);
+  }
+  SparseRows marked = {rows, marks, width, 0, 0};
+  for (int word = 0; word <= whole; ++word) {
+    uint64_t any = 0;
+    for (const uint64_t bits : marks[word]) {
+      marked.values += __builtin_popcountll(bits);
+      any |= bits;
+    }
+    marked.live += __builtin_popcountll(any);
+  }
+  return marked;
+}
+
+// Costs are in vector multiply-adds a tile, fitted to timings with AVX2 and AVX-512.
+bool is_cheaper_by_row(const SparseRows& in, int outputs) {
+  constexpr int LATENCY = 64 / LANES, TRANSPOSE = 8 * VECTORS;
+  const int64_t vectors = vectors_for(outputs);
+  const int64_t a_value = vectors < LATENCY ? LATENCY : vectors + 1;
+  const int64_t a_word = 2 * vectors + 3 * LATENCY;
+  const int64_t by_row =
+      in.values * a_value * 4 / 3 + TILE_ROWS * words_for(in.width) * a_word + outputs * TRANSPOSE;
+  return by_row < in.live * outputs * VECTORS + in.width * TRANSPOSE;
+}
+
+// `size` vectors of outputs. BLOCK counts down to that size.
+template <int BLOCK>
+INLINE void sparse_block(int size, const Floats* packed, const SparseRows& in, bool apply_relu,
+                         Floats* out, Prefetcher& prefetcher) {
+  if constexpr (BLOCK > 1)
+    if (size < BLOCK) return sparse_block<BLOCK - 1>(size, packed, in, apply_relu, out, prefetcher);
+  // All rows go through as many inputs as have their weights in the first cache together.
+  const int words = words_for(in.width);
+  const int passes = 1 + in.live * BLOCK * int64_t(sizeof(Floats)) / CACHE_BYTES;
+  const int words_a_pass = (words + passes - 1) / passes;
+  for (int first = 0; first < words; first += words_a_pass) {
+    const int stop = first + words_a_pass < words ? first + words_a_pass : words;
+    for (int row = 0; row < TILE_ROWS; ++row) {
+      if (row % 8 == 0) prefetcher.advance();
+      Floats sums[BLOCK], *kept = out + row * BLOCK;
+      UNROLL for (int j = 0; j < BLOCK; ++j) sums[j] = (first ? kept : packed)[j];
+      for (size_t word = first; word < size_t(stop); ++word) {
+        const float* values = in.rows[row] + word * MARK_BITS;
+        const Floats* weights = packed + (word * MARK_BITS + 1) * BLOCK;
+        for (uint64_t bits = in.marks[word][row]; bits; bits &= bits - 1) {
+          const size_t k = __builtin_ctzll(bits);
+          const Floats x = splat(values[k]), *line = weights + k * BLOCK;
+          UNROLL for (int j = 0; j < BLOCK; ++j) sums[j] = multiply_add(x, line[j], sums[j]);
+        }
+      }
+      if (apply_relu && stop == words)
+        UNROLL for (int j = 0; j < BLOCK; ++j) sums[j] = relu(sums[j]);
+      UNROLL for (int j = 0; j < BLOCK; ++j) kept[j] = sums[j];
+    }
+  }
+}
+
+__attribute__((noinline)) void run_sparse(const Step& step, const float* constants,
+                                          const SparseRows& in, Feature* features,
+                                          Prefetcher& prefetcher) {
+  const Floats* packed = reinterpret_cast<const Floats*>(constants);
+  Feature *const first = features + step.target, *const end = first + step.outputs, *out = first;
+  const mpiinfer::Split split = mpiinfer::split_outputs(vectors_for(step.outputs), MAX_ROW_BLOCK);
+  for (const mpiinfer::Blocks& blocks : split.runs) {
+    for (int block = 0; block < blocks.count; ++block) {
+      Floats sums[TILE_ROWS * MAX_ROW_BLOCK];
+      const bool apply_relu = step.function == Function::relu;
+      sparse_block<MAX_ROW_BLOCK>(blocks.size, packed, in, apply_relu, sums, prefetcher);
+      const float* rows[TILE_ROWS];
+      for (int row = 0; row < TILE_ROWS; ++row)
+        rows[row] = (const float*)(sums + row * blocks.size);
+      const int width = end - out < blocks.size * LANES ? end - out : blocks.size * LANES;
+      transpose_in(rows, width, out);
+      out += width, packed += size_t(step.inputs + 1) * blocks.size;
+    }
+  }
+  if (step.function > Function::relu) activate(step, first, first);
+}
+
+}  // namespace
