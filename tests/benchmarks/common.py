@@ -94,13 +94,6 @@ def median_ratio(numerators, denominators):
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
-def print_rates(title, row_count, seconds, peer):
-    print(f"\n{title:42}{'M rows/s':>10}{'x peer':>8}")
-    for name, times in seconds.items():
-        rate = row_count / statistics.median(times) / 1e6
-        print(f"  {name:40}{rate:10.3f}{median_ratio(seconds[peer], times):8.2f}")
-
-
 def layer_by_layer(network):
     """The network in NumPy, with no needless temporaries."""
     layers = [(step.weight.T.copy(), step.bias, step.activation) for step in dense_steps(network)]

@@ -1,78 +1,91 @@
-"""The CPU kernel beside ONNX Runtime and NumPy: one thread, rows in, results out."""
+"""The CPU kernel beside its peers and the core's peak: one thread, rows in, results out."""
 
+import statistics
 from functools import partial
 
+import _mpiinfer_cpu
 import numpy as np
-import onnxruntime
 
 import mpiinfer
 from mpiinfer.devices.host import processor_name
-from mpiinfer.engines.cpu import CpuBackend
-from mpiinfer.network import multiply_adds
+from mpiinfer.network import dense_steps, multiply_adds
 from tests.benchmarks.common import (
     at_best_batch_size,
     cases,
     exported_graphs,
     interleaved_seconds,
-    layer_by_layer,
-    logits_model,
-    print_rates,
+    median_ratio,
     require_right_labels,
     require_right_scores,
 )
+from tests.benchmarks.cpu_peers import VERSIONS, classifiers, fma_loop, graph_runners
+from tests.support.networks import CONTEST_WIDTHS, network_of, random_network, random_rows
 
 ROWS = 49_920
 ROUNDS = 21
-BATCHES = (64, 128, 256, 512, 1024, 2048, 8192, ROWS)
+BATCHES = (64, 128, 256, 512, 1024, 2048, 8192)
+VARIANT = _mpiinfer_cpu.variants()[0]
 
 
-def onnx_runtime(network):
-    """Like the kernel, both peers stop at the logits: a label needs no softmax."""
-    run = one_thread_session(logits_model(network))
-    return lambda rows: run(rows).argmax(axis=1)
+def distinct(rows):
+    """As many zeros in each row, but shuffled, with some values moved and all of them changed."""
+    rng, each = np.random.default_rng(2), np.arange(len(rows))
+    rows = rng.permutation(rows) * rng.uniform(0.9, 1.1, rows.shape).astype(np.float32)
+    for left in rng.integers(rows.shape[1] - 1, size=(32, len(rows))):
+        rows[each, left], rows[each, left + 1] = rows[each, left + 1], rows[each, left]
+    return rows
 
 
-def one_thread_session(model):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
-    name = session.get_inputs()[0].name
-    return lambda rows: session.run(None, {name: rows})[0]
+def nothing_to_skip():
+    """Every ReLU is on for half the rows, so none is off for a whole tile."""
+    rows = values = random_rows(ROWS, CONTEST_WIDTHS[0])
+    layers = []
+    for step in dense_steps(random_network(CONTEST_WIDTHS)):
+        sums = values @ step.weight.T
+        layers.append((step.weight, -np.median(sums, axis=0)))
+        values = (sums + layers[-1][1]).clip(min=0)
+    return "random, with nothing to skip", network_of(*layers), rows
 
 
-def compare_on_graph(title, graph):
-    """Both read the same ONNX model, and give all its scores."""
-    network = graph.network()
-    count = min(2**18, 2**32 // multiply_adds(network)) // 1024 * 1024
-    rows = graph.rows(count)
-    engine = mpiinfer.Engine(network, device="cpu", threads=1)
-    peer, run_peer = at_best_batch_size(
-        "ONNX Runtime", one_thread_session(graph.model()), rows, (*BATCHES[:-1], count)
-    )
-    ours = f"mpiinfer, {CpuBackend(network, 1).kernel}"
-    contenders = {ours: partial(engine.scores, rows), peer: run_peer}
+def compare(title, network, rows, own, peers, require_right, peak, other_rows=None):
+    contenders = {"mpiinfer": partial(own, rows)}
+    for name, run in peers.items():
+        contenders |= [at_best_batch_size(name, run, rows, (*BATCHES, len(rows)))]
     for name, run in contenders.items():
-        require_right_scores(name, network, rows, run())
-    print_rates(title, count, interleaved_seconds(contenders, ROUNDS), peer)
+        require_right(name, network, rows, run())
+    if other_rows is not None:
+        require_right("mpiinfer", network, other_rows, own(other_rows))
+        contenders["mpiinfer, distinct rows"] = partial(own, other_rows)
+
+    seconds = interleaved_seconds(contenders | {"peak": peak}, ROUNDS)
+    at_peak, operations = seconds.pop("peak"), peak()
+    share = 2 * multiply_adds(network) * len(rows) / operations
+    of_onnx_runtime = next(times for name, times in seconds.items() if name.startswith("ONNX"))
+    print(f"\n{title:38}{'M rows/s':>10}{'x ONNX Runtime':>16}{'Of peak':>9}")
+    for name, times in seconds.items():
+        print(
+            f"  {name:36}{len(rows) / statistics.median(times) / 1e6:10.3f}"
+            f"{median_ratio(of_onnx_runtime, times):16.2f}"
+            f"{share * median_ratio(at_peak, times):9.0%}"
+        )
+    print(f"  FMA peak: {operations / statistics.median(at_peak) / 1e9:.0f} GFLOP/s")
 
 
 def main():
-    print(f"{processor_name()}, one thread, medians of {ROUNDS} interleaved rounds")
-    print(f"ONNX Runtime {onnxruntime.__version__}, NumPy {np.__version__}")
-    for title, network, rows in cases(ROWS):
-        engine = mpiinfer.Engine(network, device="cpu", threads=1)
-        peer, run_peer = at_best_batch_size("ONNX Runtime", onnx_runtime(network), rows, BATCHES)
-        other, run_other = at_best_batch_size("NumPy", layer_by_layer(network), rows, BATCHES)
-        ours = f"mpiinfer, {CpuBackend(network, 1).kernel}"
-        contenders = {ours: partial(engine.classify, rows), peer: run_peer, other: run_other}
-        for name, run in contenders.items():
-            require_right_labels(name, network, rows, run())
-        print_rates(title, ROWS, interleaved_seconds(contenders, ROUNDS), peer)
+    print(f"{processor_name()}, {VARIANT}, one thread, medians of {ROUNDS} interleaved rounds")
+    print(", ".join(map(" ".join, VERSIONS.items())))
+    print("The share of the peak is nominal: it counts skipped multiplications too")
+    peak = fma_loop(VARIANT)
+    for title, network, rows in (*cases(ROWS), nothing_to_skip()):
+        classify = mpiinfer.Engine(network, device="cpu", threads=1).classify
+        others = None if title.startswith("random") else distinct(rows)
+        peers = classifiers(network)
+        compare(title, network, rows, classify, peers, require_right_labels, peak, others)
     for title, graph in exported_graphs():
-        compare_on_graph(title, graph)
+        network, peers = graph.network(), graph_runners(graph.model())
+        rows = graph.rows(min(2**18, 2**32 // multiply_adds(network)) // 1024 * 1024)
+        scores = mpiinfer.Engine(network, device="cpu", threads=1).scores
+        compare(title, network, rows, scores, peers, require_right_scores, peak)
 
 
 if __name__ == "__main__":
