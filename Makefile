@@ -22,14 +22,22 @@ endif
 MPIRUN ?= $(shell PATH="$$(dirname "$$(command -v $(PYTHON))"):$$PATH" command -v mpirun)
 CAN_LOAD_MPI = $(PYTHON) -c "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"
 ONE_THREAD = OPENBLAS_NUM_THREADS=1
+# Containers run as root, which Open MPI refuses unless it is told twice.
+AS_ROOT_TOO = OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 comma := ,
 
-.PHONY: run test test-openmpi test-gpu test-exporters bench bench-gpu check-kernels lint clean ready-python
+.PHONY: run scaling test test-openmpi test-gpu test-exporters bench bench-gpu check-kernels lint clean ready-python
 
-# Containers run as root, which Open MPI refuses unless it is told twice.
 run: $(call environment,$(CUDA))
-	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
-		$(if $(MPIRUN),"$(MPIRUN)" -np $(RANKS)) $(PYTHON) -m mpiinfer $(ARGS)
+	$(AS_ROOT_TOO) $(if $(MPIRUN),"$(MPIRUN)" -np $(RANKS)) $(PYTHON) -m mpiinfer $(ARGS)
+
+# It measures anew each time, so the last run's folder makes way.
+scaling: $(call environment,$(CUDA))
+	@mkdir -p build && rm -rf build/scaling.old && { [ ! -e build/scaling ] || mv build/scaling build/scaling.old; }
+	$(PYTHON) -m tools.scaling_plan "$(or $(MPIRUN),mpirun)" $(RANKS) $(ARGS) >build/scaling.csv
+	$(AS_ROOT_TOO) $(PYTHON) -m mpiinfer sweep build/scaling.csv -o build/scaling
+	$(PYTHON) -m mpiinfer report build/scaling --html build/scaling.html >/dev/null
+	@echo "Page       build/scaling.html"
 
 test: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 	$(ONE_THREAD) $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)

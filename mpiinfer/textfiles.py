@@ -13,8 +13,8 @@ PADDING = ',; \t"'
 MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>")
 
 
-def read_lines(path: Path, max_mib: int) -> list[tuple[int, str]]:
-    """The lines that hold anything, stripped, each with its number."""
+def read_lines(path: Path, max_mib: int, trim: str | None = None) -> list[tuple[int, str]]:
+    """The lines that hold anything, each with its number. They lose `trim`, or else all spaces."""
     limit = max_mib * 2**20
     too_large = InputError(f"{path}: larger than the limit of {max_mib} MiB; is it the right file?")
     try:
@@ -30,7 +30,7 @@ def read_lines(path: Path, max_mib: int) -> list[tuple[int, str]]:
         ) from None
     if len(text) > limit:
         raise too_large
-    lines = enumerate((line.strip() for line in text.split("\n")), start=1)
+    lines = enumerate((line.strip(trim) for line in text.split("\n")), start=1)
     return [(number, line) for number, line in lines if line]
 
 

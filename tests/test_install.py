@@ -18,6 +18,8 @@ from mpiinfer.engines.cuda.source import read_source
 assert "checksum_term(long long" in read_source("fused.cu")
 sys.argv[1:] = [str(resources.BUNDLED_MODEL), str(resources.BUNDLED_INPUTS), "-o", sys.argv[1]]
 assert main() == 0
+sys.argv[1:] = ["report", sys.argv[-1][:-3] + "timing.json", "--html", sys.argv[-1] + ".html"]
+assert main() == 0
 print(mpiinfer.__file__, sys.modules["_mpiinfer_cpu"].__file__)
 """
 

@@ -1,6 +1,7 @@
 // The Python module. It checks the sizes of rows and results, because the kernel checks none.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -72,8 +73,8 @@ Rows described(const RowArray& rows) {
           rows.stride(is_by_column)};
 }
 
-Checksum run(const Runner& runner, RowArray rows, int64_t first, int64_t count, bool want_scores,
-             ResultArray results, int threads) {
+std::pair<Checksum, int64_t> run(const Runner& runner, RowArray rows, int64_t first, int64_t count,
+                                 bool want_scores, ResultArray results, int threads) {
   const int64_t row_count = rows.shape(0);
   require(rows.shape(1) == size_t(runner.inputs()), "rows have the wrong width");
   require(first >= 0 && first < row_count && count >= 0 && threads >= 1, "a count is out of range");
@@ -86,7 +87,8 @@ Checksum run(const Runner& runner, RowArray rows, int64_t first, int64_t count, 
   const Work work{described(rows), first, count, want_scores,
                   results.is_valid() ? results.data() : nullptr};
   nb::gil_scoped_release released;
-  return runner.run(work, threads);
+  const Tally tally = runner.run(work, threads);
+  return {tally.checksum, tally.skipped};
 }
 
 }  // namespace

@@ -70,10 +70,13 @@ INLINE void dense_blocks(int size, int count, const float* packed, const Inputs&
   }
 }
 
+struct Zeros {
+  int found, skipped;  // inputs that are zero in every row of the tile
+};
+
 // `live` is room for a list of the inputs, or null where zeros are not worth looking for.
-// Returns whether it found any.
-__attribute__((noinline)) bool run_dense(const Step& step, const float* packed, Feature* features,
-                                         uint32_t* live, Prefetcher& prefetcher) {
+__attribute__((noinline)) Zeros run_dense(const Step& step, const float* packed, Feature* features,
+                                          uint32_t* live, Prefetcher& prefetcher) {
   Inputs inputs = {features + step.source, step.inputs, live, step.inputs};
   if (live) inputs.live_count = list_live(inputs.features, step.inputs, live);
   const int zeros = step.inputs - inputs.live_count;
@@ -89,7 +92,7 @@ __attribute__((noinline)) bool run_dense(const Step& step, const float* packed, 
   }
   // The sums leave no registers for the other functions, so those take a pass of their own.
   if (step.function > Function::relu) activate(step, first, first);
-  return zeros > 0;
+  return {zeros, inputs.live ? zeros : 0};
 }
 
 }  // namespace

@@ -51,12 +51,17 @@ struct Scratch {
   uint64_t* marks;  // a bit for each input of each row of the tile, and a word to spare
 };
 
+struct Tally {
+  Checksum checksum;
+  int64_t skipped;  // multiplications by zero that were left out
+};
+
 struct Variant {
   const char* name;
   int tile_rows;
   int max_block;             // outputs that fit in registers at once
   int lanes, max_row_block;  // for a row at a time: outputs a vector, and vectors at once
-  Checksum (*run)(const Program&, const Work&, const Scratch&);
+  Tally (*run)(const Program&, const Work&, const Scratch&);
 };
 
 struct Blocks {

@@ -85,8 +85,8 @@ void Runner::pack_sparse(const Step& step, const float* bias) {
   pack(step, bias, split, lanes, sparse_constants_.get());
 }
 
-Checksum Runner::run(const Work& work, int threads) const {
-  if (work.count == 0) return 0;
+Tally Runner::run(const Work& work, int threads) const {
+  if (work.count == 0) return {};
   const int step_count = work.want_scores ? int(steps_.size()) : label_steps_;
   const Program program{inputs_, steps_.data(), step_count, constants_.data(),
                         sparse_constants_.get()};
@@ -100,21 +100,22 @@ Checksum Runner::run(const Work& work, int threads) const {
   const size_t features = scratch_features_ + inputs_;  // the last ones are for widening
   for (int i = 0; i < threads; ++i) workspaces.emplace_back(features, inputs_, tile_rows);
 
-  std::atomic<int64_t> next{0};
+  std::atomic<int64_t> next{0}, skipped{0};
   std::atomic<Checksum> checksum{0};
   auto take_pieces = [&](Workspace& workspace) {
     float* tile = workspace.features.get();
     const Scratch scratch{tile, tile + scratch_features_ * tile_rows, workspace.live.data(),
                           workspace.marks.data()};
-    Checksum sum = 0;
+    Tally sum = {};
     for (int64_t start; (start = next.fetch_add(piece)) < work.count;) {
       Work part = work;
       part.first = (work.first + start) % work.rows.count;
       part.count = std::min(piece, work.count - start);
       if (work.results) part.results = static_cast<char*>(work.results) + start * result_bytes;
-      sum += variant_.run(program, part, scratch);
+      const Tally tally = variant_.run(program, part, scratch);
+      sum.checksum += tally.checksum, sum.skipped += tally.skipped;
     }
-    checksum += sum;
+    checksum += sum.checksum, skipped += sum.skipped;
   };
 
   std::vector<std::thread> helpers;
@@ -126,7 +127,7 @@ Checksum Runner::run(const Work& work, int threads) const {
   }
   take_pieces(workspaces[0]);
   for (std::thread& helper : helpers) helper.join();
-  return checksum;
+  return {checksum, skipped};
 }
 
 }  // namespace mpiinfer

@@ -24,7 +24,7 @@ class Runner {
 
   int inputs() const { return inputs_; }
   int outputs() const { return steps_.back().outputs; }
-  Checksum run(const Work& work, int threads) const;
+  Tally run(const Work& work, int threads) const;
 
  private:
   void pack_dense(const Step& step, const float* bias);

@@ -66,34 +66,35 @@ Checksum emit(const void* tile, int width, const int64_t* row_numbers, int count
   return checksum;
 }
 
-// Returns whether it has run the first step too, a row at a time.
-bool load_tile(const Program& program, const Rows& rows, const int64_t* row_numbers,
-               const Scratch& scratch, bool may_be_sparse, Prefetcher& prefetcher) {
+// Runs the first step too where a row at a time is cheaper, and then returns the zeros skipped.
+int64_t load_tile(const Program& program, const Rows& rows, const int64_t* row_numbers,
+                  const Scratch& scratch, bool may_be_sparse, Prefetcher& prefetcher) {
   Feature* features = reinterpret_cast<Feature*>(scratch.features);
   if (rows.is_by_column) {
     load_columns(rows, row_numbers, program.inputs, features);
-    return false;
+    return 0;
   }
   const float* floats[TILE_ROWS];
   find_rows(rows, row_numbers, program.inputs, scratch.widened, floats);
   if (may_be_sparse && program.sparse_constants) {
     const SparseRows marked = mark_rows(floats, program.inputs, (Marks*)scratch.marks);
-    if (is_cheaper_by_row(marked, program.steps->outputs)) {
+    const int64_t zeros = int64_t(TILE_ROWS) * program.inputs - marked.values;
+    if (zeros && is_cheaper_by_row(marked, program.steps->outputs)) {
       run_sparse(*program.steps, program.sparse_constants, marked, features, prefetcher);
-      return true;
+      return zeros;
     }
   }
   transpose_in(floats, program.inputs, features);
-  return false;
+  return 0;
 }
 
-Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
+Tally run(const Program& program, const Work& work, const Scratch& scratch) {
   Feature* features = reinterpret_cast<Feature*>(scratch.features);
   const Step* last = program.steps + program.step_count - 1;
   Feature* output = features + last->target;
   const int result_words = work.want_scores ? last->outputs : 1;
 
-  Checksum checksum = 0;
+  Tally tally = {};
   int64_t next_row = work.first;
   uint64_t worth_listing = 0;  // a bit for each step; one that finds no zeros stops looking
   bool is_sparse = false;
@@ -107,14 +108,18 @@ Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
     for (int row = count; row < TILE_ROWS; ++row) row_numbers[row] = row_numbers[0];
     if (done % (TILES_A_LOOK * TILE_ROWS) == 0) worth_listing = ~uint64_t(0), is_sparse = true;
     Prefetcher prefetcher(work.rows, next_row, program.inputs);
-    is_sparse = load_tile(program, work.rows, row_numbers, scratch, is_sparse, prefetcher);
+    int64_t skipped = load_tile(program, work.rows, row_numbers, scratch, is_sparse, prefetcher);
+    is_sparse = skipped > 0;
+    skipped *= program.steps->outputs;
 
     for (const Step* step = program.steps + is_sparse; step <= last; ++step) {
       const float* constants = program.constants + step->constants;
       if (step->operation == Operation::dense) {
         const uint64_t bit = uint64_t(1) << (step - program.steps) % 64;
         uint32_t* live = worth_listing & bit ? scratch.live : nullptr;
-        if (!run_dense(*step, constants, features, live, prefetcher)) worth_listing &= ~bit;
+        const Zeros zeros = run_dense(*step, constants, features, live, prefetcher);
+        if (!zeros.found) worth_listing &= ~bit;
+        skipped += int64_t(zeros.skipped) * step->outputs * TILE_ROWS;
       } else {
         run_row_step(*step, constants, features);
       }
@@ -124,9 +129,10 @@ Checksum run(const Program& program, const Work& work, const Scratch& scratch) {
     if (work.want_scores) settle_scores(output, last->outputs, winner);
     char* results = work.results ? (char*)work.results + done * result_words * 4 : nullptr;
     const void* tile = work.want_scores ? (const void*)output : winner.label;
-    checksum += emit(tile, result_words, row_numbers, count, results);
+    tally.checksum += emit(tile, result_words, row_numbers, count, results);
+    tally.skipped += skipped * count / TILE_ROWS;
   }
-  return checksum;
+  return tally;
 }
 
 }  // namespace

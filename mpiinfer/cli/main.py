@@ -11,7 +11,7 @@ from mpiinfer.cli import signals
 from mpiinfer.cli.arguments import parse
 from mpiinfer.errors import BAD_INPUT, FAILED, InputError, describe
 from mpiinfer.job import launcher
-from mpiinfer.job.options import DeviceListing, Inspection
+from mpiinfer.job.options import DeviceListing, Inspection, Options, Reporting, Sweep
 from mpiinfer.job.world import JobStopped, World, join_world
 from mpiinfer.report.layout import printable
 from mpiinfer.stopwatch import Stopwatch
@@ -24,8 +24,6 @@ def main() -> int:
     # Imports make few cycles, and looking for them takes a tenth of a short job's time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
-    # Only the start-up check uses BLAS. A pool in every rank would take cores from the kernel.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A rank that left halfway through joining up would leave the others waiting for ever.
     signals.hold_back()
     try:
@@ -42,29 +40,52 @@ def main() -> int:
     try:
         signals.raise_interrupts(lambda: _say("interrupted") if world.is_root else None)
         with world.watching(_say):
-            text = _run(world, clock)
+            text, status = _run(world, clock)
     except (Exception, KeyboardInterrupt) as error:
         signals.handle_with(signal.SIG_IGN)  # stopping takes seconds at most
         status, message = _status_and_message(error)
         return world.stop(status, ". ".join([message, *getattr(error, "__notes__", ())]), _say)
     signals.handle_with(signal.SIG_DFL)
-    return _show(text) if world.is_root else 0
+    return _show(text) or status if world.is_root else status
 
 
-def _run(world: World, clock: Stopwatch) -> str:
+def _run(world: World, clock: Stopwatch) -> tuple[str, int]:
+    """What the root is to print, and the exit status. Each command imports only what it needs."""
     options = parse(sys.argv[1:])
     if isinstance(options, str):
-        return options
-    if isinstance(options, Inspection):
-        from mpiinfer.cli.inspect import inspect_model
+        return options, 0
+    if isinstance(options, Sweep):
+        if launcher.was_launched():
+            raise InputError(
+                "start a sweep with no launcher, and put mpirun in its plan's commands"
+            )
+        from mpiinfer.sweep.run import sweep
 
-        text = inspect_model(options.model, options.model_options) if world.is_root else ""
-        world.wait_for_root()
-        return text
+        return sweep(options, _say)
+    # Only the start-up check uses BLAS. A pool in every rank would take cores from the kernel.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(options, Options):
+        return _run_job(options, world, clock), 0
     if isinstance(options, DeviceListing):
         from mpiinfer.cli.devices import list_devices
 
-        return list_devices(options, world)
+        return list_devices(options, world), 0
+    text = _read_out(options) if world.is_root else ""
+    world.wait_for_root()
+    return text, 0
+
+
+def _read_out(options: Inspection | Reporting) -> str:
+    if isinstance(options, Inspection):
+        from mpiinfer.cli.inspect import inspect_model
+
+        return inspect_model(options.model, options.model_options)
+    from mpiinfer.cli.report import report
+
+    return report(options)
+
+
+def _run_job(options: Options, world: World, clock: Stopwatch) -> str:
     with clock.phase("setup"):  # NumPy loads here, after its threads are limited
         from mpiinfer.job.run import run_job
         from mpiinfer.report.text import render
@@ -94,6 +115,6 @@ def _show(text: str) -> int:
         with open(1, "w", errors="backslashreplace", closefd=False) as stdout:
             stdout.write(text)
     except OSError as error:
-        _say(f"cannot print the report ({error.strerror}); the results and the record are written")
+        _say(f"cannot print the report ({error.strerror}); all the files are written")
         return FAILED
     return 0

@@ -138,6 +138,9 @@ def _ordered(by_name: list[list[Location]]) -> list[Location]:
 
 
 def _natural(location: Location) -> tuple[list[int | str], str]:
-    name = f"{location.path}:{location.part}"
+    return natural_order(f"{location.path}:{location.part}")
+
+
+def natural_order(name: str) -> tuple[list[int | str], str]:
     pieces = enumerate(re.split(r"([0-9]+)", name.casefold()))
     return [int(piece) if index % 2 else piece for index, piece in pieces], name

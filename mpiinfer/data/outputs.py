@@ -15,19 +15,23 @@ def check_outputs(results: Path, report: Path) -> None:
     """Refuse now what could not be written after the work."""
     if os.path.realpath(results) == os.path.realpath(report):
         raise InputError(f"{report}: named for the results too; give --report another file")
-    for path, option in ((results, "-o"), (report, "--report")):
-        remedy = f"name another file with {option}"
-        try:
-            if path.exists():
-                if not path.is_file():
-                    raise InputError(f"{path}: not an ordinary file; {remedy}")
-                if not _may_replace(path):
-                    raise InputError(f"{path}: it is read-only, or another user's; {remedy}")
-            trial = temporary_beside(path, secrets.token_hex(8))
-            trial.touch(exist_ok=False)
-            trial.unlink()
-        except OSError as error:
-            raise InputError(f"{path}: cannot write there ({error.strerror}); {remedy}") from None
+    check_writable(results, "-o")
+    check_writable(report, "--report")
+
+
+def check_writable(path: Path, option: str) -> None:
+    remedy = f"name another file with {option}"
+    try:
+        if path.exists():
+            if not path.is_file():
+                raise InputError(f"{path}: not an ordinary file; {remedy}")
+            if not _may_replace(path):
+                raise InputError(f"{path}: it is read-only, or another user's; {remedy}")
+        trial = temporary_beside(path, secrets.token_hex(8))
+        trial.touch(exist_ok=False)
+        trial.unlink()
+    except OSError as error:
+        raise InputError(f"{path}: cannot write there ({error.strerror}); {remedy}") from None
 
 
 def check_apart(results: Path, report: Path, inputs: Sequence[Path]) -> None:
@@ -61,6 +65,17 @@ def move_into_place(path: Path, name: Path) -> None:
         with suppress(FileNotFoundError):
             path.chmod(name.stat().st_mode)
         path.replace(os.path.realpath(name))
+
+
+def write_whole(name: Path, content: bytes) -> None:
+    staged = temporary_beside(name, secrets.token_hex(8))
+    try:
+        with settled(staged, name) as file:
+            file.write(content)
+        move_into_place(staged, name)
+    finally:
+        with suppress(OSError):
+            staged.unlink()
 
 
 def temporary_beside(path: Path, token: str) -> Path:

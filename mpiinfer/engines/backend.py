@@ -42,6 +42,7 @@ class Backend(Protocol):
     kernel: str
     precision: str
     full_load: int  # the fewest inferences that keep the whole device busy
+    skipped_so_far: int  # multiplications by zero that it left out
 
     def hold(self, rows: Floats) -> Any:
         """Put at least one C-contiguous row where the kernel reads it."""

@@ -25,6 +25,7 @@ class CpuBackend:
         self.device = f"CPU, {threads} thread{'s' * (threads != 1)}"
         self.kernel = f"fused {variant}"
         self.full_load = 64 * threads
+        self.skipped_so_far = 0
         self._threads = threads
         program = cpu_program(network)
         self._runner = native().Runner(
@@ -51,7 +52,9 @@ class CpuBackend:
 
     def run(self, held: Floats, first: int, count: int, emit: Emit, out: Results | None) -> Pass:
         start = time.perf_counter()
-        checksum = self._runner.run(held, first, count, emit == "scores", out, self._threads)
+        want_scores = emit == "scores"
+        checksum, skipped = self._runner.run(held, first, count, want_scores, out, self._threads)
+        self.skipped_so_far += skipped
         return Pass(checksum, time.perf_counter() - start)
 
 

@@ -29,7 +29,7 @@ class Attempt:
         self._results = Path(os.path.realpath(options.output))
         self._journal: Journal | None = None
         self._file: PieceFile | None = None
-        self._is_resumable = options.iterations == 1
+        self._is_resumable = options.is_streamed
         self._began = time.monotonic()
         self.resumed_rows = 0
         self.notes: list[str] = []
@@ -47,7 +47,8 @@ class Attempt:
         """The rows to compute, or None if the job that is to be resumed had finished."""
         if not self._is_resumable:
             if self._options.resume:
-                self.notes.append("--resume: several iterations are one measurement, so all ran")
+                several = "iterations" if self._options.iterations > 1 else "repeats"
+                self.notes.append(f"--resume: several {several} are one measurement, so all ran")
             return [(0, self._count)]
         others = self._others()
         try:

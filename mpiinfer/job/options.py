@@ -8,6 +8,8 @@ from mpiinfer.data.options import TableOptions
 from mpiinfer.devices.seating import Policy
 
 PRECISIONS = ("fp32", "fp16", "bf16")
+RECORD_COPY = "MPIINFER_RECORD_COPY"  # a variable by which a sweep asks for the timing record
+MAX_REPEATS = 1000
 RETRY_SECONDS = 2.0  # between tries for a card, and the default of --wait
 
 
@@ -34,6 +36,19 @@ class DeviceListing:
 
 
 @dataclass(frozen=True)
+class Reporting:
+    records: tuple[Path, ...]
+    page: Path | None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    plan: Path
+    folder: Path
+    idle_gpus: int | None
+
+
+@dataclass(frozen=True)
 class Options:
     model: Path
     inputs: tuple[Path, ...]
@@ -52,3 +67,9 @@ class Options:
     truth: Path | None = None  # a file, or a column of the inputs
     resume: bool = False
     verify: str = "sample"
+    repeats: int = 1
+
+    @property
+    def is_streamed(self) -> bool:
+        """Otherwise each rank holds its rows."""
+        return self.iterations == self.repeats == 1

@@ -16,7 +16,7 @@ def check_size(options: Options, world: World, network: Network, inputs: Inputs)
             f"{options.iterations:,} iterations of {inputs.count:,} rows is past the limit of "
             f"{MAX_INFERENCES:,} inferences; use fewer iterations"
         )
-    if options.iterations == 1:
+    if options.is_streamed:
         return
     share = even_shares(world.size, inputs.count, options.iterations)[world.rank]
     is_copied = not is_mapped(inputs) or len(share.row_ranges) > 1
@@ -28,7 +28,8 @@ def check_size(options: Options, world: World, network: Network, inputs: Inputs)
         raise InputError(
             f"{inputs.name}: the ranks on {world.host} need {needed / 2**30:,.1f} GiB for rows "
             f"and results, but it has {memory_bytes() / 2**30:,.1f} GiB; "
-            "split the inputs, or run one iteration, which holds no rows"
+            f"split the inputs, or run one iteration{' with no --repeat' * (options.repeats > 1)}, "
+            "which holds no rows"
         )
 
 
@@ -41,7 +42,7 @@ def check_agreement(
         f"{options.model}: different weights": fingerprint(network),
         f"{options.inputs[0]}: different inputs": samples[0],
         "different true labels": (bool(options.truth), samples[1]),
-        "different arguments": (*arguments, options.output.suffix.lower()),
+        "different arguments": (*arguments, options.repeats, options.output.suffix.lower()),
         "a different --gpus or --wait": (options.gpus, options.wait),
     }
     for rank, (host, values) in enumerate(world.gather((world.host, list(view.values())))):

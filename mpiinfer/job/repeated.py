@@ -1,7 +1,9 @@
-"""A job of several iterations. A rank holds its rows, so that only the computing is timed."""
+"""A job of several iterations or repeats. A rank holds its rows, so only computing is timed."""
 
 import time
-from collections.abc import Callable
+from dataclasses import replace
+from statistics import median_high
+from typing import Any, NamedTuple
 
 from mpiinfer.data.shard import Chunk, spans
 from mpiinfer.data.writers import Batch
@@ -34,28 +36,59 @@ def repeat(task: Task, own: Chunk, shares: list[Share], attempt: Attempt | None)
     with clock.phase("wait"):
         compare_answers(world, task.placement, shares, results)
         world.barrier()
-    with Progress(sum(each.count for each in shares), "inferences") as bar:
-        counter = _Counter(world, shares, bar.show)
-        start = time.perf_counter()
-        timed = passes.timed_pass(backend, held, len(rows), share.count, emit, counter.note)
-        elapsed = time.perf_counter() - start
-        clock.seconds["inference"] = timed.seconds
-        if timed.checksum != expected:
-            raise DeviceError(
-                f"checksum mismatch on {world.host}, {backend.device}: the timed results differ "
-                "from the untimed pass, so nothing was written; check that device, and that the "
-                "inputs did not change during the run"
-            )
-        with clock.phase("wait"):
-            counter.finish()
-            world.barrier()
+    to_barrier = dict(clock.seconds)
+    total, repeats = sum(each.count for each in shares), task.options.repeats
+    timings = []
+    with Progress(repeats * total, "inferences") as bar:
+        for number in range(repeats):
+            counter = _Counter(world, shares, bar, number * total)
+            timings.append(_timed_pass(task, held, len(rows), share.count, expected, counter))
+    outcome = replace(_median(task, timings), gap=gap, seconds_to_barrier=to_barrier)
     _deliver(task, own, results, share)
     while attempt and attempt.journal.rows < task.inputs.count:
         world.check()
         if not task.delivery.collect():
             with clock.phase("gather"):
                 time.sleep(_PAUSE_SECONDS)
-    return Outcome(elapsed, share.count, timed.redone, gap)
+    return outcome
+
+
+class _Timing(NamedTuple):
+    inference_seconds: float
+    outcome: Outcome
+
+
+def _timed_pass(
+    task: Task, held: Any, rows: int, inferences: int, expected: int, counter: "_Counter"
+) -> _Timing:
+    """It ends at a barrier, where the next one begins."""
+    backend, world = task.backend, task.world
+    start, skipped = time.perf_counter(), backend.skipped_so_far
+    timed = passes.timed_pass(backend, held, rows, inferences, task.emit, counter.note)
+    elapsed = time.perf_counter() - start
+    if timed.checksum != expected:
+        raise DeviceError(
+            f"checksum mismatch on {world.host}, {backend.device}: the timed results differ "
+            "from the untimed pass, so nothing was written; check that device, and that the "
+            "inputs did not change during the run"
+        )
+    with task.clock.phase("wait"):
+        counter.finish()
+        world.barrier()
+    skipped = backend.skipped_so_far - skipped
+    return _Timing(timed.seconds, Outcome(elapsed, inferences, timed.redone, skipped=skipped))
+
+
+def _median(task: Task, timings: list[_Timing]) -> Outcome:
+    """Every rank reports the same pass: the job's median one, or the slower of the middle two."""
+    own = [timing.outcome.seconds_from_barrier for timing in timings]
+    with task.clock.phase("wait"):
+        slowest = list(map(max, zip(*task.world.gather(own), strict=True)))
+        (chosen,) = task.world.broadcast([slowest and slowest.index(median_high(slowest))])
+    median: _Timing = timings[chosen]
+    task.clock.seconds["inference"] = median.inference_seconds
+    task.clock.seconds["repeat"] = sum(own) - own[chosen]
+    return replace(median.outcome, repeat_seconds=slowest)
 
 
 def _deliver(task: Task, own: Chunk, results: Results, share: Share) -> None:
@@ -70,8 +103,8 @@ def _deliver(task: Task, own: Chunk, results: Results, share: Share) -> None:
 class _Counter:
     """Each rank tells the root how far it is, and never waits for that to be heard."""
 
-    def __init__(self, world: World, shares: list[Share], show: Callable[[int], None]) -> None:
-        self._world, self._show = world, show
+    def __init__(self, world: World, shares: list[Share], bar: Progress, done_before: int) -> None:
+        self._world, self._bar, self._done_before = world, bar, done_before
         self._goals = [share.count for share in shares]
         self._done = [0] * world.size
         self._told = time.monotonic()
@@ -83,7 +116,7 @@ class _Counter:
             self._done[0] = done
             while world.has_post():
                 rank, self._done[rank] = world.take_post()
-            self._show(sum(self._done))
+            self._bar.show(self._done_before + sum(self._done))
         elif time.monotonic() - self._told > _NEWS_SECONDS_A_RANK * world.size:
             world.post_if_free((world.rank, done))
             self._told = time.monotonic()

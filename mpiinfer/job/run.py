@@ -4,7 +4,9 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
+from mpiinfer.data.outputs import write_whole
 from mpiinfer.data.truth import Classes, TruthFile
 from mpiinfer.devices.host import fair_threads
 from mpiinfer.engines.backend import empty_results
@@ -16,7 +18,7 @@ from mpiinfer.job.binding import bind
 from mpiinfer.job.delivery import Delivery
 from mpiinfer.job.identity import inputs_digest
 from mpiinfer.job.loading import read_share
-from mpiinfer.job.options import Options
+from mpiinfer.job.options import RECORD_COPY, Options
 from mpiinfer.job.preparation import Job, prepare
 from mpiinfer.job.repeated import repeat
 from mpiinfer.job.scoring import Mismatch
@@ -24,8 +26,9 @@ from mpiinfer.job.shares import Ranges, even_shares, rows_in, share_of
 from mpiinfer.job.streamed import stream
 from mpiinfer.job.task import Outcome, Task
 from mpiinfer.job.world import World
+from mpiinfer.report.findings import findings_record
 from mpiinfer.report.hosts import Record
-from mpiinfer.report.record import job_record, rank_record, results_record
+from mpiinfer.report.record import job_record, rank_record, results_record, to_json
 from mpiinfer.stopwatch import Stopwatch
 
 Say = Callable[[str], None]
@@ -46,6 +49,9 @@ def run_job(options: Options, world: World, clock: Stopwatch, say: Say) -> Recor
         if attempt:
             attempt.give_up(error)
         raise
+    if world.is_root and (copy := os.environ.get(RECORD_COPY)):
+        # A job that had nothing left to resume gives the record of the one that finished.
+        write_whole(Path(copy), to_json(record) if record else options.report.read_bytes())
     world.wait_for_root()
     return record
 
@@ -61,7 +67,7 @@ def _run(
     if missing is None:
         return None
     shares = even_shares(world.size, inputs.count, options.iterations)
-    share, is_streamed = shares[world.rank], options.iterations == 1
+    share, is_streamed = shares[world.rank], options.is_streamed
     better_cut = partial(inputs.cheaper_cut, width=network.inputs)
     rows_of = partial(share_of, missing, ranks=world.size, better_cut=better_cut)
     first_iteration = [(share.start, share.start + share.reported_rows)]
@@ -99,6 +105,8 @@ def _run(
     record = job_record(options, network, inputs, ranks, seatings, clock.elapsed())
     record |= results_record(options, attempt.journal.total(), attempt.resumed_rows, digest)
     record["notes"] += attempt.notes
+    record["repeat_seconds"] = outcome.repeat_seconds or [record["inference_seconds"]]
+    record |= findings_record(record)
     attempt.publish(record)
     return record
 
@@ -118,8 +126,9 @@ def _stream(task: Task, rows_of: Callable[[int], Ranges], attempt: Attempt | Non
         if attempt:
             attempt.use_devices(set(devices))
         task.delivery.share_the_file()  # which is also the barrier
+    to_barrier = dict(task.clock.seconds)
     try:
-        return stream(task, rows_of(world.rank), attempt)
+        return replace(stream(task, rows_of(world.rank), attempt), seconds_to_barrier=to_barrier)
     except Mismatch as error:
         if attempt:
             attempt.journal.forget(rows_of(error.rank))
@@ -128,19 +137,21 @@ def _stream(task: Task, rows_of: Callable[[int], Ranges], attempt: Attempt | Non
 
 def _outcome_record(outcome: Outcome, invalid_rows: int) -> Record:
     return {
+        "seconds_to_barrier": outcome.seconds_to_barrier,
         "seconds_from_barrier": outcome.seconds_from_barrier,
         "stalled_seconds": outcome.stalled_seconds,
         "verified": True,  # or the job would have failed
         "verified_inferences": outcome.verified_inferences,
         "invalid_rows": invalid_rows,
         "redone_inferences": outcome.redone,
+        "skipped_multiply_adds": outcome.skipped,
         "gap_from_fp32": outcome.gap and asdict(outcome.gap),
     }
 
 
 def _require_unchanged(job: Job) -> None:
     """Rows that are held were all read at the start."""
-    if job.options.iterations == 1 and inputs_digest(job.inputs) != job.identity["the inputs"]:
+    if job.options.is_streamed and inputs_digest(job.inputs) != job.identity["the inputs"]:
         raise InputError(
             f"{job.inputs.name}: it changed during the job, so no results were written; "
             "run the job again once the inputs are finished"

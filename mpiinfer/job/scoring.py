@@ -77,6 +77,7 @@ class Scorer:
         task, backend, rows = self._task, self._task.backend, chunk.rows
         results = empty_results(backend.network, len(rows), task.emit)
         began, redone = time.perf_counter(), backend.redone_so_far()
+        skipped = backend.skipped_so_far
         try:
             busy = backend.compute(rows, task.emit, results)
         except MemoryError:
@@ -85,6 +86,7 @@ class Scorer:
                 "free some of its memory, or use another device"
             ) from None
         self.outcome.redone += backend.redone_so_far() - redone
+        self.outcome.skipped += backend.skipped_so_far - skipped
         self.clock.seconds["inference"] += busy.compute
         if backend.kind == "cuda":
             busy.count_copies(self.clock.seconds, time.perf_counter() - began)

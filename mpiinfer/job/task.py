@@ -74,4 +74,7 @@ class Outcome:
     verified_inferences: int = 0
     redone: int = 0
     gap: Gap | None = None
+    skipped: int = 0  # multiplications by zero
+    seconds_to_barrier: dict[str, float] = field(default_factory=dict)  # by phase
+    repeat_seconds: list[float] = field(default_factory=list)  # the whole job's, on the root
     stalled_seconds: dict[str, float] = field(default_factory=lambda: {"read": 0.0, "write": 0.0})

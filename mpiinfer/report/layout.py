@@ -36,6 +36,12 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def shortened(text: str, length: int) -> str:
+    """Names that are alike mostly differ at their ends, so the middle goes."""
+    tail = (length - 3) // 2
+    return text if len(text) <= length else f"{text[: length - 3 - tail]}...{text[-tail:]}"
+
+
 def field(label: str, text: str) -> list[str]:
     return _Wrapper(
         WIDTH,
@@ -77,6 +83,18 @@ def rate(per_second: float) -> str:
         if per_second >= scale:
             return f"{per_second / scale:.2f}{prefix}"
     return f"{per_second:.0f}"
+
+
+def figure(value: float) -> str:
+    """To three figures or the nearest whole number, with no exponent."""
+    return f"{value:,.0f}" if value >= 100 else f"{Decimal(f'{value:.3g}'):f}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60:,} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{figure(seconds)} s"
 
 
 def percent(share: float) -> str:

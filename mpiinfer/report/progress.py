@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from mpiinfer.report.layout import rate
+from mpiinfer.report.layout import duration, rate
 
 BAR_AFTER_SECONDS, FIRST_LINE_SECONDS = 1.0, 5.0
 _REDRAW_SECONDS, _MAX_LINE_GAP_SECONDS = 0.2, 600.0
@@ -48,7 +48,7 @@ class Progress:
     def _describe(self, done: int, elapsed: float) -> str:
         speed = (done - self._done_before) / elapsed
         whole = f"{self._total:,} {self._noun}, {rate(speed)}/s" if self._has_rate else self._noun
-        left = f", {_duration((self._total - done) / speed)} left" if speed else ""
+        left = f", {duration(round((self._total - done) / speed))} left" if speed else ""
         return f"{100 * done // self._total}% of {whole}{left}"
 
 
@@ -76,13 +76,6 @@ def _launcher_or_self() -> int:
                 return process
             process = int(rest.split()[1])
     return os.getpid()
-
-
-def _duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60:,} h {minutes % 60} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
 def _write(text: str) -> None:

@@ -3,7 +3,7 @@
 from statistics import median_low
 
 from mpiinfer.report.hosts import Record
-from mpiinfer.report.layout import Column, counted, rate, table
+from mpiinfer.report.layout import Column, counted, rate, shortened, table
 from mpiinfer.report.record import PHASES
 
 MAX_ROWS = 32
@@ -27,12 +27,12 @@ def _numbers(ranks: list[Record]) -> Column:
 
 
 def _short(host: str) -> str:
-    return host if len(host) <= _MAX_HOST_LENGTH else host[: _MAX_HOST_LENGTH - 3] + "..."
+    return shortened(host, _MAX_HOST_LENGTH)
 
 
 def _phases(ranks: list[Record]) -> list[str]:
     """Phases that no rank had, such as copies on a CPU, are left out."""
-    return [phase for phase in PHASES if any(rank["seconds"][phase] for rank in ranks)]
+    return [phase for phase in PHASES if any(rank["seconds"].get(phase) for rank in ranks)]
 
 
 def _place_columns(ranks: list[Record]) -> list[Column]:

@@ -24,7 +24,7 @@ from mpiinfer.steps import Softmax
 SCHEMA = 1
 PHASES = (
     *("load", "read", "setup", "compile", "warmup", "copy_in", "verify", "copy_out"),
-    *("inference", "wait", "gather", "write"),
+    *("inference", "repeat", "wait", "gather", "write"),
 )
 _ONE_OUTPUT = (
     "the model has one output, which softmax makes 1 for every row; "
@@ -56,6 +56,7 @@ def rank_record(
             **world.versions,
             **(survey.versions if survey else {}),
         },
+        "full_load": backend.full_load,
         "iterations": share.iterations,
         "inferences": share.count,
         "inferences_per_second": _rate(share.count, seconds["inference"]),
@@ -73,7 +74,6 @@ def job_record(
 ) -> Record:
     inferences = sum(rank["inferences"] for rank in ranks)
     inference_seconds = max(rank["seconds_from_barrier"] for rank in ranks)
-    busy = [rank["seconds"]["inference"] for rank in ranks if rank["inferences"]]
     is_always_1 = network.outputs == 1 and isinstance(network.steps[-1], Softmax)
     precisions = {rank["precision"] for rank in ranks}
     gaps = [Gap(**rank["gap_from_fp32"]) for rank in ranks if rank["gap_from_fp32"]]
@@ -98,13 +98,14 @@ def job_record(
         "verified": all(rank["verified"] for rank in ranks),
         "verified_inferences": sum(rank["verified_inferences"] for rank in ranks),
         "redone_inferences": sum(rank["redone_inferences"] for rank in ranks),
+        "skipped_multiply_adds": sum(rank["skipped_multiply_adds"] for rank in ranks),
         "gap_from_fp32": asdict(widest(gaps)) if gaps else None,
         "gpus_detected": sum(detected) if detected else None,
         "gpus_used": sum(host["gpus_used"] for host in hosts),
         "total_seconds": total_seconds,
         "inference_seconds": inference_seconds,
         "inferences_per_second": _rate(inferences, inference_seconds),
-        "imbalance": max(busy) * len(busy) / sum(busy) - 1 if sum(busy) else 0.0,
+        "imbalance": imbalance(ranks),
         "notes": [*network.notes, *inputs.notes, *[_ONE_OUTPUT] * is_always_1],
         "hosts": hosts,
         "ranks": ranks,
@@ -121,6 +122,11 @@ def results_record(options: Options, total: Piece, resumed_rows: int, digest: st
         "accuracy": total.correct / total.labelled if total.labelled else None,
         "finished_digest": digest,
     }
+
+
+def imbalance(ranks: list[Record]) -> float:
+    busy: list[float] = [rank["seconds"]["inference"] for rank in ranks if rank["inferences"]]
+    return max(busy) * len(busy) / sum(busy) - 1 if sum(busy) else 0.0
 
 
 def to_json(record: Record) -> bytes:

@@ -9,6 +9,7 @@ from mpiinfer.report.gpu_log import gpu_remarks, gpu_tables
 from mpiinfer.report.hosts import Record
 from mpiinfer.report.layout import counted, field, grouped, named_ranks, percent, rate
 from mpiinfer.report.ranks import MAX_ROWS, rank_tables
+from mpiinfer.report.verdict import speed_figures, verdict
 
 _MUCH = 0.1
 
@@ -19,45 +20,52 @@ def render(record: Record) -> str:
         *gpu_tables(record.get("hosts", []), MAX_ROWS),  # older records have no hosts
         *rank_tables(record["ranks"]),
         _totals(record),
+        [line for label, text in verdict(record) for line in field(label, text)],
     ]
     return "\n\n".join("\n".join(lines) for lines in parts) + "\n"
 
 
+def work(record: Record) -> str:
+    ranks, rows = record["ranks"], record["inputs"] - record.get("resumed_rows", 0)
+    hosts = len(record.get("hosts") or {rank["host"] for rank in ranks})
+    return (
+        f"{counted(record['iterations'], 'iteration')} x {counted(rows, 'row')} = "
+        f"{counted(record['inferences'], 'inference')}, {counted(len(ranks), 'rank')}, "
+        f"{counted(hosts, 'host')}"
+    )
+
+
 def _heading(record: Record) -> list[str]:
     ranks = record["ranks"]
-    detected = record["gpus_detected"]
-    gpus = (
-        "not looked for (--device cpu)"
-        if detected is None
-        else f"{detected} detected, {record['gpus_used']} used"
-    )
-    hosts = len(record.get("hosts") or {rank["host"] for rank in ranks})
-    rows = record["inputs"] - record.get("resumed_rows", 0)
-    precisions = " and ".join(sorted({rank.get("precision", "fp32") for rank in ranks}))
     return [
         *_by_rank("Versions", ranks, _versions),
-        *field("GPUs", gpus),
+        *field("GPUs", _gpus(record) if "gpus_detected" in record else ""),
         *gpu_remarks(record.get("hosts", [])),
         *([] if _is_mixed(ranks) else _by_rank("Fallback", ranks, _fallback)),
         *_by_rank("Kernel", ranks, _kernel),
         *_by_rank("Precision", ranks, _precision),
         *field("Model", record["model"]),
-        *field(
-            "Network",
-            f"{'-'.join(map(str, record['widths']))}, {precisions}, "
-            f"{record['multiply_adds']:,} multiply-adds a row",
-        ),
+        *field("Network", _network(record) if record["widths"] else ""),
         *field("Inputs", some_of(record.get("input_paths") or [record["input_path"]], 1)),
         *field("Features", some_of(record.get("features", []), 6)),
         *_resumed(record),
-        *field(
-            "Work",
-            f"{counted(record['iterations'], 'iteration')} x {counted(rows, 'row')} = "
-            f"{counted(record['inferences'], 'inference')}, {counted(len(ranks), 'rank')}, "
-            f"{counted(hosts, 'host')}",
-        ),
+        *field("Work", work(record)),
         *(line for note in record["notes"] for line in field("Note", note)),
     ]
+
+
+def _gpus(record: Record) -> str:
+    if record["gpus_detected"] is None:
+        return "not looked for (--device cpu)"
+    return f"{record['gpus_detected']} detected, {record['gpus_used']} used"
+
+
+def _network(record: Record) -> str:
+    precisions = " and ".join(sorted({rank.get("precision", "fp32") for rank in record["ranks"]}))
+    return (
+        f"{'-'.join(map(str, record['widths']))}, {precisions}, "
+        f"{record['multiply_adds']:,} multiply-adds a row"
+    )
 
 
 def _by_rank(label: str, ranks: list[Record], describe: Callable[[Record], str]) -> list[str]:
@@ -97,6 +105,8 @@ def _precision(rank: Record) -> str:
 
 
 def _kernel(rank: Record) -> str:
+    if "kernel" not in rank:
+        return ""
     return f"{rank['kernel']} on {rank['gpu']['name'] if rank['gpu'] else rank['processor']}"
 
 
@@ -109,12 +119,13 @@ def _totals(record: Record) -> list[str]:
             "Inference", f"{record['inference_seconds']:.3f} s, barrier to the slowest rank's end"
         ),
         *field("Total rate", f"{rate(record['inferences_per_second'])} inferences/s"),
+        *(line for label, text in speed_figures(record) for line in field(label, text)),
         *field(
             "Imbalance", f"{record['imbalance']:.1%} (the slowest, rank {slowest}, over the mean)"
         ),
         *_held_back(record["ranks"]),
         *_stalls(record),
-        *field("Checksum", _verdict(record)),
+        *field("Checksum", _checksum(record)),
         *(
             field("Invalid", f"{counted(invalid, 'row')} with NaN or infinity got no answer")
             if invalid
@@ -143,7 +154,7 @@ def _stalls(record: Record) -> list[str]:
     return field("Stalled", f"of that time the devices waited {' and '.join(waits)}" * bool(waits))
 
 
-def _verdict(record: Record) -> str:
+def _checksum(record: Record) -> str:
     count: int = record.get("verified_inferences") or record["inferences"]
     if not record["verified"]:
         return "FAILED"

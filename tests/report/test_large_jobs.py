@@ -1,36 +1,8 @@
 """The report of thousands of ranks is short, and names the few that matter."""
 
-import copy
-import json
-from pathlib import Path
-
-from mpiinfer.devices.seating import Seating
-from mpiinfer.report.hosts import host_record
 from mpiinfer.report.layout import rate
 from mpiinfer.report.text import render
-from tests.support.machine import survey_of
-
-STORED = json.loads(Path(__file__).with_name("schema-1.timing.json").read_text())
-
-
-def record_of(hosts, cards, ranks_a_host):
-    ranks, seatings = [], []
-    for number in range(hosts):
-        own = range(number * ranks_a_host, (number + 1) * ranks_a_host)
-        seating = Seating(f"node{number}", "local-rank", dict.fromkeys(own, survey_of(cards)))
-        seating.rehearse()
-        seatings.append(seating)
-        for local, rank in enumerate(own):
-            gpu = {"index": seating.held[rank].index, "name": "Card"}
-            place = {"rank": rank, "local_rank": local, "host": seating.host, "gpu": gpu}
-            entry = copy.deepcopy(STORED["ranks"][0]) | place
-            ranks.append(entry | {"backend": "cuda", "fallback_reason": None})
-    return STORED | {"ranks": ranks, "hosts": list(map(host_record, seatings))}
-
-
-def slow_down(rank, factor):
-    rank["inferences_per_second"] /= factor
-    rank["seconds"]["inference"] *= factor
+from tests.support.records import record_of, slow_down
 
 
 def short_report(record):

@@ -1,13 +1,9 @@
 import copy
-import json
-from pathlib import Path
 
 from mpiinfer.report.layout import number_ranges
 from mpiinfer.report.text import render
+from tests.support.records import STORED
 from tests.support.samples import sample_files
-
-# As released. Never edit it: it stands for the records that users have stored.
-STORED = json.loads(Path(__file__).with_name("schema-1.timing.json").read_text())
 
 
 def test_a_stored_record_renders():

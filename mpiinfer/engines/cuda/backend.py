@@ -29,6 +29,7 @@ def toolkit_version() -> tuple[int, ...]:
 
 class CudaBackend:
     kind: Literal["cpu", "cuda"] = "cuda"
+    skipped_so_far = 0
 
     def __init__(
         self, network: Network, card: Card, precision: str = "fp32", shape: Shape | None = None

@@ -1,0 +1,112 @@
+"""What follows from a record's figures. Older records have them all, so each gets a verdict."""
+
+import math
+from statistics import median_low
+from typing import NamedTuple
+
+from mpiinfer.report.hosts import Record
+from mpiinfer.report.timeline import before_barrier, pass_seconds, repeat_seconds, total
+
+TRUSTED_SECONDS = 1.0  # of a timed pass; in less, clocks and caches have not settled
+_AIMED_SECONDS = 2.0
+_COLD_SECONDS, _COLD_FACTOR = 0.002, 4  # a few cold rows run that much slower than many
+_STRAGGLING = 1.1  # times the median rank's seconds an inference
+_LEAST_DELAY_SECONDS = 0.05  # the scheduler alone can cause less
+
+
+class Straggler(NamedTuple):
+    rank: Record
+    factor: float
+    delay: float  # seconds
+    is_device: bool  # and not its reading, copies or writing
+
+
+def findings_record(record: Record) -> Record:
+    return {
+        "gflops": gflops(record),
+        "seconds_per_billion": seconds_per_billion(record),
+        "spread": spread(record),
+        "verdict": {
+            "bound_by": bound_by(record)[0],
+            "stragglers": [
+                {"rank": each.rank["rank"], "factor": each.factor} for each in stragglers(record)
+            ],
+            "enough_iterations": enough_iterations(record),
+        },
+    }
+
+
+def gflops(record: Record) -> float:
+    return float(2 * record["multiply_adds"] * record["inferences_per_second"] / 1e9)
+
+
+def seconds_per_billion(record: Record) -> float | None:
+    return 1e9 / record["inferences_per_second"] if record["inferences_per_second"] else None
+
+
+def repeat_rates(record: Record) -> list[float]:
+    return [record["inferences"] / seconds for seconds in repeat_seconds(record) if seconds]
+
+
+def spread(record: Record) -> float | None:
+    """The fastest repeat's rate less the slowest's, over the median."""
+    rates = repeat_rates(record)
+    return (max(rates) - min(rates)) / median_low(rates) if len(rates) > 1 and min(rates) else None
+
+
+def bound_by(record: Record) -> tuple[str, float]:
+    """The kind of work that kept some rank busy longest, and those seconds.
+
+    Where kinds overlap, as in a stream, the busiest one sets the pace of the others.
+    """
+    ranks = record["ranks"]
+
+    def longest(*phases: str) -> float:
+        return float(max(sum(rank["seconds"].get(p, 0) for p in phases) for rank in ranks))
+
+    befores = [before_barrier(record, rank) for rank in ranks]
+    on_rows = ("read", "copy_in", "verify", "copy_out")
+    # One rank's reading is the others' waiting, and no part of the start-up.
+    work_on_rows = max(total([each for each in before if each[0] in on_rows]) for before in befores)
+    seconds = {
+        "start-up": max(map(total, befores)) - work_on_rows,
+        "reading": longest("read"),
+        "copies": max(longest("copy_in"), longest("copy_out")),
+        "compute": longest("inference", "repeat", "verify"),
+        "writing": longest("write", "gather"),
+    }
+    return max(seconds.items(), key=lambda pair: pair[1])
+
+
+def stragglers(record: Record) -> list[Straggler]:
+    """The worst first. Shares may differ, so they are compared by their seconds an inference."""
+    working = [rank for rank in record["ranks"] if rank["inferences"] and pass_seconds(rank)]
+    if not working:
+        return []
+    usual = median_low(pass_seconds(rank) / rank["inferences"] for rank in working)
+    on_device = median_low(rank["seconds"]["inference"] / rank["inferences"] for rank in working)
+    found = []
+    for rank in working:
+        seconds, expected = pass_seconds(rank), usual * rank["inferences"]
+        delay = seconds - expected
+        if seconds > _STRAGGLING * expected and delay > _LEAST_DELAY_SECONDS:
+            is_device = rank["seconds"]["inference"] - on_device * rank["inferences"] > delay / 2
+            found.append(Straggler(rank, seconds / expected, delay, is_device))
+    return sorted(found, key=lambda each: -each.factor)
+
+
+def enough_iterations(record: Record) -> int | None:
+    """For a run that was too short to trust: 1, 2 or 5 times a power of ten."""
+    working = [r for r in record["ranks"] if r["inferences"] and r["seconds"]["inference"]]
+    if record["inference_seconds"] >= TRUSTED_SECONDS or not working:
+        return None
+    # A device that was not full would have done more in the same time.
+    rates = [
+        max(r["inferences"], r.get("full_load", 0)) / r["seconds"]["inference"] for r in working
+    ]
+    needed = _AIMED_SECONDS * median_low(rates) * len(record["ranks"]) / record["inputs"]
+    if max(rank["seconds"]["inference"] for rank in working) < _COLD_SECONDS:
+        needed *= _COLD_FACTOR
+    needed = max(needed, 2 * record["iterations"])
+    power: int = 10 ** math.floor(math.log10(needed))
+    return next(step * power for step in (1, 2, 5, 10) if step * power >= needed)

@@ -1,0 +1,1 @@
+"""`mpiinfer sweep`: a plan of commands, run one at a time."""

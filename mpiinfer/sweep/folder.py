@@ -1,0 +1,84 @@
+"""What a sweep keeps for an experiment: its log, its timing record, and a mark once it is done."""
+
+import fcntl
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mpiinfer.data.outputs import write_whole, writing
+from mpiinfer.errors import InputError
+from mpiinfer.report.hosts import Record
+from mpiinfer.report.record import to_json
+from mpiinfer.report.stored import read_record
+from mpiinfer.sweep.plan import Experiment
+
+FORMAT = 1
+
+
+class Files:
+    def __init__(self, folder: Path, experiment: Experiment) -> None:
+        self._experiment, stem = experiment, _stem(experiment.label)
+        self.log, self.record = folder / f"{stem}.log", folder / f"{stem}.timing.json"
+        self.new_record = folder / f".{stem}.new"
+        self._mark = folder / f"{stem}.done"
+
+    def finished(self) -> tuple[bool, Record | None]:
+        """A row whose command has changed, or whose record is gone, is not finished."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            mark = json.loads(self._mark.read_bytes())
+            if mark["command"] == self._experiment.words:
+                return True, read_record(self.record) if mark["has_record"] else None
+        return False, None
+
+    def begin(self) -> None:
+        """What an earlier try left stays, under a name that no comparison takes."""
+        with writing(self.log):
+            for path in (self._mark, self.new_record):
+                path.unlink(missing_ok=True)
+            for path in (self.log, self.record):
+                with suppress(FileNotFoundError):
+                    path.replace(f"{path}.old")
+
+    def finish(self) -> Record | None:
+        record, (_, label, words) = None, self._experiment
+        if self.new_record.exists():
+            write_whole(
+                self.record, to_json(json.loads(self.new_record.read_bytes()) | {"label": label})
+            )
+            self.new_record.unlink()
+            record = read_record(self.record)
+        mark = {"format": FORMAT, "label": label, "command": words, "has_record": bool(record)}
+        write_whole(self._mark, to_json(mark))
+        return record
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise InputError(
+            f"{folder}: cannot write there ({error.strerror}); name another folder with -o"
+        ) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"{folder}: another sweep is using it; wait for that one, or name another with -o"
+            ) from None
+        except OSError:  # a file system with no locks
+            pass
+        yield
+
+
+def _stem(label: str) -> str:
+    """Stored sweeps are found by it, so it must not change with a release."""
+    plain = re.sub(r"[^A-Za-z0-9_.=+-]+", "_", label).lstrip("._-")[:80]
+    if plain == label:
+        return label
+    return f"{plain or 'run'}-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
