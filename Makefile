@@ -33,10 +33,12 @@ run: $(call environment,$(CUDA))
 
 # It measures anew each time, so the last run's folder makes way.
 scaling: $(call environment,$(CUDA))
-	@mkdir -p build && rm -rf build/scaling.old && { [ ! -e build/scaling ] || mv build/scaling build/scaling.old; }
+	@mkdir -p build
 	$(PYTHON) -m tools.scaling_plan "$(or $(MPIRUN),mpirun)" $(RANKS) $(ARGS) >build/scaling.csv
+	@rm -f build/scaling.html
+	@[ ! -e build/scaling ] || { rm -rf build/scaling.old && mv build/scaling build/scaling.old; }
 	$(AS_ROOT_TOO) $(PYTHON) -m mpiinfer sweep build/scaling.csv -o build/scaling
-	$(PYTHON) -m mpiinfer report build/scaling --html build/scaling.html >/dev/null
+	@$(PYTHON) -m mpiinfer report build/scaling --html build/scaling.html >/dev/null
 	@echo "Page       build/scaling.html"
 
 test: $(call environment,dev $(or $(CUDA),dev-nvrtc))

@@ -1,8 +1,10 @@
 """Failures whose text is written for the user."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 FAILED, BAD_INPUT = 1, 2  # exit statuses
+Say = Callable[[str], None]  # tells the user something, on standard error
 
 
 class InputError(ValueError):

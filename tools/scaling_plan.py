@@ -4,7 +4,10 @@ import csv
 import shlex
 import sys
 
+from mpiinfer.cli.arguments import parse
 from mpiinfer.devices.cards import survey
+from mpiinfer.errors import InputError
+from mpiinfer.job.options import Options
 from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 
 _ON_A_CORE, _ON_A_GPU = 100_000, 20_000_000  # iterations a rank, for a pass of seconds
@@ -15,8 +18,14 @@ def rank_counts(most: int) -> list[int]:
 
 
 def main(mpirun: str, most: str, *arguments: str) -> None:
-    each = _ON_A_GPU if survey().cards and "cpu" not in arguments else _ON_A_CORE
-    has_files = arguments and not arguments[0].startswith("-")
+    try:
+        options = parse(arguments)
+    except InputError as error:
+        sys.exit(f"ARGS: {error}")
+    if not isinstance(options, Options):
+        sys.exit("ARGS: give a job's files or options")
+    each = _ON_A_GPU if options.device != "cpu" and survey().cards else _ON_A_CORE
+    has_files = options.model is not BUNDLED_MODEL
     plan = csv.writer(sys.stdout, lineterminator="\n")
     plan.writerow(["label", "command"])
     for ranks in rank_counts(int(most)):

@@ -18,8 +18,10 @@ def report(options: Reporting) -> str:
     paths = [path for name in options.records for path in _records_in(name)]
     if page := options.page:
         check_writable(page, "--html")
-        if page.exists() and any(path.exists() and page.samefile(path) for path in paths):
-            raise InputError(f"{page}: it is one of the records; name another file with --html")
+        if page.suffix.lower() not in (".html", ".htm") and page.exists():
+            raise InputError(
+                f"{page}: the page would replace it; after --html name a file that ends in .html"
+            )
     records = list(map(read_record, paths))
     names = [str(each.get("label") or _stem(p)) for p, each in zip(paths, records, strict=True)]
     uses = Counter(names)

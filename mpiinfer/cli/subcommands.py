@@ -31,7 +31,8 @@ def parse_subcommand(words: Sequence[str]) -> Subcommand | str | None:
         return None
     if not Path(name).is_file():
         return parse(rest)
-    if name == "devices" or (name == "report" and rest and rest[0].endswith(".json")):
+    is_empty = not Path(name).stat().st_size  # as `> report` leaves it
+    if is_empty or name == "devices" or (name == "report" and "".join(rest[:1]).endswith(".json")):
         with suppress(InputError):
             return parse(rest)
     return None
@@ -83,8 +84,6 @@ def _parse_reporting(words: Sequence[str]) -> Reporting | str:
     if {"-h", "--help"} & set(words):
         return parser.format_help()
     given = parser.parse_intermixed_args(words)
-    if given.html and given.html.suffix.lower() == ".json":
-        parser.error(f"--html would write the page over {given.html}; put --html after the records")
     return Reporting(tuple(given.records), given.html)
 
 

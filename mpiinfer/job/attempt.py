@@ -3,7 +3,6 @@
 import json
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from mpiinfer.data.journal import FORMAT, Journal
 from mpiinfer.data.outputs import move_into_place, settled, temporary_beside, writing
 from mpiinfer.data.pieces import Payload, Piece, PieceFile
 from mpiinfer.data.writers import Writer
-from mpiinfer.errors import BAD_INPUT, InputError, OutputError
+from mpiinfer.errors import BAD_INPUT, InputError, OutputError, Say
 from mpiinfer.job.identity import Identity, differences, digest_of, stamp
 from mpiinfer.job.options import Options
 from mpiinfer.job.world import JobStopped
@@ -43,7 +42,7 @@ class Attempt:
                 self._open_pieces(self._journal)
         return self._journal
 
-    def missing(self, say: Callable[[str], None]) -> list[tuple[int, int]] | None:
+    def missing(self, say: Say) -> list[tuple[int, int]] | None:
         """The rows to compute, or None if the job that is to be resumed had finished."""
         if not self._is_resumable:
             if self._options.resume:
@@ -167,7 +166,7 @@ class Attempt:
                 )
             time.sleep(0.1)
 
-    def _set_aside(self, others: list[Journal], say: Callable[[str], None]) -> None:
+    def _set_aside(self, others: list[Journal], say: Say) -> None:
         """The furthest attempt stays until this job ends well, in case --resume was forgotten."""
         name = self._options.output
         if any(other.is_in_use for other in others):

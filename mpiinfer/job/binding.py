@@ -10,7 +10,7 @@ from mpiinfer.devices.cards import Survey, survey, try_claim
 from mpiinfer.devices.idle import why_too_few_are_idle
 from mpiinfer.devices.seating import Binding, Policy, Seating
 from mpiinfer.engines.placement import no_usable_gpu
-from mpiinfer.errors import DeviceError
+from mpiinfer.errors import DeviceError, Say
 from mpiinfer.job.options import RETRY_SECONDS, Options
 from mpiinfer.job.world import Node, World
 from mpiinfer.stopwatch import Stopwatch
@@ -19,7 +19,7 @@ _LONG_WAIT_SECONDS = 10.0
 
 
 def bind(
-    options: Options, world: World, clock: Stopwatch, say: Callable[[str], None]
+    options: Options, world: World, clock: Stopwatch, say: Say
 ) -> tuple[Binding, list[Seating]]:
     """This rank's binding and, on the root, every host's seating."""
     with clock.phase("setup"):
@@ -71,7 +71,7 @@ def _seat(
     patience: float,
     ask: Callable[[dict[int, Callable[[], Any]]], dict[int, Any]],
     world: World,
-    say: Callable[[str], None],
+    say: Say,
 ) -> None:
     def claim_what_is_free() -> list[Seating]:
         while claims := [(host, *pair) for host in seatings for pair in host.next_claims().items()]:

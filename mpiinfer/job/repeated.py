@@ -55,6 +55,7 @@ def repeat(task: Task, own: Chunk, shares: list[Share], attempt: Attempt | None)
 
 class _Timing(NamedTuple):
     inference_seconds: float
+    wait_seconds: float
     outcome: Outcome
 
 
@@ -72,11 +73,13 @@ def _timed_pass(
             "from the untimed pass, so nothing was written; check that device, and that the "
             "inputs did not change during the run"
         )
-    with task.clock.phase("wait"):
-        counter.finish()
-        world.barrier()
+    counter.finish()
+    world.barrier()
+    waited = time.perf_counter() - start - elapsed
     skipped = backend.skipped_so_far - skipped
-    return _Timing(timed.seconds, Outcome(elapsed, inferences, timed.redone, skipped=skipped))
+    return _Timing(
+        timed.seconds, waited, Outcome(elapsed, inferences, timed.redone, skipped=skipped)
+    )
 
 
 def _median(task: Task, timings: list[_Timing]) -> Outcome:
@@ -85,9 +88,11 @@ def _median(task: Task, timings: list[_Timing]) -> Outcome:
     with task.clock.phase("wait"):
         slowest = list(map(max, zip(*task.world.gather(own), strict=True)))
         (chosen,) = task.world.broadcast([slowest and slowest.index(median_high(slowest))])
-    median: _Timing = timings[chosen]
+    median = timings.pop(chosen)
     task.clock.seconds["inference"] = median.inference_seconds
-    task.clock.seconds["repeat"] = sum(own) - own[chosen]
+    task.clock.seconds["wait"] += median.wait_seconds
+    for other in timings:
+        task.clock.seconds["repeat"] += other.outcome.seconds_from_barrier + other.wait_seconds
     return replace(median.outcome, repeat_seconds=slowest)
 
 

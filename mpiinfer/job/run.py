@@ -11,7 +11,7 @@ from mpiinfer.data.truth import Classes, TruthFile
 from mpiinfer.devices.host import fair_threads
 from mpiinfer.engines.backend import empty_results
 from mpiinfer.engines.placement import place
-from mpiinfer.errors import InputError
+from mpiinfer.errors import InputError, Say
 from mpiinfer.job.answers import compare_answers
 from mpiinfer.job.attempt import Attempt
 from mpiinfer.job.binding import bind
@@ -31,8 +31,6 @@ from mpiinfer.report.hosts import Record
 from mpiinfer.report.record import job_record, rank_record, results_record, to_json
 from mpiinfer.stopwatch import Stopwatch
 
-Say = Callable[[str], None]
-
 
 def run_job(options: Options, world: World, clock: Stopwatch, say: Say) -> Record | None:
     """The timing record, on the root, once it and the results are on disk.
@@ -49,9 +47,8 @@ def run_job(options: Options, world: World, clock: Stopwatch, say: Say) -> Recor
         if attempt:
             attempt.give_up(error)
         raise
-    if world.is_root and (copy := os.environ.get(RECORD_COPY)):
-        # A job that had nothing left to resume gives the record of the one that finished.
-        write_whole(Path(copy), to_json(record) if record else options.report.read_bytes())
+    if record and (copy := os.environ.get(RECORD_COPY)):
+        write_whole(Path(copy), to_json(record))
     world.wait_for_root()
     return record
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from mpiinfer.errors import DeviceError
+from mpiinfer.errors import DeviceError, Say
 from mpiinfer.job import launcher
 from mpiinfer.job.neighbour import Neighbour, Process
 
@@ -72,7 +72,7 @@ class World:
         """Raise `JobStopped` if another rank has failed. Long work calls this often."""
 
     @contextmanager
-    def watching(self, say: Callable[[str], None]) -> Iterator[None]:
+    def watching(self, say: Say) -> Iterator[None]:
         """Look out for a killed rank. If no `check` comes to report it, end the job."""
         yield
 
@@ -124,7 +124,7 @@ class World:
         """The root's values, one message each. Every rank must take them all, without pause."""
         return iter(values)
 
-    def stop(self, status: int, message: str, say: Callable[[str], None]) -> int:
+    def stop(self, status: int, message: str, say: Say) -> int:
         """End the job after a failure. One rank says why; each returns the exit status."""
         say(message)
         return status
@@ -155,7 +155,7 @@ class MpiWorld(World):
             raise DeviceError(self._loss())
 
     @contextmanager
-    def watching(self, say: Callable[[str], None]) -> Iterator[None]:
+    def watching(self, say: Say) -> Iterator[None]:
         is_over = threading.Event()
 
         def watch() -> None:
@@ -211,7 +211,7 @@ class MpiWorld(World):
         for index in range(self._comm.bcast(len(values))):
             yield self._comm.bcast(values[index] if self.is_root else None)
 
-    def stop(self, status: int, message: str, say: Callable[[str], None]) -> int:
+    def stop(self, status: int, message: str, say: Say) -> int:
         self._status = status
         if self.is_root:
             # Another rank may have spoken while the root was busy.

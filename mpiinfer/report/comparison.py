@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from mpiinfer.report import findings
 from mpiinfer.report.hosts import Record
@@ -35,7 +36,9 @@ _WORK: dict[str, Callable[[Run], object]] = {
     "another network": lambda run: (run.record["widths"], run.record["multiply_adds"]),
     "another kind of device": lambda run: run.of_ranks("backend"),
     "another precision": lambda run: run.record.get("precision", "fp32"),
-    "another measure (one iteration times the reading too)": lambda run: is_streamed(run.record),
+    "other reading, which is timed in one iteration only": lambda run: (
+        is_streamed(run.record) and PurePath(run.record["input_path"]).suffix.lower()
+    ),
 }
 _CONDITIONS: dict[str, Callable[[Run], object]] = {
     "other hardware": lambda run: {
@@ -94,10 +97,14 @@ def remarks(runs: list[Run]) -> list[Remark]:
         for worst in findings.stragglers(run.record)[:1]:
             who = f"rank {worst.rank['rank']} ({place(worst.rank)})"
             found.append(("Straggler", f"{run.label}: {who} took {worst.factor:.2f} times as long"))
-    counts = {run.label: n for run in runs if (n := findings.enough_iterations(run.record))}
-    if counts:
-        advice = f"{max(counts.values()):,} iterations would do"
-        found.append(("Too short", f"{_listed(list(counts))}: too short to trust; {advice}"))
+    if unsteady := [run.label for run in runs if findings.is_unsteady(run.record)]:
+        found.append(("Unsteady", f"{_listed(unsteady)}: look for other work on the hosts"))
+    short: dict[int, list[str]] = {}
+    for run in runs:
+        if count := findings.enough_iterations(run.record):
+            short.setdefault(count, []).append(run.label)
+    for count, labels in short.items():
+        found.append(("Too short", f"{_listed(labels)}: {count:,} iterations would do"))
     return found
 
 

@@ -11,6 +11,7 @@ TRUSTED_SECONDS = 1.0  # of a timed pass; in less, clocks and caches have not se
 _AIMED_SECONDS = 2.0
 _COLD_SECONDS, _COLD_FACTOR = 0.002, 4  # a few cold rows run that much slower than many
 _STRAGGLING = 1.1  # times the median rank's seconds an inference
+_LEADING, _UNSTEADY = 1.25, 0.1
 _LEAST_DELAY_SECONDS = 0.05  # the scheduler alone can cause less
 
 
@@ -72,18 +73,19 @@ def bound_by(record: Record) -> tuple[str, float]:
         "start-up": max(map(total, befores)) - work_on_rows,
         "reading": longest("read"),
         "copies": max(longest("copy_in"), longest("copy_out")),
-        "compute": longest("inference", "repeat", "verify"),
+        "compute": longest("inference", "repeat"),
+        "checking": longest("verify"),
         "writing": longest("write", "gather"),
     }
-    return max(seconds.items(), key=lambda pair: pair[1])
+    kind = max(seconds, key=seconds.__getitem__)
+    return kind, min(seconds[kind], record["total_seconds"])  # a rank may start before the root
 
 
 def stragglers(record: Record) -> list[Straggler]:
     """The worst first. Shares may differ, so they are compared by their seconds an inference."""
-    working = [rank for rank in record["ranks"] if rank["inferences"] and pass_seconds(rank)]
-    if not working:
+    if not (working := _working(record)):
         return []
-    usual = median_low(pass_seconds(rank) / rank["inferences"] for rank in working)
+    usual = median_low(map(_pace, working))
     on_device = median_low(rank["seconds"]["inference"] / rank["inferences"] for rank in working)
     found = []
     for rank in working:
@@ -95,9 +97,23 @@ def stragglers(record: Record) -> list[Straggler]:
     return sorted(found, key=lambda each: -each.factor)
 
 
+def front_runner(record: Record) -> tuple[Record, float] | None:
+    """Where most ranks are slow, none straggles. This is the fastest, and its lead as a factor."""
+    if not (working := _working(record)):
+        return None
+    fastest = min(working, key=_pace)
+    factor = median_low(map(_pace, working)) / _pace(fastest)
+    is_far_ahead = factor > _LEADING and (factor - 1) * pass_seconds(fastest) > _LEAST_DELAY_SECONDS
+    return (fastest, factor) if is_far_ahead else None
+
+
+def is_unsteady(record: Record) -> bool:
+    return (spread(record) or 0) > _UNSTEADY and not enough_iterations(record)
+
+
 def enough_iterations(record: Record) -> int | None:
     """For a run that was too short to trust: 1, 2 or 5 times a power of ten."""
-    working = [r for r in record["ranks"] if r["inferences"] and r["seconds"]["inference"]]
+    working = _working(record)
     if record["inference_seconds"] >= TRUSTED_SECONDS or not working:
         return None
     # A device that was not full would have done more in the same time.
@@ -110,3 +126,11 @@ def enough_iterations(record: Record) -> int | None:
     needed = max(needed, 2 * record["iterations"])
     power: int = 10 ** math.floor(math.log10(needed))
     return next(step * power for step in (1, 2, 5, 10) if step * power >= needed)
+
+
+def _working(record: Record) -> list[Record]:
+    return [rank for rank in record["ranks"] if rank["inferences"] and rank["seconds"]["inference"]]
+
+
+def _pace(rank: Record) -> float:
+    return float(pass_seconds(rank) / rank["inferences"])

@@ -80,7 +80,7 @@ def _require_figures(fields: Any, prefix: str, *names: str) -> None:
 
 def _require_the_rest(record: Record) -> None:
     """What only the charts and comparisons work with."""
-    _require(record, {"model": str, "multiply_adds": int}, "")
+    _require(record, {"model": str, "input_path": str, "multiply_adds": int}, "")
     _require_figures({f"[{n}]": s for n, s in enumerate(repeat_seconds(record))}, "repeat_seconds")
     for index, rank in enumerate(record["ranks"]):
         prefix = f"ranks[{index}]."

@@ -34,7 +34,7 @@ def after_barrier(record: Record, rank: Record) -> list[Stretch]:
     """Only the root's whole run is timed, so only its last stretch is all that remained."""
     timed = _timed(record, rank)
     timed.append(("wait", _lead(record, rank)))
-    timed.append(("repeat", sum(repeat_seconds(record)) - record["inference_seconds"]))
+    timed.append(("repeat", rank["seconds"].get("repeat", 0)))
     if rank["rank"] == 0:
         rest = record["total_seconds"] - total(before_barrier(record, rank)) - total(timed)
     else:

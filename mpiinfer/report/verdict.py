@@ -3,15 +3,16 @@
 from mpiinfer.report import findings
 from mpiinfer.report.hosts import Record
 from mpiinfer.report.layout import counted, duration, figure, named_ranks, percent, rate
+from mpiinfer.report.timeline import is_streamed
 
 Remark = tuple[str, str]
 
-_UNSTEADY = 0.1
 _ADVICE = {
     "start-up": "More ranks would not shorten that; more work in one job would hide it",
     "reading": "A .npy file reads fastest, and ranks on spare cores read in parallel",
     "copies": "Rows of uint8 or float16, and labels in place of scores, are less to copy",
     "compute": "More or faster devices would shorten that",
+    "checking": "That is the untimed pass, which more iterations would hide",
     "writing": "A .npy file writes fastest, and labels are less to write than scores",
 }
 
@@ -29,12 +30,13 @@ def speed_figures(record: Record) -> list[Remark]:
 
 def verdict(record: Record) -> list[Remark]:
     kind, seconds = findings.bound_by(record)
-    whole = max(record["total_seconds"], seconds)
+    whole = record["total_seconds"]
     share = f" ({seconds / whole:.0%})" if whole else ""
     bound = f"bound by {kind}: {duration(seconds)} of the run's {duration(whole)}{share}"
     remarks = [
         ("Verdict", f"{bound}. {_ADVICE[kind]}."),
         ("Straggler", _stragglers(findings.stragglers(record))),
+        ("Uneven", _uneven(record)),
         ("Too short", _too_short(record)),
         ("Unsteady", _unsteady(record)),
     ]
@@ -50,7 +52,7 @@ def _repeats(record: Record) -> str:
     if spread is None:
         return ""
     return (
-        f"that is the median of {len(rates):,} passes, from {rate(min(rates))} to "
+        f"the rate is the median of {len(rates):,} passes, from {rate(min(rates))} to "
         f"{rate(max(rates))}: a spread of {spread:.1%}"
     )
 
@@ -81,17 +83,28 @@ def _stragglers(found: list[findings.Straggler]) -> str:
     return text + "."
 
 
+def _uneven(record: Record) -> str:
+    if not (found := findings.front_runner(record)):
+        return ""
+    rank, factor = found
+    return (
+        f"rank {rank['rank']} ({place(rank)}) was {factor:.2f} times as fast as the median rank; "
+        "most ranks have slower devices, or share them."
+    )
+
+
 def _too_short(record: Record) -> str:
     iterations = findings.enough_iterations(record)
     if iterations is None:
         return ""
+    alone = ", for the computing alone; only more rows time the reading too" * is_streamed(record)
     return (
         f"a timed pass of {duration(record['inference_seconds'])} is too short to trust its "
-        f"rate; {counted(iterations, 'iteration')} would do."
+        f"rate; {counted(iterations, 'iteration')} would do{alone}."
     )
 
 
 def _unsteady(record: Record) -> str:
     spread = findings.spread(record) or 0
     text = f"the repeats differ by {spread:.0%}; look for other work on the hosts."
-    return text if spread > _UNSTEADY and not findings.enough_iterations(record) else ""
+    return text * findings.is_unsteady(record)

@@ -2,17 +2,16 @@
 
 import socket
 import time
-from collections.abc import Callable
 
 from mpiinfer.devices.cards import survey
 from mpiinfer.devices.idle import idle_ids
 from mpiinfer.devices.seating import Seating
-from mpiinfer.errors import DeviceError
+from mpiinfer.errors import DeviceError, Say
 from mpiinfer.job.options import RETRY_SECONDS
 from mpiinfer.report.layout import counted
 
 
-def await_idle_cards(count: int, say: Callable[[str], None]) -> str:
+def await_idle_cards(count: int, say: Say) -> str:
     """For CUDA_VISIBLE_DEVICES. It waits for as long as other work is all that is in the way."""
     host, has_said = socket.gethostname(), False
     while True:

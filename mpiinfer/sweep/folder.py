@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,22 +23,24 @@ class Files:
     def __init__(self, folder: Path, experiment: Experiment) -> None:
         self._experiment, stem = experiment, _stem(experiment.label)
         self.log, self.record = folder / f"{stem}.log", folder / f"{stem}.timing.json"
-        self.new_record = folder / f".{stem}.new"
+        # Its own for each try: the job of a sweep that was killed may still write one.
+        self.new_record = folder / f".new-{secrets.token_hex(8)}"
         self._mark = folder / f"{stem}.done"
 
     def finished(self) -> tuple[bool, Record | None]:
         """A row whose command has changed, or whose record is gone, is not finished."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             mark = json.loads(self._mark.read_bytes())
-            if mark["command"] == self._experiment.words:
+            if (mark["format"], mark["command"]) == (FORMAT, self._experiment.words):
                 return True, read_record(self.record) if mark["has_record"] else None
         return False, None
 
     def begin(self) -> None:
-        """What an earlier try left stays, under a name that no comparison takes."""
+        """What a finished try left stays, under names that no comparison takes."""
+        if not (self._mark.exists() or self.record.exists()):
+            return
         with writing(self.log):
-            for path in (self._mark, self.new_record):
-                path.unlink(missing_ok=True)
+            self._mark.unlink(missing_ok=True)
             for path in (self.log, self.record):
                 with suppress(FileNotFoundError):
                     path.replace(f"{path}.old")
@@ -53,6 +56,11 @@ class Files:
         mark = {"format": FORMAT, "label": label, "command": words, "has_record": bool(record)}
         write_whole(self._mark, to_json(mark))
         return record
+
+
+def other_records(folder: Path, experiments: list[Experiment]) -> list[str]:
+    planned = {Files(folder, experiment).record for experiment in experiments}
+    return sorted(path.name for path in set(folder.glob("*.timing.json")) - planned)
 
 
 @contextmanager
@@ -73,6 +81,9 @@ def claimed(folder: Path) -> Iterator[None]:
             ) from None
         except OSError:  # a file system with no locks
             pass
+        for stray in folder.glob(".new-*"):
+            with suppress(OSError):
+                stray.unlink()
         yield
 
 

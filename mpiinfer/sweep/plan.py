@@ -7,13 +7,21 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from mpiinfer.errors import InputError
+from mpiinfer.errors import InputError, Say
+from mpiinfer.report.layout import number_ranges
 from mpiinfer.textfiles import PADDING, read_lines
 
 MAX_ROWS, MAX_LABEL_LENGTH = 10_000, 200
 _MAX_MIB = 4
-_HEADER = ({"label", "labels", "name"}, {"command", "commands", "cmd"})
+_HEADER = (
+    {"label", "labels", "name", "experiment", "run"},
+    {"command", "commands", "command line", "cmd"},
+)
+# Where a job's own words hold a comma: --keep a,b or 100,000.
+_CUT_WORD = re.compile(r".*(--(gpus|keep|columns|layers)[ =]\S+\n\S|\d\n\d)")
 _SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab"}
+# A spreadsheet puts quotes around a remark that holds the separator.
+_REMARK = re.compile(r'[\s,;]*(#|"#[^"]*"[\s,;]*$)')
 _FORM = "a row is label,command"
 
 
@@ -28,14 +36,13 @@ class _Layout(NamedTuple):
     label: int = 0
     command: int = 1
     named: frozenset[int] = frozenset({0, 1})  # the columns that may hold anything
+    width: int = 2
 
 
-def read_plan(path: Path) -> list[Experiment]:
-    lines = [
-        (number, line)
-        for number, line in read_lines(path, _MAX_MIB, trim=" ")
-        if line.strip(PADDING) and not line.lstrip(PADDING).startswith("#")
-    ]
+def read_plan(path: Path, say: Say) -> list[Experiment]:
+    lines = [each for each in read_lines(path, _MAX_MIB, trim=" ") if each[1].strip(PADDING)]
+    remarks = {number: line for number, line in lines if _REMARK.match(line)}
+    lines = [each for each in lines if each[0] not in remarks]
     layout, lines = _layout_and_rows(path, lines)
     if len(lines) > MAX_ROWS:
         raise InputError(f"{path}: more rows than the limit of {MAX_ROWS:,}; split the plan")
@@ -51,6 +58,8 @@ def read_plan(path: Path) -> list[Experiment]:
             raise InputError(f"{path}, line {number}: {error}") from None
     if not found:
         raise InputError(f"{path}: it holds no experiment; {_FORM}")
+    if rows := [number for number, line in remarks.items() if _could_run(line, layout)]:
+        say(f"{path}: skipping the rows that begin with # (line {number_ranges(rows)})")
     return list(found.values())
 
 
@@ -76,7 +85,7 @@ def _header(line: str) -> _Layout | None:
         label, command = ([i for i, name in enumerate(names) if name in each] for each in _HEADER)
         if len(label) == len(command) == 1:
             named = frozenset(index for index, name in enumerate(names) if name)
-            return _Layout(separator, label[0], command[0], named)
+            return _Layout(separator, label[0], command[0], named, len(names))
     return None
 
 
@@ -97,8 +106,15 @@ def _experiment(number: int, line: str, layout: _Layout) -> Experiment:
         ) from None
     cells = {index: cell.strip() for index, cell in enumerate(row) if cell.strip()}
     mark = _SEPARATORS[layout.separator]
-    if cells.keys() - layout.named:
+    is_too_wide = len(row) > layout.width and layout.command + 1 in cells
+    if is_too_wide or cells.keys() - layout.named:
         raise InputError(f"it has too many cells; put double quotes around one that holds a {mark}")
+    pair = row[layout.command : layout.command + 2]
+    if layout.separator == "," and ",".join(pair) in line and _CUT_WORD.match("\n".join(pair)):
+        raise InputError(
+            f"{pair[1][:40]!r} may be the next column or the rest of the command; "
+            "put double quotes around the command, or make it the last column"
+        )
     if layout.label not in cells:
         raise InputError(f"it has no label; {_FORM}")
     label = cells[layout.label]

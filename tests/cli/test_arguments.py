@@ -45,6 +45,15 @@ def test_ways_to_write_a_time(text):
     assert parse(["--wait", text]).wait == pytest.approx(90)
 
 
+@pytest.mark.parametrize("name", ["report", "sweep"])
+def test_a_model_with_a_subcommand_s_name_still_runs(monkeypatch, tmp_path, name):
+    monkeypatch.chdir(tmp_path)
+    Path(name).touch()
+    assert not hasattr(parse([name, "rows.csv"]), "model")
+    Path(name).write_text("fc1.weight:")
+    assert parse([name, "rows.csv"]).model == Path(name)
+
+
 def test_a_model_that_is_named_devices(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("devices").touch()

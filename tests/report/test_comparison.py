@@ -39,6 +39,16 @@ def test_other_work_gets_no_efficiency_and_other_threads_a_remark():
     assert any("b: another count of threads" in line for line in compared(a=alone, b=STORED))
 
 
+def test_each_short_run_gets_its_own_count_and_an_unsteady_one_a_remark():
+    unsteady = record_of(1) | {"repeat_seconds": [4, 3, 5]}
+    lines = compared(a=record_of(1, inference=0.5), b=record_of(1, inference=0.05), c=unsteady)
+    assert lines[-3:] == [
+        "Unsteady c: look for other work on the hosts",
+        "Too short a: 500,000 iterations would do",
+        "Too short b: 5,000,000 iterations would do",
+    ]
+
+
 def test_a_job_that_computed_nothing_is_no_baseline():
     idle = record_of(1) | {"inferences": 0, "inferences_per_second": 0.0}
     assert compared(idle=idle, busy=record_of(2))[1].startswith("idle 1 0 - - ")
@@ -53,7 +63,7 @@ def test_the_command_prints_a_report_again_and_compares_it_with_a_stored_one(job
     assert lines[-1] == "Page report.html"
     assert job.read("report.html").startswith(b"<!DOCTYPE html>")
     (job.folder / "report").unlink()
-    assert "put --html after" in job.fail("report", "--html", "report.timing.json", ".", status=2)
+    assert "would replace it" in job.fail("report", "--html", "report.timing.json", ".", status=2)
 
 
 def test_folders_are_in_natural_order_and_namesakes_keep_their_paths(tmp_path, monkeypatch):

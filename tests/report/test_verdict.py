@@ -27,6 +27,7 @@ def words(record):
         ({"wait": 60}, "start-up: 1 min 0 s"),  # for a card
         ({"read": 5.5}, "reading: 5.5 s of the run's 10 s (55%)"),
         ({"copy_in": 5, "copy_out": 0.5}, "copies: 5 s"),
+        ({"verify": 6}, "checking: 6 s"),
         ({"write": 9}, "writing: 9 s"),
     ],
 )
@@ -43,7 +44,7 @@ def test_waiting_for_a_rank_that_reads_is_no_start_up():
 def test_gflops_and_a_billion():
     report = words(record_of(2))  # 2.6 M rows a second, of 37,000 multiply-adds
     assert "Arithmetic 192 GFLOP/s A billion 6 min 25 s at that rate" in report
-    assert not re.search("Straggler|Too short|Unsteady|Repeats", report)
+    assert not re.search("Straggler|Uneven|Too short|Unsteady|Repeats", report)
     assert "150 GFLOP/s, nominal" in words(STORED)
 
 
@@ -55,6 +56,13 @@ def test_stragglers_are_named_with_their_card_and_their_cost():
         "Straggler rank 5 (node2, GPU 1 (Card)) took 1.50 times as long as the median rank would "
         "have, which cost 2 s. Also slow: rank 2."
     ) in words(totalled(record))
+
+
+def test_where_most_ranks_are_slow_the_fast_one_is_named():
+    record = record_of(3)
+    for rank in record["ranks"][:2]:
+        slow_down(rank, 2)
+    assert "Uneven rank 2 (node2, GPU 0 (Card)) was 2.00 times as fast" in words(totalled(record))
 
 
 def test_a_larger_share_makes_no_straggler_and_a_slow_disk_no_slow_card():
@@ -93,6 +101,7 @@ def test_repeats_give_the_median_pass_and_the_spread(job, files):
     for rank in record["ranks"]:
         drawn = total(before_barrier(record, rank) + after_barrier(record, rank))
         assert drawn >= slow + fast + middle
+        assert after_barrier(record, rank)[-1][1] < rank["seconds"]["repeat"]
         assert rank["rank"] or drawn == pytest.approx(record["total_seconds"])
 
 
@@ -134,4 +143,6 @@ def test_gflops_are_nominal_only_where_zeros_were_skipped(job, iterations):
 def test_a_short_job_says_so(job):
     report = " ".join(job.run(*job.files(random_network((5, 3)), random_rows(9, 5))).split())
     count = job.record()["verdict"]["enough_iterations"]
-    assert re.search(f"bound by start-up.* Too short .* {count:,} iterations would do.$", report)
+    assert re.search(
+        f"bound by start-up.* Too short .* {count:,} iterations would do, for the", report
+    )

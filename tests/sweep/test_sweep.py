@@ -10,6 +10,7 @@ import pytest
 
 from mpiinfer.errors import DeviceError
 from mpiinfer.sweep import cards
+from mpiinfer.sweep.command import run_command
 from tests.support.commands import ENDLESS, command
 from tests.support.machine import BUSY, survey_of
 from tools.scaling_plan import rank_counts
@@ -65,8 +66,24 @@ def test_it_goes_on_past_failures_and_then_runs_only_those(job, files):
 
     plan(job, one=["false"])  # a changed command runs again, and the old figures are not its
     status, summary, _ = sweep(job)
-    assert (status, summary.split(";")[0]) == (1, "Failed one: exit status 1")
+    assert (status, "Failed one: exit status 1;" in summary) == (1, True)
+    assert f"Left out in the folder, but of no row: {copy.name}, bad.timing.json" in summary
+    sweep(job)
     assert job.read("plan-runs/one.timing.json.old") == first
+    assert b"Verdict" in job.read("plan-runs/one.log.old")
+
+
+def test_a_row_with_nothing_to_resume_does_not_take_another_s_record(job, files):
+    plan(job, a=command(*files, "--resume"), b=command(*files, "--resume", "--threads", 1))
+    assert "No record b: " in sweep(job)[1]
+
+
+def test_a_launcher_s_help_text_is_quoted_from_its_start(tmp_path):
+    script = "printf '%s\\n' ------ 'Not enough' slots. 'Use fewer.' ------; exit 3"
+    assert (
+        run_command(["sh", "-c", script], {}, tmp_path / "log")
+        == "exit status 3, Not enough slots."
+    )
 
 
 def test_nothing_runs_from_a_malformed_plan_or_under_a_launcher(job):
@@ -76,7 +93,8 @@ def test_nothing_runs_from_a_malformed_plan_or_under_a_launcher(job):
 
 
 def test_a_signal_ends_the_job_too_and_a_second_sweep_is_refused(job, files):
-    plan(job, first=note("first"), long=command(*files, ENDLESS, ranks=2), last=note("last"))
+    script = shlex.join(command(*files, ENDLESS, ranks=2)) + "; echo over"
+    plan(job, first=note("first"), long=["sh", "-c", script], last=note("last"))
     process = job.start("sweep", "plan.csv", "-o", "a/b")
     job.wait_for("a/b/long.log", process)
     status, _, log = sweep(job, "-o", "a/b")
