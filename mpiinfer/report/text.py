@@ -151,7 +151,9 @@ def _stalls(record: Record) -> list[str]:
         for phase, noun in (("read", "reading"), ("write", "writing"))
         if (seconds := sum(rank["stalled_seconds"][phase] for rank in ranks)) > _MUCH * taken
     ]
-    return field("Stalled", f"of that time the devices waited {' and '.join(waits)}" * bool(waits))
+    return field(
+        "Stalled", f"of the timed pass the devices waited {' and '.join(waits)}" * bool(waits)
+    )
 
 
 def _checksum(record: Record) -> str:

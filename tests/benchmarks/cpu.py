@@ -8,6 +8,7 @@ import numpy as np
 
 import mpiinfer
 from mpiinfer.devices.host import processor_name
+from mpiinfer.engines.cpu import CpuBackend
 from mpiinfer.network import dense_steps, multiply_adds
 from tests.benchmarks.common import (
     at_best_batch_size,
@@ -47,15 +48,21 @@ def nothing_to_skip():
     return "random, with nothing to skip", network_of(*layers), rows
 
 
-def compare(title, network, rows, own, peers, require_right, peak, other_rows=None):
-    contenders = {"mpiinfer": partial(own, rows)}
-    for name, run in peers.items():
-        contenders |= [at_best_batch_size(name, run, rows, (*BATCHES, len(rows)))]
-    for name, run in contenders.items():
-        require_right(name, network, rows, run())
-    if other_rows is not None:
-        require_right("mpiinfer", network, other_rows, own(other_rows))
-        contenders["mpiinfer, distinct rows"] = partial(own, other_rows)
+def labels_with(backend, rows):
+    labels = np.empty(len(rows), np.int32)
+    backend.compute(rows, "labels", labels)
+    return labels
+
+
+def compare(title, network, rows, ours, peers, require_right, peak):
+    """`ours` holds calls, each with the rows to give it."""
+    contenders = {}
+    for name, (run, given) in ours.items():
+        contenders[name] = partial(run, given)
+        require_right(name, network, given, run(given))
+    for peer, run in peers.items():
+        name, contenders[name] = at_best_batch_size(peer, run, rows, (*BATCHES, len(rows)))
+        require_right(name, network, rows, contenders[name]())
 
     seconds = interleaved_seconds(contenders | {"peak": peak}, ROUNDS)
     at_peak, operations = seconds.pop("peak"), peak()
@@ -78,14 +85,19 @@ def main():
     peak = fma_loop(VARIANT)
     for title, network, rows in (*cases(ROWS), nothing_to_skip()):
         classify = mpiinfer.Engine(network, device="cpu", threads=1).classify
-        others = None if title.startswith("random") else distinct(rows)
-        peers = classifiers(network)
-        compare(title, network, rows, classify, peers, require_right_labels, peak, others)
+        ours = {"mpiinfer": (classify, rows)}
+        if not title.startswith("random"):
+            ours["mpiinfer, distinct rows"] = classify, distinct(rows)
+        if VARIANT == "avx512":
+            ours["mpiinfer, with AVX2"] = partial(labels_with, CpuBackend(network, 1, "avx2")), rows
+        compare(title, network, rows, ours, classifiers(network), require_right_labels, peak)
     for title, graph in exported_graphs():
         network, peers = graph.network(), graph_runners(graph.model())
         rows = graph.rows(min(2**18, 2**32 // multiply_adds(network)) // 1024 * 1024)
         scores = mpiinfer.Engine(network, device="cpu", threads=1).scores
-        compare(title, network, rows, scores, peers, require_right_scores, peak)
+        compare(
+            title, network, rows, {"mpiinfer": (scores, rows)}, peers, require_right_scores, peak
+        )
 
 
 if __name__ == "__main__":
