@@ -27,14 +27,11 @@ class Run:
     def rate(self) -> float:
         return float(self.record["inferences_per_second"])
 
-    def of_ranks(self, name: str) -> set[str]:
-        return {str(rank.get(name)) for rank in self.record["ranks"]}
-
 
 # Where one of these differs, a rank does other work, and efficiency has no meaning.
 _WORK: dict[str, Callable[[Run], object]] = {
     "another network": lambda run: (run.record["widths"], run.record["multiply_adds"]),
-    "another kind of device": lambda run: run.of_ranks("backend"),
+    "another kind of device": lambda run: {rank["backend"] for rank in run.record["ranks"]},
     "another precision": lambda run: run.record.get("precision", "fp32"),
     "other reading, which is timed in one iteration only": lambda run: (
         is_streamed(run.record) and PurePath(run.record["input_path"]).suffix.lower()

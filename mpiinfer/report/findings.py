@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mpiinfer.report.hosts import Record
 from mpiinfer.report.timeline import before_barrier, pass_seconds, repeat_seconds, total
 
-TRUSTED_SECONDS = 1.0  # of a timed pass; in less, clocks and caches have not settled
+_TRUSTED_SECONDS = 1.0  # of a timed pass; in less, clocks and caches have not settled
 _AIMED_SECONDS = 2.0
 _COLD_SECONDS, _COLD_FACTOR = 0.002, 4  # a few cold rows run that much slower than many
 _STRAGGLING = 1.1  # times the median rank's seconds an inference
@@ -114,7 +114,7 @@ def is_unsteady(record: Record) -> bool:
 def enough_iterations(record: Record) -> int | None:
     """For a run that was too short to trust: 1, 2 or 5 times a power of ten."""
     working = _working(record)
-    if record["inference_seconds"] >= TRUSTED_SECONDS or not working:
+    if record["inference_seconds"] >= _TRUSTED_SECONDS or not working:
         return None
     # A device that was not full would have done more in the same time.
     rates = [
