@@ -72,15 +72,15 @@ test-exporters: $(call environment,dev exporters)
 	$(PYTHON) -m pytest tests/exporters $(ARGS)
 
 bench: $(call environment,bench)
-	$(ONE_THREAD) $(PYTHON) -m tests.benchmarks.cpu
+	$(ONE_THREAD) $(PYTHON) -m benchmarks.cpu
 	@echo
-	$(PYTHON) -m tests.benchmarks.job
+	$(PYTHON) -m benchmarks.job
 	@echo
-	$(PYTHON) -m tests.benchmarks.scoring
+	$(PYTHON) -m benchmarks.scoring
 
 # The PyTorch that pip finds is built for CUDA 13.
 bench-gpu: $(call environment,$(CUDA:cuda13=cuda13 torch))
-	$(PYTHON) -m tests.benchmarks.gpu build/bench-gpu.md
+	$(PYTHON) -m benchmarks.gpu build/bench-gpu.md
 
 check-kernels: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 	$(PYTHON) -m tests.cuda.check_kernels

@@ -153,7 +153,7 @@ class Check:
     def benchmark(self):
         words = [f"--seconds={self._step_deadline - time.monotonic() - _SECONDS_A_TABLE:.0f}"]
         words += ["--stand-in"] if self._is_rehearsal else []
-        self.run([sys.executable, "-m", "tests.benchmarks.gpu", self._folder / "tables", *words])
+        self.run([sys.executable, "-m", "benchmarks.gpu", self._folder / "tables", *words])
 
 
 def judge(record):

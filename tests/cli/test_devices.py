@@ -4,7 +4,8 @@ import json
 
 import hardware
 
-from tests.support.commands import with_patch
+from tests.support import faults
+from tests.support.commands import calling
 from tests.support.machine import BUSY, TAKEN, pci_id
 
 
@@ -68,7 +69,7 @@ def test_no_idle_card_is_an_error(job, machine):
 
 def test_without_cupy_the_cards_are_still_shown(job, machine):
     machine(cards=[{}, BUSY], driver="550.54")
-    without_cupy = with_patch("sys.modules['cupy'] = None")
+    without_cupy = calling(faults.hide_cupy)
     log = words_of(job.run("devices", gpus="stand-in", program=without_cupy))
     assert 'pip install "cupy-cuda12x[ctk]"' in log
     assert "01:00.0 9.0 0.5/1.0 87%" in log
@@ -78,7 +79,7 @@ def test_without_cupy_the_cards_are_still_shown(job, machine):
 
 def test_without_a_driver_it_says_what_to_install(job, machine):
     machine(nvml_errors={"nvmlInit": "NVML Shared Library Not Found"})
-    no_cuda = with_patch("import mpiinfer.devices.cards as c; c._has_cuda_driver = lambda: False")
+    no_cuda = calling(faults.set_cuda_driver, is_installed=False)
     log = words_of(job.run("devices", gpus="stand-in", program=no_cuda))
     assert "0 detected" in log
     assert "NVIDIA's driver and then pip install" in log

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support import faults
 from tests.support.clusters import inside, is_open_mpi
-from tests.support.commands import ENDLESS, in_the_timed_pass, with_patch
+from tests.support.commands import ENDLESS, calling
 from tests.support.machine import pci_id
 from tests.support.networks import assert_right, random_network, random_rows
 from tests.support.samples import ROOT
@@ -57,12 +58,8 @@ def test_srun_that_does_not_join_the_ranks_up(job, files, slurm):
 @pytest.mark.parametrize(
     "program",
     [
-        in_the_timed_pass("if rank == 1: os.kill(os.getpid(), 9)"),
-        with_patch(
-            "from mpiinfer.job.world import MpiWorld\n"
-            "def blocking(self): self._comm.Barrier() if rank != 1 else os.kill(os.getpid(), 9)\n"
-            "MpiWorld.barrier = blocking"
-        ),
+        calling(faults.kill_while_timed, rank=1),
+        calling(faults.kill_while_the_others_are_inside_mpi, rank=1),
     ],
     ids=["while the others compute", "while the others are inside MPI"],
 )

@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from tests.support import faults
 from tests.support.clusters import inside
-from tests.support.commands import ENDLESS, MPIRUN, in_the_timed_pass, with_patch
+from tests.support.commands import ENDLESS, MPIRUN, calling
 from tests.support.machine import BUSY
 from tests.support.networks import assert_right, model_text, random_network, random_rows
 from tests.support.tables import save
@@ -22,8 +23,8 @@ def launcher():
     return [*inside("two-hosts.sh"), MPIRUN, "-host", "node1:3,node2:2", "-np", 5]
 
 
-def on_node2(code):
-    return with_patch(f"if os.uname().nodename == 'node2': {code}")
+def on_node2(fault, *arguments):
+    return calling(faults.on_host, "node2", fault.__name__, *arguments)
 
 
 def test_local_ranks_shares_cards_and_results(job, machine, launcher):
@@ -42,7 +43,7 @@ def test_local_ranks_shares_cards_and_results(job, machine, launcher):
 def test_each_host_is_seated_by_its_own_readings(job, machine, launcher):
     machine(cards=[{}, {}, {}])
     crowded = json.dumps({"cards": [BUSY, {}, BUSY, {}]})
-    program = on_node2(f"os.environ['STANDIN_MACHINE'] = {crowded!r}")
+    program = on_node2(faults.set_machines, [crowded] * 5)
     words = ("devices", "--gpus", "idle", "--json")
     listing = job.run(*words, launcher=launcher, gpus="stand-in", program=program)
     seats = {h["host"]: [gpu["ranks"] for gpu in h["gpus"]] for h in json.loads(listing)["hosts"]}
@@ -51,7 +52,7 @@ def test_each_host_is_seated_by_its_own_readings(job, machine, launcher):
 
 def test_two_hosts_of_one_name_are_seated_apart(job, machine, launcher):
     machine(cards=[{}, {}, {}])
-    cloned = with_patch("import socket; socket.gethostname = lambda: 'clone'")
+    cloned = calling(faults.name_the_host, "clone")
     listing = job.run("devices", "--json", launcher=launcher, gpus="stand-in", program=cloned)
     seats = {h["host"]: [gpu["ranks"] for gpu in h["gpus"]] for h in json.loads(listing)["hosts"]}
     assert seats == {"clone#0": [[0], [1], [2]], "clone#3": [[3], [4], []]}
@@ -61,13 +62,13 @@ def test_other_weights_by_the_same_name(job, files, launcher):
     (job.folder / "node2").mkdir()
     (job.folder / "node2" / "model.txt").write_text(model_text(random_network((33, 20, 3), 1)))
     (job.folder / "node2" / "rows.npy").write_bytes(job.read("rows.npy"))
-    program = on_node2("os.chdir('node2')")
+    program = on_node2(faults.change_folder, "node2")
     message = job.fail(*files, ENDLESS, status=2, launcher=launcher, program=program)
     assert "model.txt: different weights on rank 3 (node2) than on rank 0 (node1)" in message
 
 
 def test_a_fault_on_the_other_host(job, files, launcher):
-    program = in_the_timed_pass("if rank == 4: raise OSError('fan fell off')")
+    program = calling(faults.raise_while_timed, [4])
     message = job.fail(*files, ENDLESS, status=1, launcher=launcher, program=program)
     assert "fan fell off [rank 4 on node2]" in message
 
@@ -75,6 +76,6 @@ def test_a_fault_on_the_other_host(job, files, launcher):
 def test_the_other_host_needs_no_access_to_the_results(job, launcher):
     model, _ = job.files(NETWORK, ROWS)
     words = (model, save(job.folder / "rows.csv", ROWS), "--emit", "scores", "-o", "results.npy")
-    program = on_node2("from mpiinfer.data.pieces import PieceFile; del PieceFile.write")
+    program = on_node2(faults.forbid_writing_pieces)
     job.run(*words, launcher=launcher, program=program)
     assert_right(NETWORK, ROWS, scores=np.load(job.folder / "results.npy"))

@@ -99,9 +99,10 @@ def test_a_job_can_stop_between_chunks_and_the_engine_still_works():
 @pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="CPython's gh-113964")
 def test_a_thread_may_go_on_after_the_main_one_has_ended(job, standin):
     script = """
-import threading, numpy, mpiinfer, mpiinfer.engines.cuda.feed as feed
+import threading, unittest.mock, numpy, mpiinfer, mpiinfer.engines.cuda.feed as feed
 from tests.support.networks import random_network
-feed.CHUNK_BYTES, engine = 20 * 33 * 4, mpiinfer.Engine(random_network((33, 20, 3)), "gpu")
+unittest.mock.patch.object(feed, "CHUNK_BYTES", 20 * 33 * 4).start()
+engine = mpiinfer.Engine(random_network((33, 20, 3)), "gpu")
 def late():
     threading.main_thread().join()
     print(len(engine.classify(numpy.ones((50, 33)))))

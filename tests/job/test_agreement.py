@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from mpiinfer import DeviceError
 from mpiinfer.job.answers import Answers, check_answers, stretch_edges
 from mpiinfer.job.shares import even_shares
-from tests.support.commands import in_the_timed_pass, with_patch
+from tests.support import faults
+from tests.support.commands import calling
 from tests.support.networks import model_text, random_network, random_rows
 
 
 def on_rank_1(old, new):
-    return with_patch(f"if rank == 1: sys.argv[sys.argv.index({old!r})] = {new!r}")
+    return calling(faults.replace_word_on_rank_1, old, new)
 
 
 def test_different_weights(job, files):
@@ -34,7 +35,7 @@ def test_different_inputs(job, files):
 
 
 def test_a_wrong_timed_result(job, files):
-    program = in_the_timed_pass("if rank == 1: done = Pass(done.checksum ^ 1, done.seconds)")
+    program = calling(faults.spoil_a_timed_checksum, rank=1, number=0)
     message = job.fail(*files, 5, status=1, ranks=2, program=program)
     assert "checksum mismatch" in message
     assert "rank 1" in message
@@ -42,24 +43,14 @@ def test_a_wrong_timed_result(job, files):
 
 @pytest.mark.parametrize(("odd", "iterations"), [(0, 3), (2, 4)])
 def test_a_rank_that_is_one_bit_off_is_named(job, files, odd, iterations):
-    one_bit = with_patch(
-        "from mpiinfer.job import passes; untimed = passes.untimed_pass\n"
-        "def patched(*arguments):\n"
-        "    held, results = untimed(*arguments)\n"
-        f"    results.view('u4')[-1, 0] ^= rank == {odd}\n"
-        "    return held, results\n"
-        "passes.untimed_pass = patched"
-    )
+    one_bit = calling(faults.flip_an_untimed_bit, odd)
     message = job.fail(*files, iterations, "--emit", "scores", status=1, ranks=3, program=one_bit)
     assert message.startswith(f"mpiinfer: rank {odd} (on ")
     assert "gave other answers than 2 ranks on the same kind of device, for rows 0 to 9" in message
 
 
 def test_a_large_job_compares_a_sample_of_the_rows(job, files):
-    sampled = with_patch(
-        "from mpiinfer.job import answers; answers._STRETCHES_A_RANK = 1\n"
-        "digest = answers._digest; answers._digest = lambda *a: digest(*a) ^ (rank == 1)"
-    )
+    sampled = calling(faults.differ_on_rank_1_in_a_sampled_job)
     assert "rank 1" in job.fail(*files, 2, status=1, ranks=3, program=sampled)
 
 

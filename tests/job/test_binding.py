@@ -1,15 +1,18 @@
 """Which rank gets which card, and what happens when a card fails."""
 
+import json
+
 import numpy as np
 import pytest
 
-from tests.support.commands import with_patch
+from tests.support import faults
+from tests.support.commands import calling
 from tests.support.machine import BUSY, EXCLUSIVE, TAKEN, pci_id
 from tests.support.networks import assert_right, random_network, random_rows
 
 NETWORK = random_network((33, 20, 3))
 ROWS = random_rows(10, 33)
-QUICK_RETRIES = with_patch("from mpiinfer.job import options; options.RETRY_SECONDS = 0.1")
+QUICK_RETRIES = calling(faults.retry_gpus_quickly)
 
 
 def cards_of(job):
@@ -37,11 +40,10 @@ def test_a_host_that_mpi_takes_for_several_is_still_one(job, machine, setting):
     assert "4 ranks, 1 host\n" in report
 
 
-@pytest.mark.parametrize(("place", "used"), [("rank", 4), ("7", 1)])
-def test_a_scheduler_that_shows_each_rank_only_its_own_card(job, place, used):
-    own_card = with_patch(
-        f"""os.environ['STANDIN_MACHINE'] = '{{"cards": [{{"pci_id": "0:%d:0.0"}}]}}' % {place}"""
-    )
+@pytest.mark.parametrize(("places", "used"), [(range(4), 4), ([7] * 4, 1)])
+def test_a_scheduler_that_shows_each_rank_only_its_own_card(job, places, used):
+    machines = [json.dumps({"cards": [{"pci_id": f"0:{place}:0.0"}]}) for place in places]
+    own_card = calling(faults.set_machines, machines)
     report = job.run(*job.files(NETWORK, ROWS), ranks=4, gpus="stand-in", program=own_card)
     assert [rank["gpu"]["index"] for rank in job.record()["ranks"]] == [0, 0, 0, 0]
     assert f"{used} detected, {used} used" in report
@@ -135,14 +137,14 @@ def test_one_failed_card_falls_back_or_aborts(job, machine, fault, reason):
 
 
 def test_a_card_without_cupy_says_what_to_install(job):
-    without_cupy = with_patch("sys.modules['cupy'] = None")
+    without_cupy = calling(faults.hide_cupy)
     report = job.run(*job.files(NETWORK, ROWS), gpus="stand-in", program=without_cupy)
     assert "1 detected, 0 used" in report
     assert "cupy-cuda13x[ctk]" in job.record()["ranks"][0]["fallback_reason"]
 
 
 def test_a_cache_folder_that_the_real_cupy_cannot_create_does_not_stop_it(job):
-    a_driver = with_patch("import mpiinfer.devices.cards as c; c._has_cuda_driver = lambda: True")
+    a_driver = calling(faults.set_cuda_driver, is_installed=True)
     job.run(*job.files(NETWORK, ROWS), env={"CUPY_CACHE_DIR": "/proc/none"}, program=a_driver)
     assert {"CuPy", "NVRTC"} <= set(job.record()["ranks"][0]["versions"])
 

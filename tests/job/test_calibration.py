@@ -9,7 +9,7 @@ from mpiinfer.cli.arguments import parse
 from mpiinfer.job.calibration import iterations_for
 from mpiinfer.report.verdict import verdict
 from tests.support import faults
-from tests.support.commands import calling, with_patch
+from tests.support.commands import calling
 from tests.support.networks import assert_right, exact_scores, random_network, random_rows
 from tests.support.records import STORED
 from tests.support.tables import save
@@ -79,5 +79,5 @@ def test_a_timing_is_not_told_to_ask_for_the_seconds_that_it_asked_for(asked, ta
 
 
 def test_ranks_must_ask_for_the_same_seconds(job, files):
-    differing = with_patch("sys.argv += ['--seconds', '1'] * rank")
+    differing = calling(faults.add_words_on_rank_1, "--seconds", "1")
     assert "different arguments" in job.fail(*files, status=2, ranks=2, program=differing)

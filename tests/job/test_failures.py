@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.commands import ENDLESS, with_patch
+from tests.support import faults
+from tests.support.commands import ENDLESS, calling
 from tests.support.networks import model_text, random_network, random_rows
 
 NETWORK = random_network((33, 20, 3))
@@ -42,22 +43,7 @@ def test_swapped_arguments(job, files):
 
 
 def test_no_message_is_left_unread_when_one_arrives_as_the_root_stops(job, files):
-    late_data = with_patch(
-        "import mpiinfer.job.world as world\n"
-        "stop, take = world.MpiWorld.stop, world.MpiWorld._take\n"
-        "def checked(self, *arguments):\n"
-        "    if rank: time.sleep(0.2 * rank); self.send('late')\n"
-        "    status = stop(self, *arguments)\n"
-        "    assert not self._comm.iprobe()\n"
-        "    return status\n"
-        "world.MpiWorld.stop = checked\n"
-        "def slow_after_an_alarm(self, tag):\n"
-        "    value = take(self, tag)\n"
-        "    for _ in range(40 if self._stopped and not rank else 0):\n"
-        "        time.sleep(0.01); self._comm.iprobe(tag=99)  # lets MPI make progress\n"
-        "    return value\n"
-        "world.MpiWorld._take = slow_after_an_alarm"
-    )
+    late_data = calling(faults.send_data_as_the_root_stops)
     job.fail(*files, "-o", "missing/results.csv", status=2, ranks=3, program=late_data)
 
 
@@ -67,9 +53,7 @@ def test_a_truncated_model_on_every_rank(job, files):
 
 
 def test_rows_past_the_memory_of_the_host(job, files):
-    small_host = with_patch(
-        "from mpiinfer.job import preflight; preflight.memory_bytes = lambda: 8"
-    )
+    small_host = calling(faults.set_host_memory, 8)
     assert "split the inputs" in job.fail(
         *files, 2, "--emit", "scores", status=2, program=small_host
     )
@@ -80,7 +64,7 @@ def test_device_gpu_with_none(job, files):
 
 
 def test_a_log_on_a_full_disk_keeps_the_results(job, files):
-    program = with_patch("os.dup2(os.open('/dev/full', os.O_WRONLY), 1)")
+    program = calling(faults.fill_standard_output)
     done = job.finish(job.start(*files, program=program))
     (message,) = done.stderr.splitlines()
     assert (done.returncode, job.read()[:9]) == (1, b"row,label")
@@ -89,11 +73,6 @@ def test_a_log_on_a_full_disk_keeps_the_results(job, files):
 
 def test_a_full_disk_while_ranks_are_still_sending(job, files):
     job.files(NETWORK, random_rows(100_000, 33))
-    small_disk = with_patch(
-        "import resource, mpiinfer.job.repeated as repeated; deliver = repeated._deliver\n"
-        "def limited(*arguments):\n"
-        "    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)); deliver(*arguments)\n"
-        "repeated._deliver = limited if rank == 0 else deliver"
-    )
+    small_disk = calling(faults.fill_the_disk, "writing", 4096)
     message = job.fail(*files, 2, status=1, ranks=3, program=small_disk)
     assert "results.csv: writing failed" in message

@@ -4,39 +4,32 @@ import signal
 
 import pytest
 
-from tests.support.commands import ENDLESS, in_the_timed_pass, with_patch
+from tests.support import faults
+from tests.support.commands import ENDLESS, calling
 
 
-@pytest.mark.parametrize("failing", ["rank == 0", "rank == 2", "rank > 0", "True"])
+@pytest.mark.parametrize("failing", [[0], [2], [1, 2], [0, 1, 2]], ids=str)
 def test_an_exception(job, files, failing):
-    program = in_the_timed_pass(f"if {failing}: raise OSError('fan fell off')")
+    program = calling(faults.raise_while_timed, failing)
     assert "fan fell off" in job.fail(*files, ENDLESS, status=1, ranks=3, program=program)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("stuck", [0, 1])
-def test_a_failure_while_another_rank_is_stuck(job, files, stuck):
-    program = in_the_timed_pass(f"time.sleep(999) if rank == {stuck} else 1 / 0")
-    assert "ZeroDivisionError" in job.fail(*files, ENDLESS, status=1, ranks=3, program=program)
+@pytest.mark.parametrize(("ranks", "failing"), [(3, [1, 2]), (3, [0, 2]), (8, [4, 5, 6, 7])])
+def test_failures_while_the_other_ranks_are_stuck(job, files, ranks, failing):
+    program = calling(faults.raise_while_timed, failing, others_hang=True)
+    assert "fan fell off" in job.fail(*files, ENDLESS, status=1, ranks=ranks, program=program)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("root_delay", [3.7, 999])
-def test_many_failures_while_the_root_is_busy(job, files, root_delay):
-    program = in_the_timed_pass(f"time.sleep({root_delay}) if rank < 4 else 1 / 0")
-    assert "ZeroDivisionError" in job.fail(*files, ENDLESS, status=1, ranks=8, program=program)
+def test_a_busy_root_answers_just_as_a_failed_rank_is_about_to_speak_for_it(job, files):
+    program = calling(faults.raise_until_a_rank_speaks_for_the_root, [4, 5, 6, 7])
+    assert "fan fell off" in job.fail(*files, ENDLESS, status=1, ranks=8, program=program)
 
 
 def test_one_card_runs_out_of_memory(job, files, machine):
     machine(cards=[{}, {}])
-    no_room = with_patch(
-        "import cupy; from mpiinfer.job import passes; hold = passes.untimed_pass\n"
-        "def refused(*_, **__): raise MemoryError('Out of memory allocating 1,024 bytes')\n"
-        "def patched(*arguments):\n"
-        "    if rank == 1: cupy.empty = refused\n"
-        "    return hold(*arguments)\n"
-        "passes.untimed_pass = patched"
-    )
+    no_room = calling(faults.run_out_of_gpu_memory, rank=1)
     message = job.fail(*files, ENDLESS, status=1, ranks=2, gpus="stand-in", program=no_room)
     assert "GPU 1 (Stand-in GPU) has no room for 10 rows" in message
     assert "rank 1" in message
@@ -45,7 +38,7 @@ def test_one_card_runs_out_of_memory(job, files, machine):
 @pytest.mark.parametrize("killed", [0, 1])
 def test_a_killed_rank(job, files, killed):
     before = job.contents()
-    program = in_the_timed_pass(f"if rank == {killed}: os.kill(os.getpid(), 9)")
+    program = calling(faults.kill_while_timed, killed)
     assert job.finish(job.start(*files, ENDLESS, ranks=3, program=program)).returncode != 0
     assert job.contents() == before
     job.assert_no_process_is_left()
@@ -55,7 +48,7 @@ def test_a_killed_rank(job, files, killed):
     ("ranks", "number"), [(2, signal.SIGINT), (None, signal.SIGTERM), (None, signal.SIGHUP)]
 )
 def test_an_interrupt(job, files, ranks, number):
-    program = in_the_timed_pass("open('started', 'w').close()")
+    program = calling(faults.touch_while_timed, "started")
     process = job.start(*files, ENDLESS, ranks=ranks, program=program)
     job.wait_for("started", process)
     process.send_signal(number)
@@ -67,23 +60,10 @@ def test_an_interrupt(job, files, ranks, number):
 
 
 def test_an_interrupt_while_the_ranks_join_up(job, files):
-    program = with_patch(
-        "import mpiinfer.job.world as world; meet = world._meet_on_host\n"
-        "def interrupted(*arguments):\n"
-        "    if rank == 1: os.kill(os.getpid(), 2)\n"
-        "    return meet(*arguments)\n"
-        "world._meet_on_host = interrupted"
-    )
+    program = calling(faults.interrupt_rank_1_while_ranks_join)
     assert "interrupted" in job.fail(*files, ENDLESS, status=1, ranks=2, program=program)
 
 
 def test_an_interrupt_of_a_call_that_never_returns(job, files):
-    program = with_patch(
-        "import ctypes, threading; from mpiinfer.cli import main, signals\n"
-        "signals._PATIENCE_SECONDS = 0.2\n"
-        "def stuck(*_):\n"
-        "    lock = ctypes.create_string_buffer(64); take = ctypes.CDLL(None).pthread_mutex_lock\n"
-        "    take(lock); threading.Timer(0.3, os.kill, (os.getpid(), 2)).start(); take(lock)\n"
-        "main._run = stuck"
-    )
+    program = calling(faults.interrupt_a_call_that_never_returns)
     assert "interrupted" in job.fail(status=1, program=program)

@@ -5,24 +5,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.support.commands import with_patch
+from tests.support import faults
+from tests.support.commands import calling
 from tests.support.networks import network_of
 
 ROWS = 11
 ECHO = network_of((np.eye(ROWS), np.zeros(ROWS)))  # row n has the label n
-# Each rank lists the folder in an order of its own, and logs the files that it parses.
-WATCHED = with_patch(
-    "import pathlib, random; from mpiinfer import textfiles\n"
-    "listed, read = pathlib.Path.iterdir, textfiles.read_lines\n"
-    "shuffle = random.Random(rank).sample\n"
-    "pathlib.Path.iterdir = lambda self: shuffle(paths := list(listed(self)), len(paths))\n"
-    "def logged(path, *arguments):\n"
-    "    with open('parsed', 'a') as log: log.write(path.name + '\\n')\n"
-    "    return read(path, *arguments)\n"
-    "textfiles.read_lines = logged\n"
-    "from mpiinfer.job import transfer; transfer.MESSAGE_BYTES = 100"
-)
-ON_A_COPY = with_patch("if rank == 1: sys.argv[2] = 'copy'")
+WATCHED = calling(faults.log_parsed_files)
+ON_A_COPY = calling(faults.replace_word_on_rank_1, "tensors", "copy")
 
 
 def write_tensors(folder, labels):

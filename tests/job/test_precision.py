@@ -7,8 +7,9 @@ import pytest
 
 import mpiinfer
 from mpiinfer.engines.cpu import CpuBackend
+from tests.support import faults
 from tests.support.backends import compute
-from tests.support.commands import MPIRUN, with_patch
+from tests.support.commands import MPIRUN, calling
 from tests.support.networks import (
     assert_right,
     exact_scores,
@@ -124,7 +125,7 @@ def test_each_rank_that_cannot_use_tensor_cores_is_named_with_its_reason(job, ma
 
 
 def test_ranks_must_ask_for_one_precision(job):
-    differing = with_patch("sys.argv += ['--precision', ('fp32', 'fp16')[rank]]")
+    differing = calling(faults.add_words_on_rank_1, "--precision", "fp16")
     files = job.files(NETWORK, random_rows(3, 33))
     assert "different arguments" in job.fail(*files, status=2, ranks=2, program=differing)
 

@@ -11,43 +11,18 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.commands import SMALL_PIECES, with_patch
+from mpiinfer.network import classifier, fingerprint
+from tests.support import faults
+from tests.support.commands import calling
 from tests.support.networks import model_text, random_network, random_rows
 from tests.support.tables import save
 
 NETWORK, ROWS = random_network((5, 20, 3)), random_rows(600, 5)
 ROWS[::100, 0] = np.nan
-# Every change to the disk is a step. A step that writes is cut off halfway.
-KILLED_AT = """
-from mpiinfer.data import journal, pieces
-steps = 0
-def step(name, cut=lambda: None):
-    global steps
-    steps += {counts}
-    if steps == {number} and rank == {rank}: cut(); os.kill(os.getpid(), 9)
-write, append = pieces.PieceFile.write, journal.Journal._append
-def cut_write(self, piece, payload, place):
-    step('write', lambda: write(self, piece, payload[:9], place))
-    return write(self, piece, payload, place)
-def cut_append(self, fields):
-    step('append', lambda: self._file.write(b'{{"sta')); append(self, fields)
-pieces.PieceFile.write, journal.Journal._append = cut_write, cut_append
-sys.addaudithook(lambda name, given: name in ('os.rename', 'os.remove', 'os.rmdir')
-    and steps + (name == 'os.rename') and '__pycache__' not in str(given) and step(name))
-"""
-PAUSED = """
-from mpiinfer.job.attempt import Attempt; add = Attempt.add
-def paused(self, *arguments):
-    add(self, *arguments)
-    if self.journal.rows >= 100 and not os.path.exists('paused'):
-        open('paused', 'w').close()
-        while not os.path.exists('go'): time.sleep(0.01)
-Attempt.add = paused
-"""
 
 
-def killed_at(number, rank=0, counts="1"):
-    return with_patch(SMALL_PIECES + KILLED_AT.format(number=number, rank=rank, counts=counts))
+def killed_at(number, **options):
+    return calling(faults.kill_at_step, number, **options)
 
 
 class Scene:
@@ -70,9 +45,8 @@ class Scene:
         return done.stderr
 
     def pause(self, *words, **launch):
-        process = self.job.start(
-            *self.words, *words, program=with_patch(SMALL_PIECES + PAUSED), **launch
-        )
+        program = calling(faults.pause_after_100_rows)
+        process = self.job.start(*self.words, *words, program=program, **launch)
         self.job.wait_for("paused", process)
         self.names |= {self.job.folder / "paused"}
         return process
@@ -106,13 +80,9 @@ class Scene:
 )
 def test_kills_at_random_points_on_any_rank_count(job, suffix, inputs, more):
     scene, rng = Scene(job, suffix, inputs, more), random.Random(suffix)
-    slowed = "time.sleep(0.004 * (rank != {})) or 1"  # so that rows are left for the next kill
     for ranks in (3, 2):
-        victim = rng.randrange(ranks)
-        counts = f"(name != 'append' or rank == 0) and ({slowed.format(victim)})"
-        scene.interrupt(
-            "--resume", ranks=ranks, program=killed_at(rng.randint(2, 4), victim, counts)
-        )
+        program = killed_at(rng.randint(2, 4), rank=rng.randrange(ranks))
+        scene.interrupt("--resume", ranks=ranks, program=program)
     scene.interrupt("--resume", program=killed_at(rng.randint(4, 8)))
     assert scene.kept_rows() > 0
     assert "were finished before" in scene.resume(ranks=rng.randint(2, 4))
@@ -121,10 +91,10 @@ def test_kills_at_random_points_on_any_rank_count(job, suffix, inputs, more):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("suffix", ["npy", "csv"])
 def test_a_kill_at_each_step_from_the_final_rename_on(job, suffix):
-    scene, last_steps = Scene(job, suffix), "name.startswith('os.')"
+    scene = Scene(job, suffix)
     for number in range(1, 8):
         (job.folder / scene.output).write_text("earlier")
-        scene.interrupt(program=killed_at(number, counts=last_steps))
+        scene.interrupt(program=killed_at(number, only_final_steps=True))
         assert (job.read(scene.output) == b"earlier") == (number == 1)
         assert ("nothing to resume" in scene.resume()) == (number > 1)
 
@@ -143,21 +113,14 @@ def test_a_schedulers_sigterm(job):
     assert scene.kept_rows() > 0  # of that other job
 
 
-@pytest.mark.parametrize("when", ["pieces.PieceFile.write", "attempt.Attempt.join"])
+@pytest.mark.parametrize("when", ["writing", "joining"])
 def test_a_full_disk(job, when):
     scene = Scene(job)
-    small_disk = with_patch(
-        f"{SMALL_PIECES}\n"
-        "import resource; from mpiinfer.data import pieces; from mpiinfer.job import attempt\n"
-        f"work = {when}\n"
-        "def limited(*arguments):\n"
-        "    resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)); return work(*arguments)\n"
-        f"{when} = limited"
-    )
+    small_disk = calling(faults.fill_the_disk, when, 9000)
     (message,) = scene.interrupt(ranks=2, program=small_disk).splitlines()
     assert "out.csv: writing failed" in message
     assert message.endswith(f". {scene.kept_rows()} of 600 rows are kept for --resume")
-    assert (scene.kept_rows() == 600) == when.endswith("join")
+    assert (scene.kept_rows() == 600) == (when == "joining")
     scene.resume()
 
 
@@ -200,7 +163,7 @@ def test_a_job_that_forgot_resume_loses_nothing(job):
 def test_two_jobs_aimed_at_one_output(job):
     scene = Scene(job)
     first = scene.pause()
-    impatient = with_patch("from mpiinfer.job import attempt; attempt.LOCK_PATIENCE_SECONDS = 0")
+    impatient = calling(faults.wait_for_no_lock)
     refused = job.finish(job.start(*scene.words, "--resume", program=impatient))
     assert (refused.returncode, "still running" in refused.stderr) == (2, True)
     second = job.finish(job.start(*scene.words, "--emit", "labels"))
@@ -213,15 +176,7 @@ def test_two_jobs_aimed_at_one_output(job):
 
 def test_no_result_is_kept_of_a_device_that_contradicts_itself(job):
     scene = Scene(job)
-    flaky = with_patch(
-        f"{SMALL_PIECES}\n"
-        "from mpiinfer.job.scoring import Scorer; score = Scorer._submit\n"
-        "def wrong(self, start, chunk):\n"
-        "    scored = score(self, start, chunk); time.sleep(0.02 * rank)\n"
-        "    scored.results.view('u4')[1, 0] ^= start == 500\n"
-        "    return scored\n"
-        "Scorer._submit = wrong"
-    )
+    flaky = calling(faults.flip_a_scored_bit, [500])
     assert "checksum mismatch" in scene.interrupt(ranks=2, program=flaky)
     assert 0 < scene.kept_rows() <= 300
     (journal,) = job.folder.glob(".*/journal")
@@ -246,3 +201,32 @@ def test_state_in_format_1(job):
     assert np.load(job.folder / "out.npy").tolist() == [1, -1, 0, 1]
     expected = {"row": [0, 1, 2, 3], "id": [*"uvwx"], "label": ["1", None, "0", "1"]}
     assert pq.read_table(job.folder / "out.parquet").to_pydict() == expected
+
+
+def test_the_names_in_resume_state_are_those_of_format_1(job, machine):
+    """A later release compares these keys, words and digests with its own."""
+    np.savez(job.folder / "model.npz", **{"a.weight": np.eye(2), "b.weight": np.ones((3, 2))})
+    (job.folder / "rows.csv").write_text("id,a,b,y\n" + "u,1,2,0\n" * 100)
+    os.utime(job.folder / "rows.csv", (10**9, 10**9))
+    options = {"--activation": "tanh", "--layers": "a,b", "--layout": "out-in"}
+    options |= {"--columns": ["a", "b"], "--keep": ["id"], "--header": "yes"}
+    options |= {"--empty-rows": "skip", "--emit": "scores", "--precision": "fp16"}
+    words = [f"{k}={','.join(v) if isinstance(v, list) else v}" for k, v in options.items()]
+    for gpus, device in (("none", "a CPU in fp32"), ("stand-in", "a GPU in fp16")):
+        launch = {"program": killed_at(5), "gpus": gpus}
+        job.finish(job.start("model.npz", "rows.csv", "--truth", "y", *words, **launch))
+        (journal,) = job.folder.glob(".*/journal")
+        head, devices, piece = map(json.loads, journal.read_text().splitlines())
+        shutil.rmtree(journal.parent)
+        digests = {name: head["job"][name] for name in ("the model", "the inputs", "the labels")}
+        expected = digests | {"--truth": "y", "ITERATIONS": 1} | options
+        assert list(head["job"].items()) == list(expected.items())
+        assert digests["the inputs"].startswith("d1364bf5a4354f23")
+        assert digests["the labels"].startswith("66c20cd6a318de86")
+        assert devices["devices"][0][0] == device
+        assert " ".join(piece) == "start rows invalid labelled correct crc at size"
+
+
+def test_the_fingerprint_of_a_piped_model_is_that_of_format_1():
+    layer = np.eye(2, dtype=np.float32), np.ones(2, np.float32)
+    assert fingerprint(classifier([layer, layer], ("a", "b")))[:16] == "1e64f21539187625"

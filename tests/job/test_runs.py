@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from mpiinfer.devices.cards import survey
-from tests.support.commands import MPIRUN, with_patch
+from tests.support import faults
+from tests.support.commands import MPIRUN, calling
 from tests.support.networks import assert_right, random_network, random_rows
 from tests.support.samples import CONTEST, sample_files
 
@@ -52,7 +53,7 @@ def test_scores_are_the_same_bytes_on_any_rank_count_and_message_size(job):
     files = job.files(NETWORK, rows)
     job.run(*files, "--emit", "scores", "-o", "one.npy")
     assert_right(NETWORK, rows, scores=np.load(job.folder / "one.npy"))
-    tiny_messages = with_patch("from mpiinfer.job import transfer; transfer.MESSAGE_BYTES = 24")
+    tiny_messages = calling(faults.small_messages, 24)
     for ranks, iterations in ((3, 1), (4, 3), (3, 7)):
         words = (*files, iterations, "--emit", "scores", "-o", "many.npy")
         job.run(*words, ranks=ranks, program=tiny_messages)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support import faults
-from tests.support.commands import SMALL_PIECES, calling, with_patch
+from tests.support.commands import calling
 from tests.support.graphs import Graph
 from tests.support.networks import assert_right, exact_scores, random_network, random_rows
 from tests.support.tables import save
@@ -35,7 +35,9 @@ def test_every_format_and_rank_count_gives_the_same_bytes(job, model):
         (2, [save(job.folder / "rows.parquet", ROWS)]),
         (4, [f"{name}:run/rows" for name in shards]),
     ):
-        job.run(model, *inputs, "--emit", "scores", ranks=ranks, program=with_patch(SMALL_PIECES))
+        job.run(
+            model, *inputs, "--emit", "scores", ranks=ranks, program=calling(faults.small_pieces)
+        )
         assert job.read() == job.read("one.csv")
         counts = [rank["inferences"] for rank in job.record()["ranks"]]
         assert (sum(counts), max(counts) - min(counts)) == (len(ROWS), 1)
@@ -48,7 +50,7 @@ def test_kept_ids_invalid_rows_and_true_labels_in_a_column(job, model, suffix, i
     inputs = save(job.folder / f"rows.{suffix}", rows[:, ::-1], id=IDS, y=true)
     words = (model, inputs, iterations, "--columns", "x4,x3,x2,x1,x0", "--keep", "id")
     words += ("--truth", "y", "-o", f"out.{suffix}")
-    report = job.run(*words, ranks=3, program=with_patch(SMALL_PIECES))
+    report = job.run(*words, ranks=3, program=calling(faults.small_pieces))
     if suffix == "csv":
         _, ids, labels = zip(*csv.reader(job.read("out.csv").decode().split()[1:]), strict=True)
     else:
@@ -74,7 +76,7 @@ def test_true_labels_in_a_file_beside_scores(job, model):
 def test_a_flaw_that_only_the_last_rank_meets_leaves_nothing(job, model):
     lines = job.read(save(job.folder / "rows.csv", ROWS)).splitlines(keepends=True)
     (job.folder / "rows.csv").write_bytes(b"".join([*lines[:-1], b"1,2,oops,4,5\n"]))
-    message = job.fail(model, "rows.csv", status=2, ranks=3, program=with_patch(SMALL_PIECES))
+    message = job.fail(model, "rows.csv", status=2, ranks=3, program=calling(faults.small_pieces))
     assert "rows.csv, line 302, column 'x2': 'oops' is not a number" in message
 
 
@@ -86,46 +88,19 @@ def test_an_output_among_the_shards_is_refused(job, model):
 
 
 def test_inputs_that_are_rewritten_during_the_job(job, model):
-    rewriting = with_patch(
-        "from mpiinfer.job import run; stream = run.stream\n"
-        "run.stream = lambda *a: (stream(*a), os.utime('rows.npy'))[0]"
-    )
+    rewriting = calling(faults.touch_while_scoring, "rows.npy")
     assert "changed during the job" in job.fail(model, "rows.npy", status=2, program=rewriting)
 
 
 def test_ranks_read_their_own_rows_and_send_small_messages(job, model):
-    watched = with_patch(
-        "import pickle; from mpiinfer.data.npy import NpyShard\n"
-        "from mpiinfer.job import delivery, transfer, world; transfer.MESSAGE_BYTES = 100\n"
-        "read, post = NpyShard._chunk, world.MpiWorld.post\n"
-        "def logged(self, file, *span):\n"
-        "    print(*span, file=open(f'read{rank}', 'a'), flush=True)\n"
-        "    return read(self, file, *span)\n"
-        "def measured(self, value):\n"
-        "    assert value[1] and len(pickle.dumps(value)) < 300; post(self, value)\n"
-        "NpyShard._chunk, world.MpiWorld.post = logged, measured\n"
-        "delivery.PieceFile = lambda *_, **__: open('/a folder/that this rank cannot see')"
-    )
+    watched = calling(faults.log_reads_and_require_small_posts)
     job.run(model, "rows.npy", "--emit", "scores", "-o", "out.npy", ranks=2, program=watched)
     assert_right(NETWORK, ROWS, scores=np.load(job.folder / "out.npy"))
     assert (job.read("read0"), job.read("read1")) == (b"0 151\n", b"151 301\n")
 
 
 def test_reading_computing_and_writing_overlap_and_a_slow_disk_shows(job, model):
-    """The first write waits until later rows are both read and computed."""
-    entangled = with_patch(
-        f"{SMALL_PIECES}\n"
-        "import threading; from mpiinfer.data.npy import NpyShard\n"
-        "from mpiinfer.job.delivery import Delivery; from mpiinfer.job.scoring import Scorer\n"
-        "read, score, put = NpyShard._chunk, Scorer._submit, Delivery.put\n"
-        "writing, later = threading.Event(), threading.Event()\n"
-        "def slow_read(self, file, start, stop):\n"
-        "    time.sleep(0.02); assert not start or writing.wait(30)\n"
-        "    return read(self, file, start, stop)\n"
-        "def noted(self, start, chunk): start and later.set(); return score(self, start, chunk)\n"
-        "def slow_put(*arguments): writing.set(); assert later.wait(30); put(*arguments)\n"
-        "NpyShard._chunk, Scorer._submit, Delivery.put = slow_read, noted, slow_put"
-    )
+    entangled = calling(faults.entangle_reading_computing_and_writing, read_seconds=0.02)
     report = job.run(model, "rows.npy", program=entangled)
     (rank,) = job.record()["ranks"]
     assert rank["seconds"]["read"] >= 0.02 * len(ROWS) / 20
@@ -140,9 +115,7 @@ def test_memory_does_not_grow_with_the_rows(job, model, suffix):
         (job.folder / f"{number}.{suffix}").hardlink_to(first)
     words = ("--emit", "scores", "-o", "out.npy")
     few, many = (
-        job.peak_kilobytes(
-            model, inputs, *words, patch="from mpiinfer.job import task; task.CHUNK_BYTES = 2**18"
-        )
+        job.peak_kilobytes(model, inputs, *words, chunk_bytes=2**18)
         for inputs in (f"[0-3].{suffix}", f"[0-9]*.{suffix}")
     )
     assert many - few < 25_000
@@ -161,7 +134,7 @@ def test_short_rows_on_the_gpu(job, pytestconfig):
     rows = np.random.default_rng(0).integers(4, size=(50, 5), dtype=np.uint8)
     gpus = "real" if pytestconfig.getoption("--gpu") else "stand-in"
     words = (*job.files(NETWORK, rows), "--device", "gpu", "--emit", "scores", "-o", "out.npy")
-    job.run(*words, gpus=gpus, program=with_patch(SMALL_PIECES))
+    job.run(*words, gpus=gpus, program=calling(faults.small_pieces))
     assert_right(NETWORK, rows, scores=np.load(job.folder / "out.npy"))
     (rank,) = job.record("out.timing.json")["ranks"]
     assert all(rank["seconds"][phase] > 0 for phase in ("copy_in", "inference", "copy_out"))

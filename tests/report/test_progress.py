@@ -6,12 +6,8 @@ import subprocess
 import pytest
 
 from mpiinfer.report import progress
-from tests.support.commands import SMALL_PIECES, command, environment, with_patch
-
-AT_ONCE = (
-    "from mpiinfer.report import progress\n"
-    "progress.BAR_AFTER_SECONDS = progress.FIRST_LINE_SECONDS = 0.02"
-)
+from tests.support import faults
+from tests.support.commands import calling, command, environment
 
 
 def test_lines_in_a_log_grow_sparse_and_count_from_where_the_job_resumed(monkeypatch, capfd):
@@ -28,15 +24,9 @@ def test_lines_in_a_log_grow_sparse_and_count_from_where_the_job_resumed(monkeyp
 
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_under_the_launcher(job, files, is_terminal):
-    """Rank 0 is quick, so all later progress is that of rank 1."""
-    slow = (
-        "from mpiinfer.engines.cpu import CpuBackend; run = CpuBackend.run\n"
-        "def slowed(self, held, first, count, emit, out):\n"
-        "    time.sleep(0.15 * rank * (out is None))\n"
-        "    return run(self, held, first, count, emit, out)\n"
-        "CpuBackend.run = slowed"
-    )
-    words = command(*files, 64, ranks=2, program=with_patch(f"{AT_ONCE}\n{slow}"))
+    """Rank 0 ends its half first, so all later progress is that of rank 1."""
+    program = calling(faults.hold_timed_slices_of_rank_1, [320, 384])
+    words = command(*files, 64, "--threads", 1, ranks=2, program=program)
     screen, stderr = pty.openpty() if is_terminal else os.pipe()
     env = environment(TERM="xterm")
     subprocess.run(
@@ -47,14 +37,11 @@ def test_under_the_launcher(job, files, is_terminal):
         os.close(descriptor)
     shares = [int(n) for n in re.findall(r"(\d+)% of 640 inferences, .*/s, .* left", text)]
     assert shares == sorted(shares)
-    assert shares[0] >= 50 < shares[-1]
+    assert {50, 60, 100} <= set(shares)
     assert ("[##########." in text, "\x1b" in text, "progress" not in text) == (is_terminal,) * 3
 
 
 def test_a_streamed_job_counts_rows(job, files):
-    slow = "from mpiinfer.job import run; stream = run.stream\n"
-    slow += "run.stream = lambda *a: time.sleep(0.2 * rank) or stream(*a)"
-    done = job.finish(
-        job.start(*files, ranks=2, program=with_patch(f"{AT_ONCE}\n{SMALL_PIECES}\n{slow}"))
-    )
+    program = calling(faults.hold_scoring_of_rank_1, 5)
+    done = job.finish(job.start(*files, ranks=2, program=program))
     assert "progress: 50% of 10 rows" in done.stderr

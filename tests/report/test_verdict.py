@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from mpiinfer.report.findings import enough_iterations, findings_record
 from mpiinfer.report.text import render
 from mpiinfer.report.timeline import after_barrier, before_barrier, total
-from tests.support.commands import in_the_timed_pass, with_patch
+from tests.support import faults
+from tests.support.commands import calling
 from tests.support.networks import network_of, random_network, random_rows
 from tests.support.records import STORED, record_of, slow_down, totalled
 
@@ -91,9 +92,7 @@ def test_the_iterations_that_are_advised_would_do(seconds, ranks):
 
 
 def test_repeats_give_the_median_pass_and_the_spread(job, files):
-    delays = "time.sleep((0.9, 0, 0.45)[patched.n] * rank); patched.n += 1"
-    first, code = in_the_timed_pass(delays)
-    program = first, code.replace("CpuBackend.run = p", "patched.n = 0; CpuBackend.run = p")
+    program = calling(faults.slow_down_rank_1, [0.9, 0, 0.45])
     job.run(*files, "-o", "once.csv")
     report = " ".join(job.run(*files, "--repeat", 3, ranks=2, program=program).split())
     record = job.record()
@@ -114,21 +113,13 @@ def test_repeats_give_the_median_pass_and_the_spread(job, files):
 
 
 def test_every_repeat_is_checked(job, files):
-    spoil = (
-        "patched.n = getattr(patched, 'n', 0) + 1; done = Pass(done.checksum + patched.n // 3, 1)"
-    )
-    message = job.fail(*files, "--repeat", 3, status=1, program=in_the_timed_pass(spoil))
+    program = calling(faults.spoil_a_timed_checksum, rank=0, number=2)
+    message = job.fail(*files, "--repeat", 3, status=1, program=program)
     assert "checksum mismatch" in message
 
 
 def test_a_stream_that_waits_for_its_rows_is_bound_by_reading(job, files):
-    slow_disk = with_patch(
-        "from mpiinfer.job import streamed\nchunks = streamed._chunks\n"
-        "def slowly(task, ranges, clock):\n"
-        "    with clock.phase('read'): time.sleep(0.2 + task.clock.elapsed())\n"
-        "    yield from chunks(task, ranges, clock)\n"
-        "streamed._chunks = slowly"
-    )
+    slow_disk = calling(faults.read_slowly)
     assert "bound by reading" in job.run(*files, program=slow_disk)
     record = job.record()
     assert findings_record(record).items() <= record.items()

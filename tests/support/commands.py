@@ -12,16 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support import faults
 from tests.support.networks import model_text
 from tests.support.samples import ROOT
 
 STANDIN = ROOT / "tests" / "cuda" / "standin"
 ENDLESS = 10**15  # iterations: a job that is not stopped fails the test by its time limit
-# For `with_patch`: chunks of 20 rows, each a piece of its own, and CSV in blocks of a few rows.
-SMALL_PIECES = """
-from mpiinfer.data.csv import rows; from mpiinfer.job import scoring, task
-task.Task.pace, scoring.BATCH_BYTES, rows.BLOCK_BYTES = task.Pace(20), 1, 2000
-"""
 _PROGRAMS = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 MPIRUN = shutil.which(os.environ.get("MPIRUN") or "mpirun", path=_PROGRAMS)
 # Tests may run as root, and start more ranks than there are cores.
@@ -38,7 +34,7 @@ _LAUNCHER_WARNING = re.compile(r"^\[warn\] Epoll .*\n", re.MULTILINE)
 
 def environment(gpus="none", **extra):
     """`gpus` is "none", "stand-in" or "real"."""
-    paths = [STANDIN] * (gpus == "stand-in") + [ROOT, os.environ.get("PYTHONPATH")]
+    paths = [gpus == "stand-in" and STANDIN, ROOT, os.environ.get("PYTHONPATH")]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if gpus == "none" else {}
     search = {"PYTHONPATH": ":".join(str(path) for path in paths if path)}
     as_installed = {"PYTHONDONTWRITEBYTECODE": ""}  # or every rank would compile every module
@@ -51,31 +47,9 @@ def command(*words, ranks=None, launcher=(), program=("-m", "mpiinfer")):
     return [str(word) for word in (*launcher, sys.executable, *program, *words)]
 
 
-def with_patch(code):
-    """The command, with `code` run first in each rank. It may use `rank`."""
-    rank = "int(os.environ.get('PMI_RANK') or os.environ.get('PMIX_RANK') or 0)"
-    start = "from mpiinfer.cli.main import main; sys.exit(main())"
-    return "-c", f"import os, sys, time\nrank = {rank}\n{code}\n{start}"
-
-
-def calling(function, *arguments):
+def calling(fault, *arguments, **options):
     """The command, after each rank has called this function of `faults`."""
-    name = function.__name__
-    return with_patch(f"from {function.__module__} import {name}; {name}(*{arguments!r})")
-
-
-def in_the_timed_pass(statement):
-    """The command, with `statement` run after each timed slice. It may change `done`."""
-    return with_patch(
-        "from mpiinfer.engines.cpu import CpuBackend, Pass\n"
-        "run = CpuBackend.run\n"
-        "def patched(self, held, first, count, emit, out):\n"
-        "    done = run(self, held, first, count, emit, out)\n"
-        "    if out is None:\n"
-        f"        {statement}\n"
-        "    return done\n"
-        "CpuBackend.run = patched"
-    )
+    return "-m", fault.__module__, repr((fault.__name__, arguments, options))
 
 
 class Job:
@@ -128,10 +102,9 @@ class Job:
         assert message.startswith("mpiinfer: ")
         return message
 
-    def peak_kilobytes(self, *words, patch="", **options):
+    def peak_kilobytes(self, *words, chunk_bytes=None, **options):
         """Of the rank that took most."""
-        status = "lambda: os.write(1, open('/proc/self/status', 'rb').read())"
-        program = with_patch(f"import atexit; atexit.register({status})\n{patch}")
+        program = calling(faults.print_peak_memory, chunk_bytes)
         peaks = re.findall(r"VmHWM:\s*(\d+)", self.run(*words, program=program, **options))
         return max(map(int, peaks))
 

@@ -7,10 +7,7 @@ import _mpiinfer_cpu
 import numpy as np
 
 import mpiinfer
-from mpiinfer.devices.host import processor_name
-from mpiinfer.engines.cpu import CpuBackend
-from mpiinfer.network import dense_steps, multiply_adds
-from tests.benchmarks.common import (
+from benchmarks.common import (
     at_best_batch_size,
     cases,
     exported_graphs,
@@ -19,7 +16,10 @@ from tests.benchmarks.common import (
     require_right_labels,
     require_right_scores,
 )
-from tests.benchmarks.cpu_peers import VERSIONS, classifiers, fma_loop, graph_runners
+from benchmarks.cpu_peers import VERSIONS, classifiers, fma_loop, graph_runners
+from mpiinfer.devices.host import processor_name
+from mpiinfer.engines.cpu import CpuBackend
+from mpiinfer.network import dense_steps, multiply_adds
 from tests.support.networks import CONTEST_WIDTHS, network_of, random_network, random_rows
 
 ROWS = 49_920

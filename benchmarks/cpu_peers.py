@@ -12,8 +12,8 @@ import numpy as np
 import onnxruntime
 import torch
 
+from benchmarks.common import layer_by_layer, logits_model
 from mpiinfer.network import dense_steps
-from tests.benchmarks.common import layer_by_layer, logits_model
 from tests.support.samples import ROOT
 
 sys.modules["openvino_telemetry"] = None  # or importing OpenVINO would send usage figures

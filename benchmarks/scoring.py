@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from tests.benchmarks.common import (
+from benchmarks.common import (
     cases,
     interleaved_seconds,
     logits_model,

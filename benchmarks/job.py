@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from tests.benchmarks.common import interleaved_seconds, median_ratio
+from benchmarks.common import interleaved_seconds, median_ratio
 from tests.support.commands import Job
 from tests.support.samples import sample_files
 

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 import mpiinfer
+from benchmarks.common import at_best_batch_size, require_right_scores
 from mpiinfer.steps import Dense, Normalise, Scale
-from tests.benchmarks.common import at_best_batch_size, require_right_scores
 
 
 def step_by_step(network, xp, gelu):

@@ -6,13 +6,13 @@ import re
 import numpy as np
 import pytest
 
+from benchmarks import common
+from benchmarks.common import require_right_labels, require_right_scores
+from benchmarks.gpu import BYTES_A_ROW, REHEARSAL, Sizes, publish
+from benchmarks.gpu_peers import NumPy
+from benchmarks.gpu_tables import Benchmark
 from mpiinfer.activations import ACTIVATIONS
 from mpiinfer.engines.cuda.shapes import Shape
-from tests.benchmarks import common
-from tests.benchmarks.common import require_right_labels, require_right_scores
-from tests.benchmarks.gpu import BYTES_A_ROW, REHEARSAL, Sizes, publish
-from tests.benchmarks.gpu_peers import NumPy
-from tests.benchmarks.gpu_tables import Benchmark
 from tests.support.graphs import residual_graph
 from tests.support.networks import exact_scores, random_network, random_rows
 

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.common import interleaved_seconds, require_right_labels
+from benchmarks.gpu_graphs import graph_contenders
 from mpiinfer.devices.cards import claim, survey
 from mpiinfer.engines.checksum import expected_checksum
 from mpiinfer.engines.cuda.shapes import Unserved
@@ -20,8 +22,6 @@ from mpiinfer.engines.probe import probe
 from mpiinfer.errors import describe
 from mpiinfer.job.options import PRECISIONS
 from mpiinfer.network import multiply_adds
-from tests.benchmarks.common import interleaved_seconds, require_right_labels
-from tests.benchmarks.gpu_graphs import graph_contenders
 from tests.support.backends import TYPES, compute, cuda_backend, pinned_copy
 from tests.support.commands import Job
 

@@ -13,13 +13,13 @@ from pathlib import Path
 import numpy as np
 
 import mpiinfer
+from benchmarks.common import exported_graphs
+from benchmarks.gpu_peers import CuPy, NumPy, PyTorch
+from benchmarks.gpu_tables import Benchmark
 from mpiinfer.activations import ACTIVATIONS
 from mpiinfer.devices.cards import claim, survey
 from mpiinfer.devices.host import memory_bytes
 from mpiinfer.engines.cuda.shapes import Shape
-from tests.benchmarks.common import exported_graphs
-from tests.benchmarks.gpu_peers import CuPy, NumPy, PyTorch
-from tests.benchmarks.gpu_tables import Benchmark
 from tests.support.graphs import residual_graph
 from tests.support.samples import all_rows, sample_files
 
