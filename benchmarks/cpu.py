@@ -17,8 +17,8 @@ from benchmarks.common import (
     require_right_scores,
 )
 from benchmarks.cpu_peers import VERSIONS, classifiers, fma_loop, graph_runners
+from mpiinfer.backends.cpu import CpuBackend
 from mpiinfer.devices.host import processor_name
-from mpiinfer.engines.cpu import CpuBackend
 from mpiinfer.network import dense_steps, multiply_adds
 from tests.support.networks import CONTEST_WIDTHS, network_of, random_network, random_rows
 
@@ -50,7 +50,7 @@ def nothing_to_skip():
 
 def labels_with(backend, rows):
     labels = np.empty(len(rows), np.int32)
-    backend.compute(rows, "labels", labels)
+    backend.predict(rows, "labels", labels)
     return labels
 
 

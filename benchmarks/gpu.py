@@ -17,9 +17,9 @@ from benchmarks.common import exported_graphs
 from benchmarks.gpu_peers import CuPy, NumPy, PyTorch
 from benchmarks.gpu_tables import Benchmark
 from mpiinfer.activations import ACTIVATIONS
-from mpiinfer.devices.cards import claim, survey
+from mpiinfer.backends.cuda.shapes import Shape
+from mpiinfer.devices.discovery import claim, discover_gpus
 from mpiinfer.devices.host import memory_bytes
-from mpiinfer.engines.cuda.shapes import Shape
 from tests.support.graphs import residual_graph
 from tests.support.samples import all_rows, sample_files
 
@@ -109,10 +109,10 @@ def main():
     parser.add_argument("path", type=Path)
     parser.add_argument("--stand-in", action="store_true", help="for a rehearsal of gpu-check")
     parser.add_argument("--seconds", type=float, default=math.inf, help="begin no table after that")
-    given, began, found = parser.parse_args(), time.monotonic(), survey()
+    given, began, found = parser.parse_args(), time.monotonic(), discover_gpus()
     if found.problem:
         raise SystemExit(f"this benchmark needs a GPU: {found.problem}")
-    claim(found.cards[0])
+    claim(found.gpus[0])
     sample, (model, inputs) = next(iter(sample_files().items()))
     network = mpiinfer.load(model)
     set_up = on_the_stand_in if given.stand_in else on_the_card
@@ -120,7 +120,7 @@ def main():
     benchmark.deadline = began + given.seconds
     versions = ", ".join(f"{name} {version}" for name, version in found.versions.items())
     heading = (
-        f"{found.cards[0].name}, {versions}.\n"
+        f"{found.gpus[0].name}, {versions}.\n"
         f"The {sample} model; medians of {benchmark.sizes.rounds} interleaved rounds.\n"
     )
     publish(chain([heading], sections), given.path)

@@ -40,7 +40,7 @@ class Peer:
             values = self.dense(values, *layer)
         return values[:, : self._classes].argmax(1)
 
-    def hold(self, rows):
+    def upload(self, rows):
         """Padded and rounded on the card, since the host would take seconds over it."""
         held = self.zeros((len(rows), self._inputs + padding(self._inputs)), self._precision)
         held[:, : self._inputs] = self.to_card(rows, "fp32")
@@ -77,7 +77,7 @@ class Peer:
 
     def _lane(self, batch):
         blank = np.zeros((batch, self._inputs), np.float32)
-        arrived, held = self.to_card(blank, "fp32"), self.hold(blank)
+        arrived, held = self.to_card(blank, "fp32"), self.upload(blank)
 
         def classify():
             held[:, : self._inputs] = arrived

@@ -14,13 +14,13 @@ import numpy as np
 
 from benchmarks.common import interleaved_seconds, require_right_labels
 from benchmarks.gpu_graphs import graph_contenders
-from mpiinfer.devices.cards import claim, survey
-from mpiinfer.engines.checksum import expected_checksum
-from mpiinfer.engines.cuda.shapes import Unserved
-from mpiinfer.engines.precision import gap_from_fp32
-from mpiinfer.engines.probe import probe
+from mpiinfer.backends.checksum import expected_checksum
+from mpiinfer.backends.cuda import Unsupported
+from mpiinfer.backends.precision import measure_loss
+from mpiinfer.backends.startup_check import startup_check
+from mpiinfer.config import PRECISIONS
+from mpiinfer.devices.discovery import claim, discover_gpus
 from mpiinfer.errors import describe
-from mpiinfer.job.options import PRECISIONS
 from mpiinfer.network import multiply_adds
 from tests.support.backends import TYPES, compute, cuda_backend, pinned_copy
 from tests.support.commands import Job
@@ -39,7 +39,7 @@ class Benchmark:
         self.network, self.few, self.sizes, self.peers = network, few, sizes, peers
         self.xp, self.synchronize = xp, synchronize
         self.rows = np.random.default_rng(1).standard_normal((sizes.rows, network.inputs), "f4")
-        claim(survey().cards[0])  # pinning memory needs a context
+        claim(discover_gpus().gpus[0])  # pinning memory needs a context
         self.pinned = pinned_copy(self.rows)
         self.backends, self.labels, self.ceiling, self.gaps = {}, {}, {}, []
         self.has_failed = False
@@ -55,15 +55,15 @@ class Benchmark:
         for precision in PRECISIONS:
             try:
                 backend = self.backends[precision] = cuda_backend(self.network, precision)
-            except Unserved as reason:
+            except Unsupported as reason:
                 self.gaps.append(str(reason))
                 continue
-            probe(backend)
+            startup_check(backend)
             cells = [precision]
             for rows in (self.few, self.rows):
                 labels = self.labels[precision, len(rows)] = compute(backend, rows, "labels")
                 require_right_labels("mpiinfer", self.network, rows, labels, precision)
-                gap = gap_from_fp32(backend, rows, "labels")
+                gap = measure_loss(backend, rows, "labels")
                 cells.append(f"{gap.changed_answers} of {gap.rows:,}; {gap.largest_difference:.1e}")
             lines.append(cells)
         title = "Labels that differ from the CPU's, and the largest difference of a score"
@@ -116,7 +116,7 @@ class Benchmark:
         expected = expected_checksum(self.labels[backend.precision, len(rows)], count)
 
         def run():
-            if backend.run(held, 0, count, "labels", None).checksum != expected:
+            if backend.run_resident(held, 0, count, "labels", None).checksum != expected:
                 raise SystemExit(f"mpiinfer's timed {backend.precision} labels changed")
 
         return run
@@ -150,24 +150,24 @@ class Benchmark:
         return ["Precision", "mpiinfer", *peers, "Over the faster peer", *more]
 
     def resident(self, title, rows):
-        from mpiinfer.engines.cuda.launchers import Held
+        from mpiinfer.backends.cuda.launchers import Resident
 
         count = self.sizes.rows * self.sizes.passes
         filled = np.resize(rows, self.rows.shape)
 
         def runs_of(peer):
-            held = peer.hold(filled)
+            held = peer.upload(filled)
             for batch in self.sizes.batches:  # one batch of repeated rows can stay in the cache
                 size = len(filled) if rows is self.rows else batch
                 yield peer.resident(held[:size], batch, count), filled[:size]
 
         lines = []
         for precision, backend in self.backends.items():
-            held = backend.hold(rows)
+            held = backend.upload(rows)
             contenders = self.rivals(precision, runs_of)
             contenders["ours"] = self.ours(backend, held, rows)
             if held.rounded is not None:
-                contenders["unrounded"] = self.ours(backend, Held(held.rows), rows)
+                contenders["unrounded"] = self.ours(backend, Resident(held.rows), rows)
             rates = self.rates(contenders, count)
             lines.append([*self.beside_peers(precision, rates), millions(rates.get("unrounded"))])
         return table(f"{title}, M rows/s", self.heading("mpiinfer, rows held in fp32"), *lines)
@@ -182,7 +182,7 @@ class Benchmark:
             contenders = self.rivals(precision, partial(self.streaming_runs, self.pinned))
             outs = {name: np.full(len(self.rows), -2, np.int32) for name in ("ours", "ordinary")}
             for (name, out), rows in zip(outs.items(), (self.pinned, self.rows), strict=True):
-                contenders[name] = partial(backend.compute, rows, "labels", out)
+                contenders[name] = partial(backend.predict, rows, "labels", out)
             rates = self.rates(contenders, len(self.rows))
             if any((out != self.labels[precision, len(out)]).any() for out in outs.values()):
                 raise SystemExit(f"mpiinfer's streamed {precision} labels changed")
@@ -195,8 +195,8 @@ class Benchmark:
 
     def from_a_file(self):
         """The real command, which reads, copies, computes, checks and writes all at once."""
-        found = survey()
-        if found.gpus[found.cards[0].identity].compute_mode == "exclusive":
+        found = discover_gpus()
+        if found.statuses[found.gpus[0].identity].compute_mode == "exclusive":
             return "No job was timed from a file: the card serves one process, which is this one.\n"
         sizes, expected = self.sizes, self.labels["fp32", len(self.rows)]
         with tempfile.TemporaryDirectory() as folder:
@@ -234,9 +234,9 @@ class Benchmark:
                 name = f"{shape.threads}, {shape.tile_rows}, {shape.blocks}"
                 try:
                     backends[name] = cuda_backend(self.network, precision, shape)
-                except Unserved:
+                except Unsupported:
                     lines.append([precision, name, "does not fit"])
-            held = backends["as chosen"].hold(self.rows)
+            held = backends["as chosen"].upload(self.rows)
             runs = {name: self.ours(each, held, self.rows) for name, each in backends.items()}
             rates = self.rates(runs, self.sizes.rows * self.sizes.passes)
             lines += [[precision, name, millions(rate)] for name, rate in rates.items()]

@@ -1,5 +1,5 @@
 // How one result enters a job's checksum. Shared by the CPU and CUDA kernels;
-// mpiinfer/engines/checksum.py computes the same sums from stored results.
+// mpiinfer/backends/checksum.py computes the same sums from stored results.
 #ifndef MPIINFER_CHECKSUM_H
 #define MPIINFER_CHECKSUM_H
 

@@ -1,4 +1,4 @@
-// A network's steps as the CPU and CUDA kernels get them. mpiinfer/engines/program.py writes
+// A network's steps as the CPU and CUDA kernels get them. mpiinfer/backends/program.py writes
 // them, and mpiinfer/steps.py says what each one computes.
 //
 // Every step turns a NaN or an infinity in its input into one in its output, so that one check

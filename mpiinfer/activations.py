@@ -1,11 +1,9 @@
-"""The functions of one value that the kernels know, in plain NumPy.
-
-Each takes the values and two parameters, which most ignore.
-"""
+"""The activation functions that the kernels know: one entry each, with its NumPy reference."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,33 +12,62 @@ Array = NDArray[Any]
 Parameters = tuple[float, float]
 
 
-def _erf(x: Array) -> Array:
+def _erf(x: Array, *_: float) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
 
 
-def _sigmoid(x: Array) -> Array:
+def _sigmoid(x: Array, *_: float) -> Array:
     return np.asarray(np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))))
 
 
+@dataclass(frozen=True)
+class Activation:
+    reference: Callable[[Array, float, float], Array]  # of the values and two parameters
+    parameter_count: int = 0
+    default: float | None = None  # of its one parameter, as in PyTorch
+    names: tuple[str, ...] = ()  # that --activation takes; with none, only a graph can use it
+    # How the kernels' approximation errs, for the start-up check to allow.
+    error: Literal["relative", "absolute"] | None = "relative"
+
+    def __call__(self, values: Array, first: float, second: float) -> Array:
+        return self.reference(values, first, second)
+
+
+def _gelu(x: Array, *_: float) -> Array:
+    return np.asarray(x * (0.5 + 0.5 * _erf(x * math.sqrt(0.5))))
+
+
+def _gelu_tanh(x: Array, *_: float) -> Array:
+    return np.asarray(x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+def _leaky_relu(x: Array, slope: float, _: float) -> Array:
+    return np.where(x > 0, x, slope * x)
+
+
+def _elu(x: Array, alpha: float, _: float) -> Array:
+    return np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
+
+
 # In the order of `Function` in kernels/steps.h.
-ACTIVATIONS: dict[str, Callable[[Array, float, float], Array]] = {
-    "relu": lambda x, *_: np.maximum(x, 0),
-    "leaky_relu": lambda x, slope, _: np.where(x > 0, x, slope * x),
-    "elu": lambda x, alpha, _: np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))),
-    "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
-    "tanh": lambda x, *_: np.tanh(x),
-    "sigmoid": lambda x, *_: _sigmoid(x),
-    "gelu": lambda x, *_: x * (0.5 + 0.5 * _erf(x * math.sqrt(0.5))),
-    "gelu_tanh": lambda x, *_: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
-    "silu": lambda x, *_: x * _sigmoid(x),
-    "softplus": lambda x, *_: np.logaddexp(x, 0),
-    "sin": lambda x, *_: np.sin(x),
-    "cos": lambda x, *_: np.cos(x),
-    "exp": lambda x, *_: np.exp(x),
-    "log": lambda x, *_: np.log(x),
-    "erf": lambda x, *_: _erf(x),
-    "sqrt": lambda x, *_: np.sqrt(x),
-    "abs": lambda x, *_: np.abs(x),
-    "reciprocal": lambda x, *_: 1 / x,
-    "positive": lambda x, *_: np.maximum(np.sign(x), 0),
+ACTIVATIONS = {
+    "relu": Activation(lambda x, *_: np.maximum(x, 0), names=("relu",), error=None),
+    "leaky_relu": Activation(_leaky_relu, 1, default=0.01, names=("leaky_relu",), error=None),
+    "elu": Activation(_elu, 1, default=1.0, names=("elu",)),
+    "clip": Activation(lambda x, low, high: np.minimum(np.maximum(x, low), high), 2, error=None),
+    "tanh": Activation(lambda x, *_: np.tanh(x), names=("tanh",)),
+    "sigmoid": Activation(_sigmoid, names=("sigmoid", "logistic")),
+    "gelu": Activation(_gelu, names=("gelu",), error="absolute"),
+    "gelu_tanh": Activation(_gelu_tanh, names=("gelu_tanh",)),
+    "silu": Activation(lambda x, *_: x * _sigmoid(x), names=("silu", "swish")),
+    "softplus": Activation(lambda x, *_: np.logaddexp(x, 0), names=("softplus",)),
+    "sin": Activation(lambda x, *_: np.sin(x), names=("sin", "sine")),
+    "cos": Activation(lambda x, *_: np.cos(x)),
+    "exp": Activation(lambda x, *_: np.exp(x), names=("exp",)),
+    "log": Activation(lambda x, *_: np.log(x)),
+    "erf": Activation(_erf, error="absolute"),
+    "sqrt": Activation(lambda x, *_: np.sqrt(x)),
+    "abs": Activation(lambda x, *_: np.abs(x), error=None),
+    "reciprocal": Activation(lambda x, *_: 1 / x),
+    "positive": Activation(lambda x, *_: np.maximum(np.sign(x), 0), error=None),
 }

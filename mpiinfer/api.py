@@ -2,30 +2,25 @@
 
 import numbers
 import warnings
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import check_out, host_out, host_rows, is_on_gpu, shape_problem
-from mpiinfer.devices import kernel_cache
-from mpiinfer.devices.cards import survey, try_claim
-from mpiinfer.devices.host import MAX_THREADS
-from mpiinfer.devices.seating import Binding
-from mpiinfer.engines.backend import Backend, Emit, require_classes, result_layout
-from mpiinfer.engines.placement import Placement, place
-from mpiinfer.engines.precision import gap_from_fp32
+from mpiinfer.arrays import check_out, host_out, host_rows, is_on_gpu, result_layout, shape_problem
+from mpiinfer.backends import open_backend
+from mpiinfer.backends.base import Backend, describe_slower_kernel
+from mpiinfer.backends.precision import measure_loss
+from mpiinfer.config import MAX_THREADS, PRECISIONS, Emit
+from mpiinfer.devices.assignment import Binding
+from mpiinfer.devices.discovery import discover_gpus, try_claim
 from mpiinfer.errors import InputError
-from mpiinfer.job.options import PRECISIONS
-from mpiinfer.job.world import local_rank_in
-from mpiinfer.network import Network
-from mpiinfer.report.accuracy import describe_gap
-from mpiinfer.stopwatch import Stopwatch
+from mpiinfer.mpi.world import local_rank_in
+from mpiinfer.network import Network, require_classes
+from mpiinfer.timing import Stopwatch
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
-
-    from mpiinfer.engines.cuda.backend import CudaBackend
 
 
 class Engine:
@@ -55,39 +50,40 @@ class Engine:
         if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
             raise InputError(f"threads is {threads!r}; use a whole number, 1 to {MAX_THREADS}")
         binding = Binding() if device == "cpu" else _bind(local_rank)
-        placement = place(network, binding, device, precision, int(threads), Stopwatch())
-        if placement.fallback_reason and placement.survey and placement.survey.detected:
-            warnings.warn(f"mpiinfer runs on the CPU: {placement.fallback_reason}", stacklevel=2)
-        if placement.precision_reason:
-            warnings.warn(f"mpiinfer computes in fp32: {placement.precision_reason}", stacklevel=2)
-        if reason := placement.kernel_reason:
-            warnings.warn(f"mpiinfer runs through cuBLAS, which is slower: {reason}", stacklevel=2)
-        if placement.card and kernel_cache.problem:
-            warnings.warn(f"mpiinfer: {kernel_cache.problem}", stacklevel=2)
-        self._placement: Placement = placement
-        self._is_unmeasured: bool = placement.backend.precision != "fp32"
+        backend = open_backend(network, binding, device, precision, int(threads), Stopwatch())
+        if backend.fallback_reason and binding.discovery and binding.discovery.detected:
+            warnings.warn(f"mpiinfer runs on the CPU: {backend.fallback_reason}", stacklevel=2)
+        if backend.precision_reason:
+            warnings.warn(f"mpiinfer computes in fp32: {backend.precision_reason}", stacklevel=2)
+        if backend.kernel_reason:
+            slower = describe_slower_kernel(backend.kernel, backend.kernel_reason)
+            warnings.warn(f"mpiinfer runs {slower}", stacklevel=2)
+        if backend.cache_problem:
+            warnings.warn(f"mpiinfer: {backend.cache_problem}", stacklevel=2)
+        self._backend: Backend = backend
+        self._is_unmeasured: bool = backend.precision != "fp32"
 
     @property
     def backend(self) -> str:
         """Either "cuda" or "cpu"."""
-        return self._placement.backend.kind
+        return self._backend.kind
 
     @property
     def precision(self) -> str:
         """What it computes in: the precision asked for, or else "fp32"."""
-        return self._placement.backend.precision
+        return self._backend.precision
 
     @property
     def fallback_reason(self) -> str | None:
         """Why device "auto" took the CPU, if it did."""
-        return self._placement.fallback_reason
+        return self._backend.fallback_reason
 
     def classify(self, rows: Any, *, out: Any = None) -> Any:
         """Each row's int32 class index, or -1 where its input or output is not finite.
 
         Rows on the host give a NumPy array. Rows on the GPU give an array there, without waiting.
         """
-        require_classes(self._placement.backend.network, "the model", "call scores")
+        require_classes(self._backend.network, "the model", "call scores")
         return self._run(rows, "labels", out)
 
     def scores(self, rows: Any, *, out: Any = None) -> Any:
@@ -95,44 +91,37 @@ class Engine:
         return self._run(rows, "scores", out)
 
     def _run(self, rows: Any, emit: Emit, out: Any) -> Any:
-        backend = self._placement.backend
+        backend = self._backend
         network, on_gpu = backend.network, is_on_gpu(rows)
         if out is not None and is_on_gpu(out) != on_gpu:
             raise InputError("only one of rows and out is on a GPU; put both in one place")
         rows = rows if on_gpu else host_rows(rows)
         if problem := shape_problem(rows.shape, network.inputs, network.row_shape):
             raise InputError(f"rows have {problem}")
-        if not on_gpu:
-            self._warn_if_far_from_fp32(rows, emit)
-            return _run_from_host(backend, rows, emit, out)
-        if backend.kind != "cuda":
-            raise InputError(
-                "rows are on a GPU, but this engine runs on the CPU; "
-                "copy them to the host, or make an engine with device='gpu'"
-            )
-        from mpiinfer.engines.cuda.arrays import run_on_card
-
-        return run_on_card(cast("CudaBackend", backend), rows, emit, out)
+        if on_gpu:
+            return backend.predict_on_gpu(rows, emit, out)
+        self._warn_if_far_from_fp32(rows, emit)
+        return _run_from_host(backend, rows, emit, out)
 
     def _warn_if_far_from_fp32(self, rows: NDArray[Any], emit: Emit) -> None:
-        """Once, on the first valid rows from the host: a caller has no report to read."""
-        backend = self._placement.backend
-        if self._is_unmeasured and len(rows) and (gap := gap_from_fp32(backend, rows, emit)):
+        """Measure once, on the first valid rows from the host, since a caller sees no report."""
+        backend = self._backend
+        if self._is_unmeasured and len(rows) and (loss := measure_loss(backend, rows, emit)):
             self._is_unmeasured = False
-            if gap.is_wide(emit):
-                text = describe_gap(gap, backend.precision, emit)
+            if loss.is_large(emit):
+                text = loss.describe(backend.precision, emit)
                 warnings.warn(f"mpiinfer: {text}", stacklevel=4)
 
 
 def _bind(local_rank: int) -> Binding:
-    """Never another card than the local rank's: the caller's own arrays are likely to be there."""
-    found = survey()
-    if not found.cards:
+    """Claim the local rank's GPU and no other, since the caller's arrays are likely there."""
+    found = discover_gpus()
+    if not found.gpus:
         return Binding(found, None, found.problem)
-    card = found.cards[local_rank % len(found.cards)]
-    if refusal := try_claim(card):
-        return Binding(found, None, f"{card} {refusal.reason}")
-    return Binding(found, card)
+    gpu = found.gpus[local_rank % len(found.gpus)]
+    if failure := try_claim(gpu):
+        return Binding(found, None, f"{gpu} {failure.reason}")
+    return Binding(found, gpu)
 
 
 def _run_from_host(backend: Backend, rows: NDArray[Any], emit: Emit, out: Any) -> Any:
@@ -145,7 +134,7 @@ def _run_from_host(backend: Backend, rows: NDArray[Any], emit: Emit, out: Any) -
     ):
         results = np.empty(shape, dtype)
     if len(rows):
-        backend.compute(rows, emit, results)
+        backend.predict(rows, emit, results)
     if results is not target:
         target[...] = results
     return target if out is None else out

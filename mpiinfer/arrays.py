@@ -1,4 +1,4 @@
-"""What a caller may pass as rows, and as `out`."""
+"""Arrays of rows and of results: their shapes and types, and what a caller may pass."""
 
 import math
 import sys
@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mpiinfer.config import Emit
 from mpiinfer.errors import InputError
+from mpiinfer.network import Floats, Network
+
+Results = NDArray[Any]  # int32 labels (rows,) or float32 scores (rows, outputs)
 
 _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 
 
 def shape_problem(shape: Sequence[int], width: int, row_shape: Sequence[int] = ()) -> str | None:
-    """Axes after the first are flattened, in C order. `row_shape` is the model's, if known."""
+    """Why rows of this shape do not suit the model, if so. Later axes are flattened in C order."""
     own, expected = ([size for size in sizes if size != 1] for sizes in (shape[1:], row_shape))
     wanted = ", ".join(map(str, row_shape or [width]))
     mismatch = f"shape {tuple(shape)}, but the model takes (rows, {wanted})"
@@ -64,3 +68,25 @@ def host_out(out: Any) -> NDArray[Any]:
 def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     if (out.shape, out.dtype) != (shape, dtype):
         raise InputError(f"out is {out.dtype} of shape {out.shape}; pass {dtype} of shape {shape}")
+
+
+def result_layout(
+    network: Network, count: int, emit: Emit
+) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    if emit == "labels":
+        return (count,), np.dtype(np.int32)
+    return (count, network.outputs), np.dtype(np.float32)
+
+
+def empty_results(network: Network, count: int, emit: Emit) -> Results:
+    return np.empty(*result_layout(network, count, emit))
+
+
+def count_invalid(results: Results) -> int:
+    return int(np.count_nonzero(results < 0 if results.ndim == 1 else np.isnan(results[:, 0])))
+
+
+def as_kernel_rows(rows: NDArray[Any]) -> Floats:
+    """Flat float32 rows. Values past its range become infinite, and their rows invalid."""
+    with np.errstate(over="ignore"):
+        return np.require(rows, np.float32, ["C_CONTIGUOUS", "ALIGNED"]).reshape(len(rows), -1)

@@ -1,10 +1,8 @@
 """Failures whose text is written for the user."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 FAILED, BAD_INPUT = 1, 2  # exit statuses
-Say = Callable[[str], None]  # tells the user something, on standard error
 
 
 class InputError(ValueError):
@@ -23,13 +21,29 @@ class OutputError(Exception):
     """Finished work could not be written."""
 
 
+class JobStopped(Exception):
+    """Another rank failed. Only the root is told the message."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 def unreadable(path: Path, error: OSError) -> InputError:
     return InputError(f"{path}: cannot read it ({error.strerror}); check the path")
 
 
+def exit_status(error: BaseException) -> int:
+    if isinstance(error, JobStopped):
+        return error.status
+    return BAD_INPUT if isinstance(error, InputError) else FAILED
+
+
 def describe(error: BaseException) -> str:
     """One line for any exception, also for those that were not written for the user."""
-    if isinstance(error, InputError | DeviceError | ReadError | OutputError):
+    if isinstance(error, InputError | DeviceError | ReadError | OutputError | JobStopped):
         return str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
     text = " ".join(str(error).split())[:400]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

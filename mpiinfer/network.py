@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mpiinfer.errors import InputError
 from mpiinfer.steps import Dense, Softmax, Step
 
 Floats = NDArray[np.float32]
@@ -53,6 +54,14 @@ def deciding_buffer(network: Network) -> int:
     return network.class_buffer or len(network.steps)
 
 
+def require_classes(network: Network, name: str, remedy: str) -> None:
+    if not network.class_buffer and network.outputs == 1:
+        raise InputError(
+            f"{name} has one output, so every row would get the same label; "
+            f"{remedy}, and compare them with your threshold"
+        )
+
+
 def reader_counts(network: Network) -> Counter[int]:
     """By buffer. Choosing the label counts as reading."""
     readers = Counter(source for step in network.steps for source in step.sources)
@@ -78,6 +87,7 @@ def multiply_adds(network: Network) -> int:
 
 
 def fingerprint(network: Network) -> str:
+    """A digest of the steps. Resume state holds it, so their class names and fields must stay."""
     digest = hashlib.sha256(repr(network.class_buffer).encode())
     for step in network.steps:
         digest.update(type(step).__name__.encode())

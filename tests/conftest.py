@@ -21,9 +21,9 @@ def pytest_configure(config):
         sys.path.insert(0, str(STANDIN))
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # the stand-in would obey it
         return
-    from mpiinfer.devices.cards import survey
+    from mpiinfer.devices.discovery import discover_gpus
 
-    if problem := survey().problem:
+    if problem := discover_gpus().problem:
         raise pytest.UsageError(f"these tests need a GPU: {problem}")
 
 

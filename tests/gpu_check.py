@@ -21,9 +21,9 @@ from functools import partial
 from pathlib import Path
 
 import mpiinfer
+from mpiinfer.config import PRECISIONS
 from mpiinfer.errors import describe
-from mpiinfer.job.options import PRECISIONS
-from mpiinfer.report.layout import rate
+from mpiinfer.formatting import rate
 from tests.support.commands import MPIRUN, command, environment
 from tests.support.networks import exact_scores
 from tests.support.samples import ROOT, all_rows, sample_files
@@ -32,7 +32,7 @@ TOTAL_SECONDS = 420  # which leaves a minute of eight to build the CPU kernel
 H100_TARGETS = {"fp32": 450e6, "fp16": 2.5e9}
 OTHER_TESTS = (
     *("tests/job", "tests/test_api.py", "tests/test_api_gpu_arrays.py"),
-    *("tests/engines", "tests/models"),
+    *("tests/backends", "tests/models"),
 )
 _GRACE_SECONDS = 5  # for an interrupted pytest to say what it found
 _SECONDS_A_TABLE = 40  # of the benchmark; an estimate

@@ -45,8 +45,8 @@ def test_rows_of_any_type_and_stride(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_engine_serves_several_threads_in_batches(device, monkeypatch):
-    monkeypatch.setattr("mpiinfer.engines.cpu._BATCH_VALUES", 33 * 40)
-    monkeypatch.setattr("mpiinfer.engines.cuda.feed.CHUNK_BYTES", 4 * 33 * 40)
+    monkeypatch.setattr("mpiinfer.backends.cpu._BATCH_VALUES", 33 * 40)
+    monkeypatch.setattr("mpiinfer.backends.cuda.feed.CHUNK_BYTES", 4 * 33 * 40)
     engine = mpiinfer.Engine(NETWORK, device)
     inputs = [random_rows(100, 33, seed) for seed in range(3)]
     with ThreadPoolExecutor(3) as pool:
@@ -56,8 +56,8 @@ def test_one_engine_serves_several_threads_in_batches(device, monkeypatch):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_out_is_filled_and_returned(device, monkeypatch):
-    monkeypatch.setattr("mpiinfer.engines.cpu._BATCH_VALUES", 33 * 40)
-    monkeypatch.setattr("mpiinfer.engines.cuda.feed.CHUNK_BYTES", 4 * 33 * 40)
+    monkeypatch.setattr("mpiinfer.backends.cpu._BATCH_VALUES", 33 * 40)
+    monkeypatch.setattr("mpiinfer.backends.cuda.feed.CHUNK_BYTES", 4 * 33 * 40)
     engine, rows = mpiinfer.Engine(NETWORK, device), random_rows(50, 33)
     expected, labels = engine.scores(rows), np.empty(50, np.int32)
     assert engine.classify(rows, out=labels) is labels
@@ -118,7 +118,7 @@ def test_the_thread_count_changes_no_bit():
 
 
 def test_the_kernel_releases_the_gil():
-    backend = mpiinfer.Engine(NETWORK, "cpu")._placement.backend
+    backend = mpiinfer.Engine(NETWORK, "cpu")._backend
     rows, labels = random_rows(7, 33), np.full(5_000_000, -2, np.int32)
     worker = threading.Thread(target=backend.run, args=(rows, 0, len(labels), "labels", labels))
     worker.start()

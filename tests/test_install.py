@@ -16,7 +16,7 @@ import sys
 import mpiinfer
 from mpiinfer import resources
 from mpiinfer.cli.main import main
-from mpiinfer.engines.cuda.source import read_source
+from mpiinfer.backends.cuda.source import read_source
 assert "checksum_term(long long" in read_source("fused.cu")
 sys.argv[1:] = [str(resources.BUNDLED_MODEL), str(resources.BUNDLED_INPUTS), "-o", sys.argv[1]]
 assert main() == 0

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from mpiinfer.devices.cards import survey
+from mpiinfer.devices.discovery import discover_gpus
 
 
 def physical_cores() -> int:
@@ -16,4 +16,4 @@ def physical_cores() -> int:
 
 
 if __name__ == "__main__":
-    print(len(survey().cards) or physical_cores())
+    print(len(discover_gpus().gpus) or physical_cores())

@@ -4,9 +4,8 @@ import csv
 import shlex
 import sys
 
-from mpiinfer.cli.arguments import parse
+from mpiinfer.cli.arguments import ShowText, parse
 from mpiinfer.errors import InputError
-from mpiinfer.job.options import Options
 from mpiinfer.resources import BUNDLED_MODEL
 
 
@@ -16,13 +15,15 @@ def rank_counts(most: int) -> list[int]:
 
 def main(mpirun: str, most: str, *arguments: str) -> None:
     try:
-        options = parse(arguments)
+        config = getattr(parse(arguments), "config", None)
     except InputError as error:
         sys.exit(f"ARGS: {error}")
-    if not isinstance(options, Options):
+    except ShowText:
+        config = None
+    if config is None:
         sys.exit("ARGS: give a job's files or options")
     defaults = ["--threads", "1", "-o", "build/scaling-results.npy"]
-    if options.model is BUNDLED_MODEL:
+    if config.model is BUNDLED_MODEL:
         defaults += ["--seconds", "2", "--repeat", "3"]
     job = [sys.executable, "-m", "mpiinfer", *defaults, *arguments]
     plan = csv.writer(sys.stdout, lineterminator="\n")

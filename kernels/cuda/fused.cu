@@ -1,6 +1,6 @@
 // The whole network in one kernel, for a tile of rows at a time.
 //
-// mpiinfer/engines/cuda/plan.py defines the settings in capitals above this text. STREAMED_STEPS
+// mpiinfer/backends/cuda/plan.py defines the settings in capitals above this text. STREAMED_STEPS
 // is 1 if the rows stream straight into a dense step, 2 if they are scaled on the way, and 0 if
 // the tile holds them whole.
 #include "hardware.cuh"

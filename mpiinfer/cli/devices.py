@@ -1,17 +1,17 @@
-"""`mpiinfer devices`: every host's GPUs, and which rank would get which. No card is claimed."""
+"""`mpiinfer devices`: every host's GPUs, and which rank would get which. No GPU is claimed."""
 
-import json
+from typing import Any
 
-from mpiinfer.devices.cards import survey
+from mpiinfer.config import Policy
+from mpiinfer.devices.assignment import HostAssignment
+from mpiinfer.devices.discovery import discover_gpus
 from mpiinfer.devices.idle import idle_ids, why_none_is_idle, why_too_few_are_idle
-from mpiinfer.devices.seating import Seating
 from mpiinfer.errors import DeviceError
-from mpiinfer.job.binding import gather_seatings
-from mpiinfer.job.options import DeviceListing
-from mpiinfer.job.world import World
-from mpiinfer.report.gpu_log import by_host, gpu_counts, gpu_remarks, gpu_tables
-from mpiinfer.report.hosts import Record, host_record
-from mpiinfer.report.layout import counted, field, grouped, named_ranks, printable
+from mpiinfer.formatting import counted, grouped, labelled_all, named_ranks, printable
+from mpiinfer.job.assign_gpus import gather_hosts
+from mpiinfer.mpi.world import World
+from mpiinfer.report.gpus import by_host, gpu_counts, gpu_remarks, gpu_tables, host_record
+from mpiinfer.report.record import to_json
 
 _SCHEMA = 1
 _MAX_ROWS = 256
@@ -22,52 +22,56 @@ _TO_INSTALL = (
 )
 
 
-def list_devices(listing: DeviceListing, world: World) -> str:
-    seatings = gather_seatings(world, listing.gpus, survey())
-    text = ""
-    if world.is_root and listing.only_idle:
-        text = _idle(seatings, listing.as_json)
-    elif world.is_root:
-        hosts = list(map(_rehearsed, seatings))
-        text = _json(hosts) if listing.as_json else _log(hosts)
+def list_devices(world: World, policy: Policy, only_idle: bool, as_json: bool) -> str:
+    hosts, text = gather_hosts(world, policy, discover_gpus()), ""
+    if world.is_root:
+        text = _idle(hosts, as_json) if only_idle else _listing(hosts, as_json)
     world.wait_for_root()
     return text
 
 
-def _rehearsed(seating: Seating) -> Record:
-    seating.rehearse()
-    reasons = {rank: binding.reason for rank, binding in seating.bindings().items()}
-    if seating.lacks_idle_cards:
-        reasons |= dict.fromkeys(seating.unseated, why_too_few_are_idle(seating))
-    without = [{"rank": rank, "reason": reason} for rank, reason in reasons.items() if reason]
-    return host_record(seating) | {"ranks_without_gpu": without}
-
-
-def _json(hosts: list[Record]) -> str:
-    return json.dumps({"schema": _SCHEMA, "hosts": hosts}, indent=1) + "\n"
-
-
-def _idle(seatings: list[Seating], as_json: bool) -> str:
-    ids = {seating.host: idle_ids(seating) for seating in seatings}
+def _idle(hosts: list[HostAssignment], as_json: bool) -> str:
+    ids = {host.host: idle_ids(host) for host in hosts}
     if as_json:
         return _json([{"host": host, "idle_ids": names} for host, names in ids.items()])
     if not any(ids.values()):
-        others = f"; nor on {counted(len(ids) - 1, 'other host')}" * (len(ids) > 1)
-        raise DeviceError(why_none_is_idle(seatings[0]) + others)
-    lines = (f"{host} " * (len(ids) > 1) + ",".join(names) for host, names in ids.items())
+        others = f"; nor on {counted(len(ids) - 1, 'other host')}" if len(ids) > 1 else ""
+        raise DeviceError(why_none_is_idle(hosts[0]) + others)
+    lines = ((f"{h} " if len(ids) > 1 else "") + ",".join(names) for h, names in ids.items())
     return "".join(f"{printable(line).rstrip()}\n" for line in lines)
 
 
-def _log(hosts: list[Record]) -> str:
-    reasons = {rank: "" for host in hosts for rank in host["ranks"]}
-    reasons |= {each["rank"]: each["reason"] for h in hosts for each in h["ranks_without_gpu"]}
-    where = hosts[0]["host"] if len(hosts) == 1 else f"{len(hosts):,} hosts"
+def _listing(assignments: list[HostAssignment], as_json: bool) -> str:
+    reasons = list(map(_simulate, assignments))
+    hosts = list(map(host_record, assignments))
+    if as_json:
+        without = (
+            [{"rank": r, "reason": why} for r, why in each.items() if why] for each in reasons
+        )
+        pairs = zip(hosts, without, strict=True)
+        return _json([vars(host) | {"ranks_without_gpu": ranks} for host, ranks in pairs])
+    by_rank = {rank: why for each in reasons for rank, why in each.items()}
+    where = hosts[0].host if len(hosts) == 1 else f"{len(hosts):,} hosts"
     heading = [
-        *field("Job", f"{counted(len(reasons), 'rank')} on {where}"),
-        *field("GPUs", gpu_counts(hosts, "would be used")),
-        *by_host("Versions", hosts, lambda h: ", ".join(map(" ".join, h["versions"].items()))),
-        *grouped("No GPU", reasons, named_ranks, "rank"),
-        *by_host("Install", hosts, lambda host: "" if host["versions"] else _TO_INSTALL),
+        ("Job", f"{counted(len(by_rank), 'rank')} on {where}"),
+        ("GPUs", gpu_counts(hosts, "would be used")),
+        *by_host("Versions", hosts, lambda host: ", ".join(map(" ".join, host.versions.items()))),
+        *grouped("No GPU", by_rank, named_ranks, "rank"),
+        *by_host("Install", hosts, lambda host: "" if host.versions else _TO_INSTALL),
         *gpu_remarks(hosts),
     ]
-    return "\n\n".join("\n".join(part) for part in (heading, *gpu_tables(hosts, _MAX_ROWS))) + "\n"
+    parts = labelled_all(heading), *gpu_tables(hosts, _MAX_ROWS)
+    return "\n\n".join("\n".join(part) for part in parts) + "\n"
+
+
+def _simulate(host: HostAssignment) -> dict[int, str]:
+    """Assign the host's GPUs as a job would. Returns each rank's reason, if it gets none."""
+    host.simulate()
+    reasons = {rank: binding.reason or "" for rank, binding in host.bindings().items()}
+    if host.lacks_idle_gpus:
+        reasons |= dict.fromkeys(host.unassigned, why_too_few_are_idle(host))
+    return reasons
+
+
+def _json(hosts: list[dict[str, Any]]) -> str:
+    return to_json({"schema": _SCHEMA, "hosts": hosts}).decode()

@@ -1,41 +1,34 @@
-"""`mpiinfer inspect`: a model as it would run. No card is claimed, and nothing is computed."""
+"""`mpiinfer inspect`: a model as it would run. No GPU is claimed, and nothing is computed."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from mpiinfer.devices.cards import Card, survey
-from mpiinfer.devices.host import processor_name
-from mpiinfer.engines.cpu import CpuBackend
-from mpiinfer.engines.cuda.plan import make_plan
-from mpiinfer.engines.cuda.shapes import Unserved
-from mpiinfer.engines.cuda.source import FUSED, LAYERED, TENSOR
-from mpiinfer.engines.cuda.tensor.plan import make_tensor_plan
-from mpiinfer.engines.program import operation_name
-from mpiinfer.job.options import ModelOptions
+from mpiinfer.activations import ACTIVATIONS
+from mpiinfer.backends import preview_backend
+from mpiinfer.backends.program import operation_name
+from mpiinfer.devices.discovery import discover_gpus
+from mpiinfer.formatting import Column, counted, first_few, labelled_all, table
 from mpiinfer.models import read_model
 from mpiinfer.network import Network, multiply_adds
-from mpiinfer.report.layout import Column, counted, field, table
 from mpiinfer.steps import Activate, Dense, Scale, Step
 
 _MAX_NAMES = 60
 
 
-def inspect_model(path: Path, options: ModelOptions) -> str:
-    network = read_model(path, options.activation, options.layers, options.layout)
+def inspect_model(
+    path: Path, activation: str | None, layers: str | None, layout: str | None
+) -> str:
+    network = read_model(path, activation, layers, layout)
     steps = network.steps
-    shape = f", shaped {network.row_shape}" * (len(network.row_shape) > 1)
+    shape = f", shaped {network.row_shape}" if len(network.row_shape) > 1 else ""
+    parameters = counted(sum(map(_parameters, steps)), "parameter")
     heading = [
-        *field("Model", str(path)),
-        *field("Input", f"{counted(network.inputs, 'value')} a row{shape}"),
-        *field("Scores", f"{network.outputs:,}: {_listed(network.output_names)}"),
-        *field("Labels", _labels(network)),
-        *field(
-            "Size",
-            f"{counted(sum(map(_parameters, steps)), 'parameter')}, "
-            f"{counted(multiply_adds(network), 'multiply-add')} a row",
-        ),
-        *_kernels(network),
-        *(line for note in network.notes for line in field("Note", note)),
+        ("Model", str(path)),
+        ("Input", f"{counted(network.inputs, 'value')} a row{shape}"),
+        ("Scores", f"{network.outputs:,}: {first_few(network.output_names, _MAX_NAMES)}"),
+        ("Labels", _labels(network)),
+        ("Size", f"{parameters}, {counted(multiply_adds(network), 'multiply-add')} a row"),
+        *preview_backend(network, discover_gpus()),
+        *(("Note", note) for note in network.notes),
     ]
     columns = [
         Column("Does", list(map(_action, steps)), is_text=True),
@@ -44,38 +37,14 @@ def inspect_model(path: Path, options: ModelOptions) -> str:
         Column("Parameters", [f"{_parameters(step):,}" for step in steps]),
     ]
     key = Column("Step", [str(number) for number in range(1, len(steps) + 1)])
-    return "\n".join([*heading, "", *table(key, columns), ""])
-
-
-def _listed(names: Sequence[str], most: int = _MAX_NAMES) -> str:
-    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+    return "\n".join([*labelled_all(heading), "", *table(key, columns), ""])
 
 
 def _labels(network: Network) -> str:
     if not network.class_buffer:
         return "none: it is not known to be a classifier, so a job writes scores"
-    return f"{_listed(network.labels)} (by the largest value of step {network.class_buffer})"
-
-
-def _kernels(network: Network) -> list[str]:
-    found = survey()
-    if not found.cards:
-        kernel = CpuBackend(network, 1).kernel
-        return field("Kernel", f"{kernel} on {processor_name()} ({found.problem})")
-    card = found.cards[0]
-    return [
-        *field("Kernel", f"{FUSED if make_plan(network, card) else LAYERED} on {card}"),
-        *field("In fp16", _tensor_kernel(network, "fp16", card)),
-        *field("In bf16", _tensor_kernel(network, "bf16", card)),
-    ]
-
-
-def _tensor_kernel(network: Network, precision: str, card: Card) -> str:
-    try:
-        make_tensor_plan(network, precision, card)
-    except Unserved as reason:
-        return f"would compute in fp32: {reason}"
-    return TENSOR
+    names = first_few(network.labels, _MAX_NAMES)
+    return f"{names} (by the largest value of step {network.class_buffer})"
 
 
 def _parameters(step: Step) -> int:
@@ -88,10 +57,10 @@ def _parameters(step: Step) -> int:
 def _action(step: Step) -> str:
     if not isinstance(step, Dense | Activate) or not step.activation:
         return operation_name(step)
-    count = {"clip": 2, "elu": 1, "leaky_relu": 1}.get(step.activation, 0)
-    numbers = ", ".join(f"{value:g}" for value in step.parameters[:count])
-    return "dense, " * isinstance(step, Dense) + step.activation + f"({numbers})" * bool(count)
+    parameters = step.parameters[: ACTIVATIONS[step.activation].parameter_count]
+    text = f"dense, {step.activation}" if isinstance(step, Dense) else step.activation
+    return f"{text}({', '.join(f'{value:g}' for value in parameters)})" if parameters else text
 
 
 def _reads(step: Step) -> str:
-    return _listed([str(source or "input") for source in step.sources], 4)
+    return first_few([str(source or "input") for source in step.sources], 4)

@@ -1,20 +1,24 @@
 """The `mpiinfer` command: one report or one message, and an exit status."""
 
+import argparse
 import atexit
 import gc
 import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 from mpiinfer.cli import signals
-from mpiinfer.cli.arguments import parse
-from mpiinfer.errors import BAD_INPUT, FAILED, InputError, describe
-from mpiinfer.job import launcher
-from mpiinfer.job.options import DeviceListing, Inspection, Options, Reporting, Sweep
-from mpiinfer.job.world import JobStopped, World, join_world
-from mpiinfer.report.layout import printable
-from mpiinfer.stopwatch import Stopwatch
+from mpiinfer.cli.arguments import ShowText, parse
+from mpiinfer.cli.values import parse_count, parse_percent, parse_policy
+from mpiinfer.config import JobConfig
+from mpiinfer.console import say
+from mpiinfer.errors import FAILED, InputError, describe, exit_status
+from mpiinfer.formatting import printable
+from mpiinfer.mpi import launcher
+from mpiinfer.mpi.world import World, join_world
+from mpiinfer.timing import Stopwatch
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _STANDARD_OUTPUT = 1
@@ -33,93 +37,85 @@ def main() -> int:
     except launcher.LaunchError as error:
         # With no MPI the ranks cannot agree on a speaker, so one a host it is.
         if launcher.is_first_on_host():
-            _say(str(error))
+            say(str(error))
         else:
             time.sleep(1)  # a launcher kills the speaker when any rank exits
         return FAILED
 
     try:
-        signals.raise_interrupts(lambda: _say("interrupted") if world.is_root else None)
-        with world.watching(_say):
+        signals.raise_interrupts(lambda: say("interrupted") if world.is_root else None)
+        with world.watching():
             text, status = _run(world, clock)
     except (Exception, KeyboardInterrupt) as error:
         signals.handle_with(signal.SIG_IGN)  # stopping takes seconds at most
-        status, message = _status_and_message(error)
-        return world.stop(status, ". ".join([message, *getattr(error, "__notes__", ())]), _say)
+        message = ". ".join([describe(error), *getattr(error, "__notes__", ())])
+        return world.stop(exit_status(error), message)
     signals.handle_with(signal.SIG_DFL)
     return _show(text) or status if world.is_root else status
 
 
 def _run(world: World, clock: Stopwatch) -> tuple[str, int]:
     """What the root is to print, and the exit status. Each command imports only what it needs."""
-    options = parse(sys.argv[1:])
-    if isinstance(options, str):
-        return options, 0
-    if isinstance(options, Sweep):
-        if launcher.was_launched():
-            raise InputError(
-                "start a sweep with no launcher, and put mpirun in its plan's commands"
-            )
-        from mpiinfer.sweep.run import sweep
-
-        return sweep(options, _say)
+    try:
+        given = parse(sys.argv[1:])
+    except ShowText as text:
+        return str(text), 0
+    if given.command == "sweep":
+        return _sweep(given)
     # Only the start-up check uses BLAS. A pool in every rank would take cores from the kernel.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if isinstance(options, Options):
-        return _run_job(options, world, clock), 0
-    if isinstance(options, DeviceListing):
+    if given.command == "run":
+        return _run_job(given.config, world, clock), 0
+    if given.command == "devices":
         from mpiinfer.cli.devices import list_devices
 
-        return list_devices(options, world), 0
-    outcome = _read_out(options) if world.is_root else ("", 0)
+        return list_devices(world, parse_policy(given.gpus), given.idle, given.json), 0
+    outcome = _run_on_the_root(given) if world.is_root else ("", 0)
     world.wait_for_root()
     return outcome
 
 
-def _read_out(options: Inspection | Reporting) -> tuple[str, int]:
-    if isinstance(options, Inspection):
-        from mpiinfer.cli.inspect import inspect_model
-
-        return inspect_model(options.model, options.model_options), 0
-    from mpiinfer.cli.report import report
-
-    return report(options)
-
-
-def _run_job(options: Options, world: World, clock: Stopwatch) -> str:
+def _run_job(config: JobConfig, world: World, clock: Stopwatch) -> str:
     with clock.phase("setup"):  # NumPy loads here, after its threads are limited
-        from mpiinfer.data.outputs import descriptor_of
         from mpiinfer.job.run import run_job
         from mpiinfer.report.text import render
-    record = run_job(options, world, clock, _say)
+        from mpiinfer.results.files import descriptor_of
+    record = run_job(config, world, clock)
     if record is None:
-        return f"{printable(str(options.output))} is complete, so there is nothing to resume\n"
-    if descriptor_of(options.report) == _STANDARD_OUTPUT:  # leave it to the record, for a pipe
+        return f"{printable(str(config.output))} is complete, so there is nothing to resume\n"
+    if descriptor_of(config.report) == _STANDARD_OUTPUT:  # leave it to the record, for a pipe
         sys.stderr.write(render(record))
         return ""
     return render(record)
 
 
-def _status_and_message(error: BaseException) -> tuple[int, str]:
-    if isinstance(error, JobStopped):
-        return error.status, str(error)
-    if isinstance(error, KeyboardInterrupt):
-        return FAILED, "interrupted"
-    return BAD_INPUT if isinstance(error, InputError) else FAILED, describe(error)
+def _sweep(given: argparse.Namespace) -> tuple[str, int]:
+    gpus = None if given.idle_gpus is None else parse_count("--idle-gpus", given.idle_gpus)
+    if launcher.was_launched():
+        raise InputError("start a sweep with no launcher, and put mpirun in its plan's commands")
+    from mpiinfer.sweep.run import sweep
+
+    return sweep(given.plan, given.folder or Path(f"{given.plan.stem}-runs"), gpus)
 
 
-def _say(message: str) -> None:
-    sys.stderr.write(f"mpiinfer: {printable(message)}\n")
-    sys.stderr.flush()
+def _run_on_the_root(given: argparse.Namespace) -> tuple[str, int]:
+    if given.command == "inspect":
+        from mpiinfer.cli.inspect import inspect_model
+
+        return inspect_model(given.model, given.activation, given.layers, given.layout), 0
+    from mpiinfer.cli.report import report
+
+    limit = None if given.max_slowdown is None else parse_percent(given.max_slowdown)
+    return report(given.records, given.baseline, limit, given.html)
 
 
 def _show(text: str) -> int:
-    """The work is on disk by now, so `mpiinfer | head` may end as any other command does."""
+    """Print the text. The work is on disk by now, so `mpiinfer | head` may end it quietly."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         with open(_STANDARD_OUTPUT, "w", errors="backslashreplace", closefd=False) as stdout:
             stdout.write(text)
     except OSError as error:
-        _say(f"cannot print the report ({error.strerror}); all the files are written")
+        say(f"cannot print the report ({error.strerror}); all the files are written")
         return FAILED
     return 0

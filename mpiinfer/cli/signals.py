@@ -1,4 +1,4 @@
-"""Ctrl-C and its kin."""
+"""Turn Ctrl-C, SIGTERM and SIGHUP into an orderly stop."""
 
 import os
 import signal
@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_PATIENCE_SECONDS = 8.5  # more than an orderly stop can take
+_STOP_SECONDS = 8.5  # more than an orderly stop can take
 
 
 def hold_back() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
 
 
-def raise_interrupts(last_words: Callable[[], None]) -> None:
-    """Python raises only between statements, so a thread ends a process that is stuck in one."""
+def raise_interrupts(on_stuck: Callable[[], None]) -> None:
+    """Raise `KeyboardInterrupt` on a signal. If the process is stuck in one call, end it anyway."""
     readable, writable = os.pipe()
     os.set_blocking(writable, False)
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
@@ -23,8 +23,8 @@ def raise_interrupts(last_words: Callable[[], None]) -> None:
     def watch() -> None:
         while os.read(readable, 1)[0] not in _STOP_SIGNALS:
             pass
-        time.sleep(_PATIENCE_SECONDS)
-        last_words()
+        time.sleep(_STOP_SECONDS)
+        on_stuck()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -1,1 +1,1 @@
-"""What this host has to compute with."""
+"""What a host has to compute with, and which of its ranks gets which GPU. No MPI."""

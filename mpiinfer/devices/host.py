@@ -1,23 +1,11 @@
-"""The host's identity, processor and memory."""
+"""The host's processor, cores and memory."""
 
 import os
 import platform
 import re
-import socket
 from collections import Counter
 from fractions import Fraction
 from pathlib import Path
-
-MAX_THREADS = 4096
-
-
-def host_identity() -> tuple[str, ...]:
-    """Cloned machines may have one name, and containers one kernel, so it takes both and more."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return socket.gethostname(), boot, str(Path("/proc/self/ns/net").readlink())
-    except OSError:  # then this process is like no other
-        return (os.urandom(16).hex(),)
 
 
 def fair_threads(own_cores: set[int], cores_by_rank: list[set[int]]) -> int:

@@ -1,4 +1,4 @@
-"""CuPy keeps compiled kernels in a folder, and fails where it cannot. Then do without that."""
+"""Keep CuPy working where it cannot write to its cache of compiled kernels."""
 
 import importlib
 import os

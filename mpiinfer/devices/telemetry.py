@@ -9,8 +9,8 @@ _COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
 
 
 @dataclass(frozen=True)
-class Gpu:
-    """A card or a MIG slice, whether or not CUDA may use it. None is unknown."""
+class GpuStatus:
+    """NVML's readings of a GPU or a MIG slice, which CUDA may not show. None is unknown."""
 
     smi_index: int | None = None
     name: str | None = None
@@ -28,7 +28,7 @@ class Gpu:
 
     @property
     def identity(self) -> str:
-        """Slices have their card's PCI id."""
+        """A name that is unique on the host. MIG slices share their GPU's PCI id."""
         return self.slice_ids[0] if self.slice_ids else self.pci_id or f"#{self.smi_index}"
 
     @property
@@ -47,18 +47,18 @@ class Gpu:
 
     @property
     def seems_taken(self) -> bool:
-        """Only a claim can tell for sure: an MPS server is one process, and lets others in."""
+        """A guess, until a claim is tried: an MPS server is one process, yet lets others in."""
         return self.compute_mode == "exclusive" and bool(self.processes)
 
-    def without_work(self) -> "Gpu":
-        """What is unknown stays so."""
+    def without_work(self) -> "GpuStatus":
+        """These readings as they would be if all programs ended. What is unknown stays so."""
         used, load = self.used_bytes and 0, self.utilisation and 0
         return replace(self, used_bytes=used, utilisation=load, processes=0)
 
 
 @dataclass(frozen=True)
 class Telemetry:
-    gpus: tuple[Gpu, ...] = ()
+    statuses: tuple[GpuStatus, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     problem: str | None = None  # why NVML did not start
 
@@ -77,7 +77,7 @@ def read_telemetry() -> Telemetry:
             "driver's CUDA": cuda_version(cuda) if cuda else "unknown",
         }
         indices = range(_ask(pynvml.nvmlDeviceGetCount) or 0)
-        return Telemetry(tuple(gpu for index in indices for gpu in _read_card(index)), versions)
+        return Telemetry(tuple(gpu for index in indices for gpu in _read_gpu(index)), versions)
     finally:
         _ask(pynvml.nvmlShutdown)
 
@@ -92,21 +92,21 @@ def standard_pci_id(text: str) -> str:
     return f"{domain.lstrip('0'):0>4}:{rest}"
 
 
-def _read_card(index: int) -> list[Gpu]:
-    """The card, or its slices if it is cut up."""
+def _read_gpu(index: int) -> list[GpuStatus]:
+    """The GPU, or its slices if it is cut up."""
     import pynvml
 
     handle = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
     if handle is None:
-        return [Gpu(index)]
+        return [GpuStatus(index)]
     capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
-    whole = Gpu(
+    whole = GpuStatus(
         smi_index=index,
         pci_id=_ask(lambda: standard_pci_id(pynvml.nvmlDeviceGetPciInfo(handle).busId)),
         capability=capability and 10 * capability[0] + capability[1],
         compute_mode=_COMPUTE_MODES.get(_ask(pynvml.nvmlDeviceGetComputeMode, handle)),
     )
-    card, slices = _with_readings(whole, handle), []
+    status, slices = _with_readings(whole, handle), []
     is_cut, _pending = _ask(pynvml.nvmlDeviceGetMigMode, handle) or (False, False)
     for place in range((is_cut and _ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle)) or 0):
         part = _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, place)
@@ -114,12 +114,15 @@ def _read_card(index: int) -> list[Gpu]:
             gpu = _with_readings(whole, part)
             instance = _ask(pynvml.nvmlDeviceGetGpuInstanceId, part)
             unit = _ask(pynvml.nvmlDeviceGetComputeInstanceId, part)
-            names = (gpu.uuid or f"{card.identity}/{place}", f"MIG-{card.uuid}/{instance}/{unit}")
+            names = (
+                gpu.uuid or f"{status.identity}/{place}",
+                f"MIG-{status.uuid}/{instance}/{unit}",
+            )
             slices.append(replace(gpu, slice_ids=names))
-    return slices or [card]
+    return slices or [status]
 
 
-def _with_readings(gpu: Gpu, handle: Any) -> Gpu:
+def _with_readings(gpu: GpuStatus, handle: Any) -> GpuStatus:
     import pynvml
 
     # The older query counts the driver's reserve as used: 0.9 GB on an idle A100.

@@ -1,1 +1,1 @@
-"""The MPI world, each rank's share, and the run. Nothing else imports mpi4py."""
+"""One job, from its files to its timing record. Start at `run.run_job`."""

@@ -7,4 +7,5 @@ ASSUMED = "assumed"  # starts a note on a choice that could be wrong; Python als
 
 def precision_notes(stored_types: Iterable[str]) -> list[str]:
     others = sorted(set(stored_types) - {"float32"})
-    return [f"the model is stored in {' and '.join(others)}, and converted to fp32"] * bool(others)
+    note = f"the model is stored in {' and '.join(others)}, and converted to fp32"
+    return [note] if others else []

@@ -1,1 +1,1 @@
-"""The timing record and its renderings."""
+"""The timing record, what follows from it, and its text and HTML. No job, MPI or readers."""

@@ -2,51 +2,56 @@
 
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import NamedTuple
 
-from mpiinfer.report import findings
-from mpiinfer.report.hosts import Record
-from mpiinfer.report.layout import Column, duration, field, rate, shortened, table
-from mpiinfer.report.text import started
-from mpiinfer.report.timeline import is_streamed, start_time
-from mpiinfer.report.verdict import Remark, place
+from mpiinfer.formatting import (
+    Column,
+    Remark,
+    and_more,
+    duration,
+    labelled_all,
+    rate,
+    shortened,
+    table,
+)
+from mpiinfer.report import analysis
+from mpiinfer.report.record import JobRecord
+from mpiinfer.report.text import describe_start
 
 _MAX_LABEL_LENGTH = 40
-_MAX_NAMED = 8
-# A record's fields for those files: their digest, and their path.
-_MODEL, _INPUTS = ("model_digest", "model"), ("inputs_digest", "input_path")
 
 
 @dataclass(frozen=True)
 class Run:
     label: str
-    record: Record
+    record: JobRecord
     is_baseline: bool = False  # if none is, the first with the fewest ranks serves
 
     @property
     def ranks(self) -> int:
-        return len(self.record["ranks"])
+        return len(self.record.ranks)
 
     @property
     def rate(self) -> float:
-        return float(self.record["inferences_per_second"])
+        return self.record.inferences_per_second
 
 
 def baseline(runs: list[Run]) -> Run:
     return min(runs, key=lambda run: (not run.is_baseline, not run.rate, run.ranks))
 
 
-def what_was_asked_differently(one: Record, other: Record) -> list[str]:
+def what_was_asked_differently(one: JobRecord, other: JobRecord) -> list[str]:
     """What makes two jobs other work, on any devices."""
-    asked = {each.get("precision_asked") or _precision(each) for each in (one, other)}
-    return _other_jobs(one, other) + _named({"another --precision": len(asked) > 1})
+    has_other_precision = one.precision_asked != other.precision_asked
+    return _other_jobs(one, other) + _named({"another --precision": has_other_precision})
 
 
 def does_the_same_work(run: Run, base: Run) -> bool:
-    """Otherwise a rank does other arithmetic or other reading, and efficiency has no meaning."""
-    return not any(
-        aspect(run.record) != aspect(base.record)
-        for aspect in (_shape, _backends, _precision, _reading)
+    """Whether ranks do the same arithmetic and reading, without which efficiency has no meaning."""
+    one, other = (
+        (_shape(r), _backends(r), r.precision, _reading(r)) for r in (run.record, base.record)
     )
+    return one == other
 
 
 def columns(runs: list[Run]) -> list[Column]:
@@ -60,16 +65,16 @@ def columns(runs: list[Run]) -> list[Column]:
             return "-"
         return f"{run.rate / base.rate * base.ranks / run.ranks:.0%}"
 
-    spreads = [findings.spread(run.record) for run in runs]
+    spreads = [analysis.spread(run.record) for run in runs]
     spread = Column("Spread", ["-" if each is None else f"{each:.1%}" for each in spreads])
     return [
         Column("Ranks", [f"{run.ranks:,}" for run in runs]),
         Column("Rate/s", [rate(run.rate) for run in runs]),
-        *[spread] * any(each is not None for each in spreads),
+        *([spread] if any(each is not None for each in spreads) else []),
         Column("Speed-up", list(map(speed_up, runs))),
         Column("Efficiency", list(map(efficiency, runs))),
-        Column("Whole run", [duration(run.record["total_seconds"]) for run in runs]),
-        Column("Bound by", [findings.bound_by(run.record)[0] for run in runs], is_text=True),
+        Column("Whole run", [duration(run.record.total_seconds) for run in runs]),
+        Column("Bound by", [analysis.bound_by(run.record)[0] for run in runs], is_text=True),
     ]
 
 
@@ -85,83 +90,83 @@ def remarks(runs: list[Run]) -> list[Remark]:
             unlike.setdefault(", ".join(names), []).append(run.label)
         if not other_work and _may_have_other_files(*pair):
             unsure.append(run.label)
-    found += [("Unlike it", f"{listed(labels)}: {text}") for text, labels in unlike.items()]
+    found += [("Unlike it", f"{and_more(labels)}: {text}") for text, labels in unlike.items()]
     if unsure:
         text = "its files have other paths, and a record is too old to show that they are the same"
-        found.append(("Unsure", f"{listed(unsure)}: {text}"))
+        found.append(("Unsure", f"{and_more(unsure)}: {text}"))
     for run in runs:
-        for worst in findings.stragglers(run.record)[:1]:
-            who = f"rank {worst.rank['rank']} ({place(worst.rank)})"
+        for worst in analysis.stragglers(run.record)[:1]:
+            who = f"rank {worst.rank.rank} ({worst.rank.place})"
             found.append(("Straggler", f"{run.label}: {who} took {worst.factor:.2f} times as long"))
-    if unsteady := [run.label for run in runs if findings.is_unsteady(run.record)]:
-        found.append(("Unsteady", f"{listed(unsteady)}: look for other work on the hosts"))
+    if unsteady := [run.label for run in runs if analysis.is_unsteady(run.record)]:
+        found.append(("Unsteady", f"{and_more(unsteady)}: look for other work on the hosts"))
     short: dict[int, list[str]] = {}
     for run in runs:
-        if count := findings.enough_iterations(run.record):
+        if count := analysis.enough_iterations(run.record):
             short.setdefault(count, []).append(run.label)
     for count, labels in short.items():
-        found.append(("Too short", f"{listed(labels)}: {count:,} iterations would do"))
+        found.append(("Too short", f"{and_more(labels)}: {count:,} iterations would do"))
     return found
 
 
 def render_comparison(runs: list[Run]) -> str:
     labels = [shortened(run.label, _MAX_LABEL_LENGTH) for run in runs]
     lines = [*table(Column("Run", labels, is_text=True), columns(runs)), ""]
-    lines += [line for label, text in remarks(runs) for line in field(label, text)]
-    return "\n".join(lines) + "\n"
-
-
-def listed(names: list[str], between: str = ", ") -> str:
-    rest = len(names) - _MAX_NAMED
-    return between.join(names[:_MAX_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
+    return "\n".join(lines + labelled_all(remarks(runs))) + "\n"
 
 
 def _describe_baseline(base: Run, runs: list[Run]) -> str:
-    text, time = base.label, start_time(base.record)
+    text, time = base.label, base.record.start_time
     if time:
-        text += f", started {started(base.record)}"
+        text += f", started {describe_start(base.record)}"
     text += ". Speed-up is over its rate; efficiency is that over the ratio of ranks."
-    rivals = [(run, start_time(run.record)) for run in runs if run.ranks == base.ranks]
+    rivals = [(run, run.record.start_time) for run in runs if run.ranks == base.ranks]
     # A record with no start time is from an earlier release.
     if older := [run.label for run, theirs in rivals if time and (not theirs or theirs < time)]:
-        text += f" It is newer than {listed(older)}; mpiinfer report --baseline picks another."
+        text += f" It is newer than {and_more(older)}; mpiinfer report --baseline picks another."
     return text
 
 
-def _other_jobs(one: Record, other: Record) -> list[str]:
+def _other_jobs(one: JobRecord, other: JobRecord) -> list[str]:
     is_same_shape = _shape(one) == _shape(other)
+    has_other_model, has_other_inputs = map(_are_other_files, _files(one), _files(other))
     return _named(
         {
             "another network": not is_same_shape,
-            "another model": is_same_shape and _has_other_files(one, other, *_MODEL),
-            "other inputs": _has_other_files(one, other, *_INPUTS)
-            or _differs(one, other, "inputs"),
-            "another --emit": _differs(one, other, "emit"),
+            "another model": is_same_shape and has_other_model,
+            "other inputs": has_other_inputs or one.inputs != other.inputs,
+            "another --emit": len({one.emit, other.emit} - {None}) > 1,
             "other reading, which is timed in one iteration only": _reading(one) != _reading(other),
         }
     )
 
 
-def _has_other_files(one: Record, other: Record, digest: str, path: str) -> bool:
-    if one.get(digest) and other.get(digest):
-        return _differs(one, other, digest)
-    # An older record has only paths, and the same files may have lain in another folder.
-    return PurePath(one[path]).name != PurePath(other[path]).name
+class _File(NamedTuple):
+    digest: str | None  # an older record has none
+    path: str
 
 
-def _may_have_other_files(one: Record, other: Record) -> bool:
-    return any(
-        not (one.get(digest) and other.get(digest)) and _differs(one, other, path)
-        for digest, path in (_MODEL, _INPUTS)
-    )
+def _files(record: JobRecord) -> tuple[_File, _File]:
+    return _File(record.model_digest, record.model), _File(record.inputs_digest, record.input_path)
 
 
-def _other_devices(one: Record, other: Record) -> list[str]:
+def _are_other_files(one: _File, other: _File) -> bool:
+    if one.digest and other.digest:
+        return one.digest != other.digest
+    return PurePath(one.path).name != PurePath(other.path).name  # the folder may have moved
+
+
+def _may_have_other_files(one: JobRecord, other: JobRecord) -> bool:
+    pairs = zip(_files(one), _files(other), strict=True)
+    return any(a.path != b.path and not (a.digest and b.digest) for a, b in pairs)
+
+
+def _other_devices(one: JobRecord, other: JobRecord) -> list[str]:
     is_same_kind = _backends(one) == _backends(other)
     return _named(
         {
             "another kind of device": not is_same_kind,
-            "another precision": _precision(one) != _precision(other),
+            "another precision": one.precision != other.precision,
             "other hardware": is_same_kind and _hardware(one) != _hardware(other),
             "another count of threads a rank (see --threads)": (
                 is_same_kind and _cpu_shares(one) != _cpu_shares(other)
@@ -174,30 +179,21 @@ def _named(differences: dict[str, bool]) -> list[str]:
     return [name for name, differs in differences.items() if differs]
 
 
-def _differs(one: Record, other: Record, name: str) -> bool:
-    """Not if a record is too old to say."""
-    return name in one and name in other and one[name] != other[name]
+def _shape(record: JobRecord) -> object:
+    return record.widths, record.multiply_adds
 
 
-def _shape(record: Record) -> object:
-    return record["widths"], record["multiply_adds"]
+def _backends(record: JobRecord) -> object:
+    return {rank.backend for rank in record.ranks}
 
 
-def _backends(record: Record) -> object:
-    return {rank["backend"] for rank in record["ranks"]}
+def _reading(record: JobRecord) -> object:
+    return record.is_streamed and PurePath(record.input_path).suffix.lower()
 
 
-def _precision(record: Record) -> object:
-    return record.get("precision", "fp32")
+def _hardware(record: JobRecord) -> object:
+    return {r.gpu.name if r.gpu else r.processor for r in record.ranks}
 
 
-def _reading(record: Record) -> object:
-    return is_streamed(record) and PurePath(record["input_path"]).suffix.lower()
-
-
-def _hardware(record: Record) -> object:
-    return {r["gpu"]["name"] if r["gpu"] else str(r.get("processor")) for r in record["ranks"]}
-
-
-def _cpu_shares(record: Record) -> object:
-    return {rank["device"] for rank in record["ranks"] if rank["backend"] == "cpu"}
+def _cpu_shares(record: JobRecord) -> object:
+    return {rank.device for rank in record.ranks if rank.backend == "cpu"}

@@ -1,158 +1,283 @@
-"""The timing record. Users keep these: add fields freely, and never rename or drop one."""
+"""The timing record, and its JSON. docs/report.md says what each field means.
 
+The fields' names are the JSON's keys, and users keep these files. So never rename or drop one, and
+give a new one its value for older files in `from_json`.
+"""
+
+import dataclasses
 import json
-import platform
-from collections.abc import Mapping
-from dataclasses import asdict, astuple
+import re
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
-import numpy as np
-
-import mpiinfer
-from mpiinfer.data.inputs import Inputs
-from mpiinfer.data.pieces import Piece
-from mpiinfer.devices import kernel_cache
-from mpiinfer.devices.host import processor_name
-from mpiinfer.devices.seating import Seating
-from mpiinfer.engines.placement import Placement
-from mpiinfer.engines.precision import Gap, widest
-from mpiinfer.job.identity import Identity, digest_of
-from mpiinfer.job.options import AIMED_SECONDS, BUNDLED_ITERATIONS, Options
-from mpiinfer.job.shares import Share
-from mpiinfer.job.world import World
-from mpiinfer.network import Network, layer_widths, multiply_adds
-from mpiinfer.report.hosts import Record, host_record
-from mpiinfer.steps import Softmax
-from mpiinfer.stopwatch import Stopwatch
+from mpiinfer.backends.precision import PrecisionLoss
+from mpiinfer.config import Emit
+from mpiinfer.errors import InputError
+from mpiinfer.timing import PHASES, Seconds
 
 SCHEMA = 1
-PHASES = (
-    *("load", "read", "setup", "compile", "warmup", "copy_in", "verify", "copy_out"),
-    *("inference", "repeat", "wait", "gather", "write"),
-)
-_ONE_OUTPUT = (
-    "the model has one output, which softmax makes 1 for every row; "
-    "a classifier needs an output for each class"
-)
-_RAISED = (
-    f"{BUNDLED_ITERATIONS:,} iterations would be too quick to time well here, so the count was "
-    f"raised to last about {AIMED_SECONDS:g} s"
-)
 
 
-def rank_record(
-    world: World, share: Share, placement: Placement, seconds: Mapping[str, float]
-) -> Record:
-    backend, card, survey = placement.backend, placement.card, placement.survey
-    return {
-        "rank": world.rank,
-        "host": world.host,
-        "local_rank": world.local_rank,
-        "backend": backend.kind,
-        "device": backend.device,
-        "kernel": backend.kernel,
-        "kernel_reason": placement.kernel_reason,
-        "kernel_cache_problem": kernel_cache.problem if card else None,
-        "precision": backend.precision,
-        "precision_reason": placement.precision_reason,
-        "processor": processor_name(),
-        "gpu": card and {"index": card.index, "name": card.name, "pci_id": card.pci_id},
-        "gpus_detected": survey and survey.detected,
-        "fallback_reason": placement.fallback_reason,
-        "versions": {
-            "mpiinfer": mpiinfer.__version__,
-            "Python": platform.python_version(),
-            "NumPy": np.__version__,
-            **world.versions,
-            **(survey.versions if survey else {}),
-        },
-        "full_load": backend.full_load,
-        "iterations": share.iterations,
-        "inferences": share.count,
-        "inferences_per_second": _rate(share.count, seconds["inference"]),
-        "seconds": {phase: seconds.get(phase, 0.0) for phase in PHASES},
-    }
+@dataclass
+class GpuRecord:
+    index: int | None  # None if CUDA does not show it
+    smi_index: int | None
+    name: str | None
+    pci_id: str | None
+    uuid: str | None
+    is_mig_slice: bool
+    compute_capability: str | None
+    total_bytes: int | None
+    free_bytes: int | None
+    used_bytes: int | None
+    used_includes_reserve: bool
+    utilisation: int | None
+    compute_mode: str | None
+    processes: int | None
+    idle: bool | None
+    ranks: list[int]
+    skipped: str | None  # why it has no rank
 
 
-def job_record(
-    options: Options,
-    network: Network,
-    inputs: Inputs,
-    identity: Identity,
-    ranks: list[Record],
-    seatings: list[Seating],
-    clock: Stopwatch,
-) -> Record:
-    inferences = sum(rank["inferences"] for rank in ranks)
-    inference_seconds = max(rank["seconds_from_barrier"] for rank in ranks)
-    is_always_1 = network.outputs == 1 and isinstance(network.steps[-1], Softmax)
-    precisions = {rank["precision"] for rank in ranks}
-    gaps = [Gap(**rank["gap_from_fp32"]) for rank in ranks if rank["gap_from_fp32"]]
-    on_cpus = {rank["rank"] for rank in ranks if not rank["gpu"]}
-    hosts = [host_record(seating, on_cpus) for seating in seatings]
-    detected = [host["gpus_detected"] for host in hosts if host["gpus_detected"] is not None]
-    notes = [*network.notes, *inputs.notes]
-    if is_always_1:
-        notes.append(_ONE_OUTPUT)
-    if options.is_calibrated and not options.seconds and options.iterations > BUNDLED_ITERATIONS:
-        notes.append(_RAISED)
-    return {
-        "schema": SCHEMA,
-        "started": datetime.fromtimestamp(clock.started_at, UTC).isoformat(timespec="milliseconds"),
-        "model": str(options.model),
-        "model_digest": digest_of([identity["the model"], *astuple(options.model_options)]),
-        # Not the identity's digest, which holds the files' dates: a copy is the same work.
-        "inputs_digest": digest_of([inputs.count, inputs.sample, inputs.parts, inputs.features]),
-        "input_path": str(options.inputs[0]),
-        "input_paths": list(map(str, options.inputs)),
-        "features": inputs.features,
-        "results_path": str(options.output),
-        "widths": layer_widths(network),
-        "multiply_adds": multiply_adds(network),
-        "precision": precisions.pop() if len(precisions) == 1 else "mixed",
-        "precision_asked": options.precision,
-        "emit": options.emit,
-        "inputs": inputs.count,
-        "iterations": options.iterations,
-        "seconds_asked": options.seconds,
-        "inferences": inferences,
-        "verified": all(rank["verified"] for rank in ranks),
-        "verified_inferences": sum(rank["verified_inferences"] for rank in ranks),
-        "redone_inferences": sum(rank["redone_inferences"] for rank in ranks),
-        "skipped_multiply_adds": sum(rank["skipped_multiply_adds"] for rank in ranks),
-        "gap_from_fp32": asdict(widest(gaps)) if gaps else None,
-        "gpus_detected": sum(detected) if detected else None,
-        "gpus_used": sum(host["gpus_used"] for host in hosts),
-        "total_seconds": clock.elapsed(),
-        "inference_seconds": inference_seconds,
-        "inferences_per_second": _rate(inferences, inference_seconds),
-        "imbalance": imbalance(ranks),
-        "notes": notes,
-        "hosts": hosts,
-        "ranks": ranks,
-    }
+@dataclass
+class HostRecord:
+    host: str
+    ranks: list[int]
+    policy: str | list[int]
+    gpus_detected: int | None  # None if none was looked for
+    gpus_used: int
+    gpus: list[GpuRecord]
+    idle_ids: list[str]
+    versions: dict[str, str]
+    cuda_visible_devices: list[str]
+    cuda_problem: str | None
+    nvml_problem: str | None
 
 
-def results_record(options: Options, total: Piece, resumed_rows: int, digest: str) -> Record:
-    """Of the whole results file, of which an earlier job may have computed part."""
-    truth = {"source": str(options.truth), "rows": total.labelled, "correct": total.correct}
-    return {
-        "invalid_rows": total.invalid,
-        "resumed_rows": resumed_rows,
-        "truth": truth if options.truth else None,
-        "accuracy": total.correct / total.labelled if total.labelled else None,
-        "finished_digest": digest,
-    }
+@dataclass
+class RankGpu:
+    index: int
+    name: str
+    pci_id: str | None
 
 
-def imbalance(ranks: list[Record]) -> float:
-    busy: list[float] = [rank["seconds"]["inference"] for rank in ranks if rank["inferences"]]
+@dataclass
+class RankRecord:
+    rank: int
+    host: str
+    local_rank: int
+    backend: str  # the kind of device: "cpu" or "cuda"
+    device: str
+    kernel: str | None
+    kernel_reason: str | None
+    kernel_cache_problem: str | None
+    precision: str
+    precision_reason: str | None
+    processor: str | None
+    gpu: RankGpu | None
+    gpus_detected: int | None
+    fallback_reason: str | None
+    versions: dict[str, str]
+    full_load: int
+    iterations: float
+    inferences: int
+    inferences_per_second: float
+    seconds: Seconds
+    seconds_to_barrier: Seconds | None
+    seconds_from_barrier: float
+    stalled_seconds: Seconds | None  # None from the first releases, which never streamed rows
+    verified: bool
+    verified_inferences: int
+    invalid_rows: int
+    redone_inferences: int
+    skipped_multiply_adds: int | None
+    gap_from_fp32: PrecisionLoss | None
+
+    @property
+    def place(self) -> str:
+        return f"{self.host}, {self.device}"
+
+    @property
+    def pass_seconds(self) -> float:
+        return max(self.seconds_from_barrier, self.seconds["inference"])
+
+
+@dataclass
+class Truth:
+    source: str
+    rows: int  # that have a true label
+    correct: int
+
+
+@dataclass
+class Straggler:
+    rank: int
+    factor: float
+
+
+@dataclass
+class Verdict:
+    bound_by: str
+    stragglers: list[Straggler]
+    enough_iterations: int | None
+
+
+@dataclass
+class JobRecord:
+    schema: int
+    started: str | None
+    model: str
+    model_digest: str | None
+    inputs_digest: str | None
+    input_path: str
+    input_paths: list[str]
+    features: list[str]
+    results_path: str
+    widths: list[int]
+    multiply_adds: int
+    precision: str
+    precision_asked: str
+    emit: Emit | None
+    inputs: int
+    iterations: int
+    seconds_asked: float | None
+    inferences: int
+    verified: bool
+    verified_inferences: int
+    redone_inferences: int
+    skipped_multiply_adds: int | None
+    gap_from_fp32: PrecisionLoss | None
+    gpus_detected: int | None  # None if none was looked for
+    gpus_used: int | None
+    total_seconds: float
+    inference_seconds: float
+    inferences_per_second: float
+    imbalance: float
+    notes: list[str]
+    hosts: list[HostRecord]
+    ranks: list[RankRecord]
+    invalid_rows: int
+    resumed_rows: int
+    truth: Truth | None
+    accuracy: float | None
+    finished_digest: str | None
+    repeat_seconds: list[float]
+    # For scripts. Reports work these out anew, so that older records get them too.
+    gflops: float | None = None
+    seconds_per_billion: float | None = None
+    spread: float | None = None
+    verdict: Verdict | None = None
+
+    @property
+    def start_time(self) -> datetime | None:
+        return datetime.fromisoformat(self.started).astimezone(UTC) if self.started else None
+
+    @property
+    def is_streamed(self) -> bool:
+        is_once = self.iterations == len(self.repeat_seconds) == 1 and not self.seconds_asked
+        return is_once and self.ranks[0].stalled_seconds is not None
+
+
+def per_second(count: int, seconds: float) -> float:
+    return count / seconds if seconds else 0.0
+
+
+def imbalance(ranks: list[RankRecord]) -> float:
+    """How much longer the slowest rank computed than the mean of those with work."""
+    busy = [rank.seconds["inference"] for rank in ranks if rank.inferences]
     return max(busy) * len(busy) / sum(busy) - 1 if sum(busy) else 0.0
 
 
-def to_json(record: Record) -> bytes:
-    return (json.dumps(record, indent=1, allow_nan=False) + "\n").encode()
+def to_json(record: JobRecord | dict[str, Any]) -> bytes:
+    return (json.dumps(record, indent=1, allow_nan=False, default=vars) + "\n").encode()
 
 
-def _rate(count: int, seconds: float) -> float:
-    return count / seconds if seconds else 0.0
+def from_json(stored: dict[str, Any]) -> JobRecord:
+    """Check a parsed record, of any release or cut down by a script, and fill in what it lacks.
+
+    A missing field that may be None becomes None, and a missing list or mapping is empty. Raises
+    `KeyError` for any other that has no default here, and `InputError` for a wrong value.
+    """
+    counts = dict.fromkeys(("verified_inferences", "redone_inferences", "invalid_rows"), 0)
+    defaults: dict[type, dict[str, Any]] = {
+        JobRecord: {
+            **counts,
+            **dict.fromkeys(("model", "input_path", "results_path", "precision_asked"), ""),
+            **dict.fromkeys(("multiply_adds", "resumed_rows", "imbalance"), 0),
+            "precision": "fp32",
+        },
+        RankRecord: {
+            **counts,
+            **dict.fromkeys(("full_load", "inferences_per_second", "seconds_from_barrier"), 0),
+            "precision": "fp32",
+            "verified": True,
+        },
+        RankGpu: {"name": "GPU"},
+    }
+    record: JobRecord = _typed(stored, JobRecord, "", defaults)
+    for index, (rank, given) in enumerate(zip(record.ranks, stored["ranks"], strict=True)):
+        if "inference" not in rank.seconds:
+            raise KeyError(f"ranks[{index}].seconds.inference")
+        rank.seconds = dict.fromkeys(PHASES, 0.0) | rank.seconds
+        if "seconds_from_barrier" not in given:
+            rank.seconds_from_barrier = rank.seconds["inference"]
+        if "inferences_per_second" not in given:
+            rank.inferences_per_second = per_second(rank.inferences, rank.seconds["inference"])
+    if "imbalance" not in stored:
+        record.imbalance = imbalance(record.ranks)
+    record.input_paths = record.input_paths or [record.input_path]
+    record.precision_asked = record.precision_asked or record.precision
+    record.verified_inferences = record.verified_inferences or record.inferences
+    record.repeat_seconds = record.repeat_seconds or [record.inference_seconds]
+    return record
+
+
+_JSON_TYPES: dict[type, tuple[type | UnionType, str]] = {
+    bool: (int, "a whole number"),
+    int: (int, "a whole number"),
+    float: (int | float, "a number"),
+    str: (str, "text"),
+    list: (list, "a list"),
+    dict: (dict, "an object"),
+}
+_ANY_SIZE = re.compile("imbalance|gap_from_fp32|policy")  # these may be tiny, huge or negative
+
+
+def _typed(value: Any, kind: Any, place: str, defaults: dict[type, dict[str, Any]]) -> Any:
+    """Turn parsed JSON into the annotated type `kind`. `place` names it in a message."""
+    if get_origin(kind) in (UnionType, Union):
+        if value is None and NoneType in get_args(kind):
+            return None
+        kinds = get_args(kind)
+        kind = next((each for each in kinds if get_origin(each) is type(value)), kinds[0])
+    origin = str if get_origin(kind) is Literal else get_origin(kind) or kind
+    accepted, name = _JSON_TYPES.get(origin, _JSON_TYPES[dict])
+    if not isinstance(value, accepted):
+        raise InputError(f"{place} is not {name}")
+    if isinstance(value, int | float):
+        if value and not 1e-30 < value < 1e30 and not _ANY_SIZE.search(place):
+            raise InputError(f"{place} is negative or out of range")
+    elif isinstance(value, list):
+        (item,) = get_args(kind)
+        return [_typed(each, item, f"{place}[{n}]", defaults) for n, each in enumerate(value)]
+    elif isinstance(value, dict) and origin is dict:
+        _, item = get_args(kind)
+        return {key: _typed(each, item, f"{place}.{key}", defaults) for key, each in value.items()}
+    elif isinstance(value, dict):
+        value, found = defaults.get(kind, {}) | value, {}
+        for each in dataclasses.fields(kind):
+            inner = f"{place}.{each.name}".lstrip(".")
+            given = value[each.name] if each.name in value else _absent(each.type, inner)
+            found[each.name] = _typed(given, each.type, inner, defaults)
+        return kind(**found)
+    return value
+
+
+def _absent(kind: Any, place: str) -> Any:
+    if NoneType in get_args(kind):
+        return None
+    if (origin := get_origin(kind)) in (list, dict):
+        return origin()
+    raise KeyError(place)

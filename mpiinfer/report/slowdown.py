@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from statistics import median_high
 from typing import NamedTuple
 
-from mpiinfer.devices.advice import NO_SIGN_OF_A_GPU
-from mpiinfer.report import findings
-from mpiinfer.report.comparison import Run, listed
-from mpiinfer.report.hosts import Record
-from mpiinfer.report.layout import counted, named_ranks, rate
-from mpiinfer.report.verdict import Remark
+from mpiinfer.devices.discovery import NO_SIGN_OF_A_GPU
+from mpiinfer.formatting import Remark, and_more, counted, group_by, named_ranks, rate
+from mpiinfer.report import analysis
+from mpiinfer.report.comparison import Run
+from mpiinfer.report.record import JobRecord, RankRecord
 
 
 @dataclass(frozen=True)
@@ -21,23 +20,23 @@ class Device:
     slot: str  # where it is on its host
     uuid: str | None
     kind: str
-    ranks: list[Record]
+    ranks: list[RankRecord]
 
     @property
     def rate(self) -> float:
-        seconds = max(rank["seconds"]["inference"] for rank in self.ranks)
-        return float(sum(rank["inferences"] for rank in self.ranks) / seconds)
+        seconds = max(rank.seconds["inference"] for rank in self.ranks)
+        return sum(rank.inferences for rank in self.ranks) / seconds
 
     @property
     def is_gpu(self) -> bool:
-        return bool(self.ranks[0]["gpu"])
+        return bool(self.ranks[0].gpu)
 
     def __str__(self) -> str:
-        place = f"{self.ranks[0]['device']} at {self.slot}" if self.is_gpu else self.kind
-        return f"{self.host}, {place}, {named_ranks([rank['rank'] for rank in self.ranks])}"
+        place = f"{self.ranks[0].device} at {self.slot}" if self.is_gpu else self.kind
+        return f"{self.host}, {place}, {named_ranks([rank.rank for rank in self.ranks])}"
 
 
-class Outcome(NamedTuple):
+class CheckResult(NamedTuple):
     remarks: list[Remark]
     has_passed: bool
 
@@ -55,7 +54,7 @@ class _Measure(NamedTuple):
 
     @property
     def slowdown(self) -> float:
-        """In percent of the reference's rate. Rounded, so that one just at the limit passes."""
+        """The percentage below the reference, rounded so that one just at the limit passes."""
         return round(100 * (1 - self.rate / self.reference), 6)
 
     def __str__(self) -> str:
@@ -65,8 +64,8 @@ class _Measure(NamedTuple):
         )
 
 
-def check_slowdown(run: Run, old: Run | None, limit: float) -> Outcome:
-    """`limit` is in percent."""
+def check_slowdown(run: Run, old: Run | None, limit: float) -> CheckResult:
+    """Compare each device with its kind, and with its own rate in `old`. `limit` is in percent."""
     found = devices(run.record)
     kinds = _by_kind(found)
     measures = [
@@ -83,15 +82,17 @@ def check_slowdown(run: Run, old: Run | None, limit: float) -> Outcome:
             remarks.append(("Ranks", f"{run.ranks:,}, against {old.ranks:,} in {old.label}"))
     else:
         remarks = _caveats(found, kinds, limit)
-    if short := [each.label for each in (run, old) if each and findings.is_short(each.record)]:
-        remarks.append(("Noisy", f"{listed(short)}: timed for under a second; use --seconds"))
+    if short := [each.label for each in (run, old) if each and analysis.is_short(each.record)]:
+        remarks.append(("Noisy", f"{and_more(short)}: timed for under a second; use --seconds"))
     measures.sort(key=lambda each: -each.slowdown)
     slow = [each for each in measures if each.slowdown > limit]
     lost, faults = _cpu_fallbacks(run.record), []
     if lost:
-        faults.append(f"no GPU: {listed(list(dict.fromkeys(who for who, _ in lost)), '; ')}")
+        faults.append(
+            f"no GPU: {and_more(list(dict.fromkeys(who for who, _ in lost)), between='; ')}"
+        )
     if slow:
-        culprits = listed(list(dict.fromkeys(each.who for each in slow)), "; ")
+        culprits = and_more(list(dict.fromkeys(each.who for each in slow)), between="; ")
         faults.append(f"more than {limit:g}% slower: {culprits}")
     if faults:
         verdict = ("FAILED", f"{run.label}: {'. Also '.join(faults)}")
@@ -101,42 +102,40 @@ def check_slowdown(run: Run, old: Run | None, limit: float) -> Outcome:
         *(("No GPU", f"{who}: {reason}. To time CPUs, use --device cpu") for who, reason in lost),
         *(("Slow", str(each)) for each in slow),
     ]
-    return Outcome([*details, *remarks, verdict], has_passed=not faults)
+    return CheckResult([*details, *remarks, verdict], has_passed=not faults)
 
 
-def devices(record: Record) -> list[Device]:
-    """Those that had work."""
-    gpus = (gpu for host in record.get("hosts", []) for gpu in host["gpus"])
-    uuids = {rank: gpu.get("uuid") for gpu in gpus for rank in gpu["ranks"]}
+def devices(record: JobRecord) -> list[Device]:
+    """The devices that had work."""
+    gpus = (gpu for host in record.hosts for gpu in host.gpus)
+    uuids = {rank: gpu.uuid for gpu in gpus for rank in gpu.ranks}
     found: dict[object, Device] = {}
-    for rank in findings.working_ranks(record):
-        if gpu := rank["gpu"]:
-            slot, uuid = gpu.get("pci_id") or f"index {gpu['index']}", uuids.get(rank["rank"])
-            device = Device(rank["host"], slot, uuid, gpu.get("name", "GPU"), [])
+    for rank in analysis.working_ranks(record):
+        if gpu := rank.gpu:
+            slot, uuid = gpu.pci_id or f"index {gpu.index}", uuids.get(rank.rank)
+            device = Device(rank.host, slot, uuid, gpu.name, [])
             found.setdefault((device.host, slot, uuid), device).ranks.append(rank)
         else:
-            kind = ", ".join(filter(None, (rank.get("processor"), rank["device"])))
-            slot = f"{rank['device']}, local rank {rank['local_rank']}"
-            found[rank["rank"]] = Device(rank["host"], slot, None, kind, [rank])
+            kind = ", ".join(filter(None, (rank.processor, rank.device)))
+            slot = f"{rank.device}, local rank {rank.local_rank}"
+            found[rank.rank] = Device(rank.host, slot, None, kind, [rank])
     return list(found.values())
 
 
 def _by_kind(found: list[Device]) -> list[_Kind]:
-    """Only kinds with two or more devices, since one alone has nothing to be compared with."""
-    kinds = defaultdict(list)
-    for device in found:
-        kinds[device.kind].append(device)
+    """Group the devices. One that is alone of its kind has no peer, and is left out."""
+    kinds = group_by(found, lambda device: device.kind)
     several = (alike for alike in kinds.values() if len(alike) > 1)
     return [_Kind(median_high(device.rate for device in alike), alike) for alike in several]
 
 
-def _cpu_fallbacks(record: Record) -> list[tuple[str, str]]:
+def _cpu_fallbacks(record: JobRecord) -> list[tuple[str, str]]:
     """The ranks that fell back to the CPU, and why. Dead GPUs must not pass as healthy CPUs."""
-    has_gpus = any(rank["gpu"] for rank in record["ranks"])
+    has_gpus = any(rank.gpu for rank in record.ranks)
     lost = defaultdict(list)
-    for rank in record["ranks"]:
-        if (reason := rank["fallback_reason"]) and (has_gpus or reason != NO_SIGN_OF_A_GPU):
-            lost[rank["host"], reason].append(rank["rank"])
+    for rank in record.ranks:
+        if (reason := rank.fallback_reason) and (has_gpus or reason != NO_SIGN_OF_A_GPU):
+            lost[rank.host, reason].append(rank.rank)
     return [(f"{host}, {named_ranks(ranks)}", reason) for (host, reason), ranks in lost.items()]
 
 
@@ -145,7 +144,7 @@ def _caveats(found: list[Device], kinds: list[_Kind], limit: float) -> list[Rema
     remarks, advice = [], "give --baseline to compare with another run"
     compared = {alike[0].kind for _, alike in kinds}
     if alone := sorted(str(device) for device in found if device.kind not in compared):
-        text = f"{listed(alone, '; ')}: no other device is of the same kind; {advice}"
+        text = f"{and_more(alone, between='; ')}: no other device is of the same kind; {advice}"
         remarks.append(("Unchecked", text))
     for median, alike in kinds:
         best = max(alike, key=lambda device: device.rate)
@@ -156,7 +155,7 @@ def _caveats(found: list[Device], kinds: list[_Kind], limit: float) -> list[Rema
 
 
 def _beside_the_baseline(found: list[Device], old: Run) -> tuple[list[_Measure], list[Remark]]:
-    """A GPU is known by its UUID wherever it is, and by its slot only if a run has no UUID."""
+    """Match each device with its old self: by its UUID, or by its slot if a run has none."""
     earlier = devices(old.record)
     by_slot = {(each.host, each.slot, each.uuid): each for each in earlier}
     by_slot_alone = {(each.host, each.slot): each for each in earlier}
@@ -179,7 +178,7 @@ def _beside_the_baseline(found: list[Device], old: Run) -> tuple[list[_Measure],
             new.append(str(device))
     unmatched = (("New", "not in", new), ("Missing", "only in", list(missing)))
     return measures, [
-        (label, f"{where} {old.label}: {listed(names, '; ')}")
+        (label, f"{where} {old.label}: {and_more(names, between='; ')}")
         for label, where, names in unmatched
         if names
     ]

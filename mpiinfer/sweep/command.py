@@ -8,15 +8,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from mpiinfer.data.outputs import writing
-from mpiinfer.report.layout import shortened
+from mpiinfer.formatting import shortened
+from mpiinfer.results.files import writing
 
 _STOP_SECONDS = 7.0  # a signal ends this process a little later, whatever it is doing
 _TAIL_BYTES = 8192
 
 
 def run_command(words: list[str], settings: dict[str, str], log: Path) -> str:
-    """Why it failed, if it did."""
+    """Run it to its end, with its output in `log`. Returns why it failed, if it did."""
     with writing(log), log.open("w", errors="backslashreplace") as output:
         print(f"$ {shlex.join(words)}", file=output, flush=True)
         start = output.tell()
@@ -29,7 +29,7 @@ def run_command(words: list[str], settings: dict[str, str], log: Path) -> str:
                 env=os.environ | settings,
             )
         except OSError as error:
-            hint = "; to set a variable, begin with env" * ("=" in words[0])
+            hint = "; to set a variable, begin with env" if "=" in words[0] else ""
             failure = f"cannot start {words[0][:80]!r} ({error.strerror}){hint}"
             print(failure, file=output)
             return failure
@@ -40,7 +40,7 @@ def run_command(words: list[str], settings: dict[str, str], log: Path) -> str:
 
 
 def stop_commands() -> None:
-    """All that this process started, since a script passes no signal on to its job.
+    """Stop all that this process started, since a script passes no signal on to its job.
 
     They stay in our process group, so that Ctrl-Z and a kill of the group reach them too.
     """

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mpiinfer.data.outputs import Occupant, Signature, write_whole, writing
-from mpiinfer.errors import InputError, Say
-from mpiinfer.report.hosts import Record
-from mpiinfer.report.record import to_json
-from mpiinfer.report.stored import MAX_MIB, read_record
+from mpiinfer.console import Say
+from mpiinfer.errors import InputError
+from mpiinfer.report.record import JobRecord, to_json
+from mpiinfer.report.stored import MAX_MIB, read_run
+from mpiinfer.results.files import ForeignFile, Signature, write_whole, writing
 from mpiinfer.sweep.plan import Experiment
 
 FORMAT = 1
@@ -31,16 +31,16 @@ class Files:
         self.new_record = folder / f".new-{secrets.token_hex(8)}"
         self._mark = folder / f"{stem}.done"
 
-    def finished(self) -> tuple[bool, Record | None]:
-        """A row whose command has changed, or whose record is gone, is not finished."""
+    def finished(self) -> tuple[bool, JobRecord | None]:
+        """Whether it is done, and its record. Not if its command changed, or the record is gone."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             mark = json.loads(self._mark.read_bytes())
             if (mark["format"], mark["command"]) == (FORMAT, self._experiment.words):
-                return True, read_record(self.record) if mark["has_record"] else None
+                return True, read_run(self.record).record if mark["has_record"] else None
         return False, None
 
     def begin(self, say: Say) -> None:
-        """What a finished try left stays, under names that no comparison takes."""
+        """Make way for a new try. A finished one's files stay, under names ending in .old."""
         outputs = {self.log: _OUR_LOG, self.record: _OUR_RECORD, self._mark: _OUR_MARK}
         for path, signature in outputs.items():
             _make_way(path, signature, say)
@@ -52,14 +52,14 @@ class Files:
                 _make_way(old := Path(f"{path}.old"), outputs[path], say)
                 path.replace(old)
 
-    def finish(self) -> Record | None:
+    def finish(self) -> JobRecord | None:
         record, (_, label, words) = None, self._experiment
         if self.new_record.exists():
             write_whole(
                 self.record, to_json(json.loads(self.new_record.read_bytes()) | {"label": label})
             )
             self.new_record.unlink()
-            record = read_record(self.record)
+            record = read_run(self.record).record
         mark = {"format": FORMAT, "label": label, "command": words, "has_record": bool(record)}
         write_whole(self._mark, to_json(mark))
         return record
@@ -95,13 +95,13 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def _make_way(path: Path, ours: Signature, say: Say) -> None:
-    if occupant := Occupant.at(path, ours):
-        occupant.move_aside()
-        say(occupant.note)
+    if foreign := ForeignFile.at(path, ours):
+        foreign.move_aside()
+        say(foreign.note)
 
 
 def _stem(label: str) -> str:
-    """Stored sweeps are found by it, so it must not change with a release."""
+    """The start of its files' names. Stored sweeps are found by it, so it must never change."""
     plain = re.sub(r"[^A-Za-z0-9_.=+-]+", "_", label).lstrip("._-")[:80]
     if plain == label:
         return label

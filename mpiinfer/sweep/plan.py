@@ -7,8 +7,9 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from mpiinfer.errors import InputError, Say
-from mpiinfer.report.layout import number_ranges
+from mpiinfer.console import Say
+from mpiinfer.errors import InputError
+from mpiinfer.formatting import number_ranges
 from mpiinfer.textfiles import PADDING, read_lines
 
 MAX_ROWS, MAX_LABEL_LENGTH = 10_000, 200

@@ -6,20 +6,24 @@ from mpiinfer import InputError
 from mpiinfer.cli.arguments import parse
 
 
+def config_of(words):
+    return parse(words).config
+
+
 def test_defaults():
-    assert parse([]).iterations == 100_000
-    options = parse(["m", "i"])
+    assert config_of([]).iterations == 100_000
+    options = config_of(["m", "i"])
     assert (options.iterations, options.device, options.emit) == (1, "auto", None)
     assert (options.gpus, options.wait) == ("local-rank", 2)
     assert (options.output, options.report) == (Path("results.csv"), Path("results.timing.json"))
-    assert parse(["-o", "out/run.2.npy"]).report == Path("out/run.2.timing.json")
+    assert config_of(["-o", "out/run.2.npy"]).report == Path("out/run.2.timing.json")
 
 
 @pytest.mark.parametrize(
     "text", ["5000000000", "5,000,000,000", "5_000_000_000", "5e9", " 0.5E+10"]
 )
 def test_ways_to_write_a_count(text):
-    assert parse(["m", "i", text]).iterations == 5_000_000_000
+    assert config_of(["m", "i", text]).iterations == 5_000_000_000
 
 
 @pytest.mark.parametrize(
@@ -27,39 +31,39 @@ def test_ways_to_write_a_count(text):
 )
 def test_a_bad_count(text):
     with pytest.raises(InputError, match=r"ITERATIONS is .*whole number of at least 1"):
-        parse(["m", "i", text])
+        config_of(["m", "i", text])
 
 
 @pytest.mark.parametrize("text", ["0,0,2", "0, 0, 2", "0 0 2", "0;0;2;", "[0,0,2]"])
 def test_ways_to_write_a_list_of_gpus(text):
-    assert parse(["--gpus", text]).gpus == (0, 0, 2)
+    assert config_of(["--gpus", text]).gpus == (0, 0, 2)
 
 
 @pytest.mark.parametrize("text", ["most-free", "Most_Free", "most free"])
 def test_ways_to_write_a_policy(text):
-    assert parse(["devices", "--gpus", text]).gpus == "most-free"
+    assert config_of(["--gpus", text]).gpus == "most-free"
 
 
 @pytest.mark.parametrize(
     "text", ["90", "90s", "1.5m", "1.5 MIN", "0.025h", ".025h", "0.001041667d"]
 )
 def test_ways_to_write_a_time(text):
-    assert parse(["--wait", text]).wait == pytest.approx(90)
+    assert config_of(["--wait", text]).wait == pytest.approx(90)
 
 
 @pytest.mark.parametrize("name", ["report", "sweep"])
 def test_a_model_with_a_subcommand_s_name_still_runs(monkeypatch, tmp_path, name):
     monkeypatch.chdir(tmp_path)
     Path(name).touch()
-    assert not hasattr(parse([name, "rows.csv"]), "model")
+    assert parse([name, "rows.csv"]).command == name
     Path(name).write_text("fc1.weight:")
-    assert parse([name, "rows.csv"]).model == Path(name)
+    assert config_of([name, "rows.csv"]).model == Path(name)
 
 
 def test_a_model_that_is_named_devices(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("devices").touch()
-    assert parse(["devices", "rows.npy"]).model == Path("devices")
+    assert config_of(["devices", "rows.npy"]).model == Path("devices")
 
 
 @pytest.mark.parametrize(
@@ -73,7 +77,7 @@ def test_a_model_that_is_named_devices(monkeypatch, tmp_path):
         (["--precision", "fp8"], "invalid choice"),
         (["--gpus", "all"], "--gpus is 'all'; give local-rank, idle, most-free, or a list"),
         (["--gpus", ""], "--gpus is ''"),
-        (["devices", "--gpus", "GPU-8f3a"], "a UUID goes in CUDA_VISIBLE_DEVICES"),
+        (["--gpus", "GPU-8f3a"], "a UUID goes in CUDA_VISIBLE_DEVICES"),
         (["--gpus", "idle", "devices"], "make devices the first word"),
         (["devices", "--wait", "1"], "see mpiinfer devices --help"),
         (["--seconds", "0"], "give more than 0, and at most 30 days"),
@@ -86,11 +90,11 @@ def test_a_model_that_is_named_devices(monkeypatch, tmp_path):
 )
 def test_bad_usage(words, complaint):
     with pytest.raises(InputError, match=complaint):
-        parse(words)
+        config_of(words)
 
 
 def test_shards_and_then_iterations():
-    options = parse(["m", "b.npy", "--keep", "id", "a.npy", "--keep", '"x,y", z', "1e3"])
+    options = config_of(["m", "b.npy", "--keep", "id", "a.npy", "--keep", '"x,y", z', "1e3"])
     assert (options.inputs, options.iterations) == ((Path("b.npy"), Path("a.npy")), 1000)
-    assert options.table.keep == ("id", "x,y", "z")
-    assert parse(["m", "a.npy", "2.npy"]).iterations == parse(["m", "7"]).iterations == 1
+    assert options.keep == ("id", "x,y", "z")
+    assert config_of(["m", "a.npy", "2.npy"]).iterations == config_of(["m", "7"]).iterations == 1

@@ -40,7 +40,7 @@ def test_local_ranks_shares_cards_and_results(job, machine, launcher):
         assert fact in report
 
 
-def test_each_host_is_seated_by_its_own_readings(job, machine, launcher):
+def test_each_host_is_assigned_by_its_own_readings(job, machine, launcher):
     machine(cards=[{}, {}, {}])
     crowded = json.dumps({"cards": [BUSY, {}, BUSY, {}]})
     program = on_node2(faults.set_machines, [crowded] * 5)
@@ -50,7 +50,7 @@ def test_each_host_is_seated_by_its_own_readings(job, machine, launcher):
     assert seats == {"node1": [[0], [1], [2]], "node2": [[], [3], [], [4]]}
 
 
-def test_two_hosts_of_one_name_are_seated_apart(job, machine, launcher):
+def test_two_hosts_of_one_name_are_assigned_apart(job, machine, launcher):
     machine(cards=[{}, {}, {}])
     cloned = calling(faults.name_the_host, "clone")
     listing = job.run("devices", "--json", launcher=launcher, gpus="stand-in", program=cloned)

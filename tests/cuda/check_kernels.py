@@ -3,9 +3,9 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from mpiinfer.engines.cuda.shapes import Unserved
-from mpiinfer.engines.cuda.source import read_source
-from mpiinfer.job.options import PRECISIONS
+from mpiinfer.backends.cuda import Unsupported
+from mpiinfer.backends.cuda.source import read_source
+from mpiinfer.config import PRECISIONS
 from tests.cuda.compiled import TARGETS, compile_all, source_for
 from tests.support.networks import CONTEST_WIDTHS, random_network
 
@@ -24,7 +24,7 @@ def lines_for(network, precision, target):
         source, shared_bytes = (
             source_for(network, precision, target) if precision else (read_source("layered.cu"), 0)
         )
-    except Unserved as reason:
+    except Unsupported as reason:
         return [f"{line(f'{precision} tensor', [f'sm_{target}'])}  {reason}"]
     lines = []
     for name, kernel in sorted(compile_all([(source, target)])[0].items(), reverse=True):

@@ -10,11 +10,10 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpiinfer.devices.cards import Card
-from mpiinfer.engines.cuda.plan import fused_kernel, make_plan
-from mpiinfer.engines.cuda.source import NVRTC_OPTIONS
-from mpiinfer.engines.cuda.tensor.plan import make_tensor_plan
-from mpiinfer.engines.cuda.tensor.source import tensor_kernel
+from mpiinfer.backends.cuda.plan import fused_kernel, make_plan
+from mpiinfer.backends.cuda.source import NVRTC_OPTIONS
+from mpiinfer.backends.cuda.tensor_plan import make_tensor_plan, tensor_kernel
+from mpiinfer.devices.discovery import Gpu
 
 # The KiB of shared memory that a block may have, and that a multiprocessor has.
 TARGETS = {
@@ -57,7 +56,7 @@ def installed_file(distribution, ending):
 
 
 def card_for(target):
-    return Card(0, f"sm_{target}", "", 1, 2048, *(1024 * kib for kib in TARGETS[target]), target)
+    return Gpu(0, f"sm_{target}", "", 1, 2048, *(1024 * kib for kib in TARGETS[target]), target)
 
 
 def source_for(network, precision, target):

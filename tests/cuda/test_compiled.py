@@ -2,7 +2,7 @@
 
 import pytest
 
-from mpiinfer.engines.cuda.source import read_source
+from mpiinfer.backends.cuda.source import read_source
 from tests.cuda.check_kernels import TITLES, lines_for
 from tests.cuda.compiled import TARGETS, compile_all, source_for
 from tests.support.graphs import every_step_network, residual_graph

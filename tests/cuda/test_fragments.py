@@ -12,8 +12,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mpiinfer.devices.cards import claim, survey
-from mpiinfer.engines.cuda.source import read_source
+from mpiinfer.backends.cuda.source import read_source
+from mpiinfer.devices.discovery import claim, discover_gpus
 from tests.cuda.compiled import compile_all, installed_file
 
 TYPES = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}
@@ -84,7 +84,7 @@ def test_the_layouts_here_are_cutes(depth, kind):
 def check_product(source, depth, kind):
     import cupy
 
-    claim(survey().cards[0])
+    claim(discover_gpus().gpus[0])
     rng = np.random.default_rng(0)
     a, b, c = (rng.integers(-99, 99, shape) for shape in ((16, depth), (8, depth), (16, 8)))
 
@@ -153,7 +153,7 @@ def test_rounding_compiles_to_the_machine_code_of_cudas(is_bf16, header, functio
 def test_rounding_is_to_nearest_even_and_relu_keeps_a_nan(kind):
     import cupy
 
-    claim(survey().cards[0])
+    claim(discover_gpus().gpus[0])
     bits = np.random.default_rng(0).integers(2**20, size=1024, dtype=np.uint32) << 12  # many ties
     values = np.where(bits & 0x7F800000, bits, 0).view(np.float32)
     values[:6] = np.nan, np.inf, -np.inf, 65519, 65520, 2.0**-25
@@ -173,7 +173,7 @@ def test_rounding_is_to_nearest_even_and_relu_keeps_a_nan(kind):
 def run_on_512_floats(header, body, values):
     import cupy
 
-    claim(survey().cards[0])
+    claim(discover_gpus().gpus[0])
     source = f'{header}\nextern "C" __global__ void each(const float* x, float* y) {{{body}}}'
     kernel, results = cupy.RawKernel(source, "each"), cupy.empty(512, np.float32)
     kernel.compile()

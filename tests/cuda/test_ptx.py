@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from mpiinfer.engines.cuda import source
-from mpiinfer.engines.cuda.launchers import Held
+from mpiinfer.backends.cuda import source
+from mpiinfer.backends.cuda.launchers import Resident
 from mpiinfer.network import reference_buffers
 from mpiinfer.resources import KERNELS
 from tests.cuda import ptx
@@ -68,7 +68,7 @@ def test_no_inline_assembly_is_left_out_above():
 def test_rows_that_overflow_fp16_are_redone_from_the_host(executed):
     backend, rows = cuda_backend(NETWORK, "fp16"), ROWS[:9].copy()
     rows[4, 0], scores = 7e4, np.empty((9, 3), np.float32)
-    assert backend.compute(rows, "scores", scores).redone == redone(backend, rows) == 1
+    assert backend.predict(rows, "scores", scores).redone == redone(backend, rows) == 1
     assert_close(scores[4:5], reference_buffers(NETWORK, rows[4:5])[-1])
     assert scores.tobytes() == compute(backend, rows, "scores").tobytes()
 
@@ -127,7 +127,7 @@ def test_rows_results_and_inferences_are_counted_in_64_bits(
     rows = np.resize(ROWS, (tile, NETWORK.inputs))
     labels = compute(backend, rows, "labels")
     monkeypatch.setattr(standin, "launch", lambda *launch: launches.append(launch))
-    backend.run(Held(cupy.asarray(rows)), 0, 1, "labels", None)
+    backend.run_resident(Resident(cupy.asarray(rows)), 0, 1, "labels", None)
     ((code, name, _, threads, shared_bytes, arguments),) = launches
 
     grid, first = 2**31 // tile, 2**32 + 5

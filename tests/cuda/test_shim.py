@@ -7,11 +7,11 @@ import re
 import numpy as np
 import pytest
 
-from mpiinfer.devices.cards import survey
-from mpiinfer.engines.backend import empty_results
-from mpiinfer.engines.cuda import launchers, source
-from mpiinfer.engines.cuda.backend import CudaBackend
-from mpiinfer.engines.cuda.source import read_source
+from mpiinfer.arrays import empty_results
+from mpiinfer.backends.cuda import launchers, source
+from mpiinfer.backends.cuda.backend import CudaBackend
+from mpiinfer.backends.cuda.source import read_source
+from mpiinfer.devices.discovery import discover_gpus
 from tests.support.backends import assert_near_float64, compute, cuda_backend
 from tests.support.graphs import Graph, assert_close
 from tests.support.networks import CONTEST_WIDTHS, assert_right, random_network, random_rows
@@ -26,11 +26,11 @@ SAFEGUARDS = list(re.finditer(r"(?:__syncthreads|finish_copies)\(\);(?=  // (.*)
 def check_scores(widths):
     """Five tiles on at most three blocks: one barrier matters only from a block's second tile."""
     network = random_network(widths)
-    backend = CudaBackend(network, survey().cards[0])
+    backend = CudaBackend(network, discover_gpus().gpus[0])
     assert backend.full_load <= 384
     rows = random_rows(530, widths[0])
     scores = empty_results(network, len(rows), "scores")
-    backend.run(backend.hold(rows), 0, len(rows), "scores", scores)
+    backend.run_resident(backend.upload(rows), 0, len(rows), "scores", scores)
     assert_right(network, rows, scores=scores)
     return backend.kernel
 
@@ -59,7 +59,7 @@ def check_a_graph():
     g = Graph(9)
     logits = g.Softmax(g.dense(g.Tanh("x"), 9, 20))
     g.gives(g.ArgMax(logits, axis=1), g.Log(g.Sub(g.MatMul(logits, np.eye(20, 3)), 0.02)))
-    backend, rows = CudaBackend(g.network(), survey().cards[0]), g.rows(900)
+    backend, rows = CudaBackend(g.network(), discover_gpus().gpus[0]), g.rows(900)
     exact = g.answers(rows)
     is_valid = np.isfinite(exact).all(axis=1)
     scores = compute(backend, rows, "scores")

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpiinfer import DeviceError
-from mpiinfer.job.answers import Answers, check_answers, stretch_edges
-from mpiinfer.job.shares import even_shares
+from mpiinfer.job.agreement import ResultDigests, compare_digests, span_edges
+from mpiinfer.job.partition import even_shares
 from tests.support import faults
 from tests.support.commands import calling
 from tests.support.networks import model_text, random_network, random_rows
@@ -55,19 +55,19 @@ def test_a_large_job_compares_a_sample_of_the_rows(job, files):
 
 
 def answers(digest, kind="same"):
-    return Answers("on node, GPU 0", (kind,), np.array([-1]), np.array([digest]))
+    return ResultDigests("on node, GPU 0", (kind,), np.array([-1]), np.array([digest]))
 
 
 def test_two_ranks_that_differ_are_both_named_unless_their_devices_differ_too():
-    check_answers([answers(1), answers(2, "other")], [0, 10])
+    compare_digests([answers(1), answers(2, "other")], [0, 10])
     with pytest.raises(DeviceError, match=r"rank 1 .* than rank 0 .*start-up .*both devices"):
-        check_answers([answers(1), answers(2)], [0, 10])
+        compare_digests([answers(1), answers(2)], [0, 10])
 
 
 @given(st.integers(1, 9), st.integers(1, 20), st.integers(1, 12))
 def test_a_rank_has_a_stretch_whole_or_not_at_all(ranks, rows, iterations):
     shares = even_shares(ranks, rows, iterations)
-    edges = stretch_edges(shares)
+    edges = span_edges(shares)
     assert (edges[0], edges[-1]) == (0, rows)
     for share in shares:
         own = {row for start, stop in share.row_ranges for row in range(start, stop)}

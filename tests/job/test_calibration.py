@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from mpiinfer.cli.arguments import parse
 from mpiinfer.job.calibration import iterations_for
+from mpiinfer.report.record import from_json
 from mpiinfer.report.verdict import verdict
 from tests.support import faults
 from tests.support.commands import calling
@@ -24,12 +25,12 @@ NETWORK, ROWS = random_network((33, 20, 3)), random_rows(101, 33)
 def test_the_default_count_is_raised_only_where_it_would_take_under_a_second(
     per_second, iterations
 ):
-    assert iterations_for(parse(["--precision", "fp16"]), per_second) == iterations
+    assert iterations_for(parse(["--precision", "fp16"]).config, per_second) == iterations
 
 
 @given(st.sampled_from([[], ["m", "i"]]), st.integers(1, 10**5), st.floats(1e-3, 1e9))
 def test_seconds_give_the_nearest_count_and_at_least_one(files, seconds, per_second):
-    count = iterations_for(parse([*files, "--seconds", str(seconds)]), per_second)
+    count = iterations_for(parse([*files, "--seconds", str(seconds)]).config, per_second)
     assert count == pytest.approx(max(seconds * per_second, 1), rel=0.006, abs=0.51)
 
 
@@ -74,7 +75,7 @@ def test_seconds_on_a_gpu(job, pytestconfig):
 @pytest.mark.parametrize(("asked", "taken", "remark"), [(1, 0.97, None), (2, 0.5, "would do.")])
 def test_a_timing_is_not_told_to_ask_for_the_seconds_that_it_asked_for(asked, taken, remark):
     record = STORED | {"seconds_asked": asked, "inference_seconds": taken}
-    text = dict(verdict(record)).get("Too short")
+    text = dict(verdict(from_json(record))).get("Too short")
     assert text.endswith(remark) if remark else not text
 
 

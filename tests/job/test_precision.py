@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mpiinfer
-from mpiinfer.engines.cpu import CpuBackend
+from mpiinfer.backends.cpu import CpuBackend
 from tests.support import faults
 from tests.support.backends import compute
 from tests.support.commands import MPIRUN, calling

@@ -213,10 +213,10 @@ def test_the_names_in_resume_state_are_those_of_format_1(job, machine):
     options |= {"--empty-rows": "skip", "--emit": "scores", "--precision": "fp16"}
     words = [f"{k}={','.join(v) if isinstance(v, list) else v}" for k, v in options.items()]
     for gpus, device in (("none", "a CPU in fp32"), ("stand-in", "a GPU in fp16")):
-        launch = {"program": killed_at(5), "gpus": gpus}
+        launch = {"program": calling(faults.fill_the_disk, "joining", 10), "gpus": gpus}
         job.finish(job.start("model.npz", "rows.csv", "--truth", "y", *words, **launch))
         (journal,) = job.folder.glob(".*/journal")
-        head, devices, piece = map(json.loads, journal.read_text().splitlines())
+        head, devices, piece, *_ = map(json.loads, journal.read_text().splitlines())
         shutil.rmtree(journal.parent)
         digests = {name: head["job"][name] for name in ("the model", "the inputs", "the labels")}
         expected = digests | {"--truth": "y", "ITERATIONS": 1} | options

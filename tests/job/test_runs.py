@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from mpiinfer.devices.cards import survey
+from mpiinfer.devices.discovery import discover_gpus
 from tests.support import faults
 from tests.support.commands import MPIRUN, calling
 from tests.support.networks import assert_right, random_network, random_rows
@@ -109,7 +109,7 @@ def test_help_and_version_come_once(job):
 def test_a_job_on_the_gpu(job, pytestconfig):
     is_real = pytestconfig.getoption("--gpu")
     iterations, gpus = (100_001, "real") if is_real else (7, "stand-in")
-    ranks = len(survey().cards) if MPIRUN else None  # an exclusive card takes just one
+    ranks = len(discover_gpus().gpus) if MPIRUN else None  # an exclusive card takes just one
     report = job.run(*BUNDLED, iterations, "--device", "gpu", ranks=ranks, gpus=gpus)
     assert job.read().decode() == ALPHABET_CSV
     for rank in job.record()["ranks"]:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import mpiinfer
-from mpiinfer.engines.backend import as_kernel_rows
-from mpiinfer.engines.probe import probe
+from mpiinfer.arrays import as_kernel_rows
+from mpiinfer.backends.startup_check import startup_check
 from tests.support.backends import assert_near_float64, cuda_backend
 from tests.support.graphs import assert_close
 from tests.support.samples import exported_models
@@ -61,7 +61,7 @@ def test_the_fused_cuda_kernel_gives_them_too(pytestconfig, folder):
         pytest.skip("each model costs the shim a build, so the rest need a card")
     network = mpiinfer.load(folder / case["model"], activation=(case["args"] or [None])[-1])
     engine, rows = mpiinfer.Engine(network, "gpu"), np.load(folder / "inputs.npy")
-    assert engine._placement.backend.kernel == "fused CUDA"
+    assert engine._backend.kernel == "fused CUDA"
     assert_expected(engine.scores(rows), folder)
     if case["labels"]:
         assert [network.labels[index] for index in engine.classify(rows)] == case["labels"]
@@ -76,5 +76,5 @@ def test_the_tensor_cores_come_near_them(pytestconfig, folder):
         pytest.skip("each model costs the shim a build, so the rest need a card")
     network = mpiinfer.load(folder / case["model"], activation=(case["args"] or [None])[-1])
     backend = cuda_backend(network, "fp16")
-    probe(backend)
+    startup_check(backend)
     assert_near_float64(backend, as_kernel_rows(np.load(folder / "inputs.npy")))

@@ -1,17 +1,18 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mpiinfer.cli.report import report
 from mpiinfer.errors import InputError
-from mpiinfer.job.options import Reporting
-from mpiinfer.report.comparison import Run, render_comparison
-from mpiinfer.report.stored import read_record
+from mpiinfer.report.comparison import render_comparison
+from mpiinfer.report.record import from_json, to_json
+from mpiinfer.report.stored import read_run
 from mpiinfer.report.text import render
-from tests.support.records import STORED, STORED_PATH, record_of
+from tests.support.records import STORED, STORED_PATH, record_of, runs_of
 
 
 def lines_of(text):
@@ -19,7 +20,7 @@ def lines_of(text):
 
 
 def compared(**records):
-    return lines_of(render_comparison([Run(*pair) for pair in records.items()]))
+    return lines_of(render_comparison(runs_of(records)))
 
 
 def test_speed_up_and_efficiency_are_from_the_fewest_ranks():
@@ -72,7 +73,7 @@ def test_folders_are_in_natural_order_and_namesakes_keep_their_paths(tmp_path, m
         path = tmp_path / f"{name}.timing.json"
         path.parent.mkdir(exist_ok=True)
         path.write_text(json.dumps(STORED), "utf-8-sig")
-    text, _ = report(Reporting(tuple(map(type(tmp_path), "ab")), None))
+    text, _ = report(list(map(type(tmp_path), "ab")), None, None, None)
     names = [line.split()[0] for line in text.splitlines()[1:4]]
     assert names == ["a/np-2.timing.json", "np-16", "b/np-2.timing.json"]
 
@@ -84,7 +85,7 @@ def test_a_record_with_only_its_figures_is_enough(tmp_path):
     ranks = [{n: r[n] for n in of_a_rank} | {"seconds": {"inference": 2}} for r in STORED["ranks"]]
     path = tmp_path / "small.json"
     path.write_text(json.dumps({name: STORED[name] for name in names} | {"ranks": ranks}))
-    assert "bound by compute" in report(Reporting((path,), tmp_path / "page.html"))[0]
+    assert "bound by compute" in report([path], None, None, tmp_path / "page.html")[0]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def test_a_record_with_only_its_figures_is_enough(tmp_path):
         ("[" * 100_000, "not JSON"),
         ('{"schema": 1, "hosts": []}', "not a timing record"),
         (json.dumps(STORED | {"schema": 2}), "upgrade mpiinfer"),
-        (json.dumps(STORED | {"ranks": [{"rank": 0}]}), r"'ranks\[0\].local_rank' is missing"),
+        (json.dumps(STORED | {"ranks": [{"rank": 0}]}), r"'ranks\[0\].host' is missing"),
         (json.dumps(STORED | {"total_seconds": "1"}), "total_seconds is not a number"),
         (json.dumps(STORED | {"total_seconds": float("nan")}), "total_seconds is negative or out"),
     ],
@@ -104,7 +105,7 @@ def test_a_record_with_only_its_figures_is_enough(tmp_path):
 def test_what_is_no_record_is_refused_by_name(tmp_path, content, message):
     (tmp_path / "bad.json").write_text(content)
     with pytest.raises(InputError, match=f"bad.json.*{message}"):
-        read_record(tmp_path / "bad.json")
+        read_run(tmp_path / "bad.json")
 
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -116,11 +117,34 @@ def test_any_damage_gives_a_page_or_one_message(tmp_path, data, value):
     path, page = tmp_path / "damaged.json", tmp_path / "page.html"
     path.write_text(json.dumps(record))
     try:
-        outcome, _ = report(Reporting((path, STORED_PATH), page, None, 10))
+        outcome, _ = report([path, STORED_PATH], None, 10, page)
     except InputError as error:
         outcome = str(error)
     assert outcome.startswith((str(path), "Run "))
 
 
 def test_a_released_record_reads_whole():
-    assert render(read_record(STORED_PATH)) == render(STORED)
+    record = read_run(STORED_PATH).record
+    again = json.loads(to_json(record))
+    assert render(record) == STORED_PATH.with_name("schema-1.txt").read_text()
+    for old, new in zip([STORED, *STORED["ranks"]], [again, *again["ranks"]], strict=True):
+        for name in old.keys() - {"ranks"}:
+            assert (
+                old[name].items() <= new[name].items()
+                if name == "seconds"
+                else old[name] == new[name]
+            )
+
+
+def test_a_new_record_comes_back_from_its_json_unchanged(job, files, machine):
+    machine(cards=[{}, {"fault": "claim"}])
+    np.save(job.folder / "truth.npy", np.zeros(10, int))
+    words = ("--truth", "truth.npy", "--precision", "fp16", "--gpus", "0,1", "--wait", 0)
+    job.run(*files, *words, ranks=2, gpus="stand-in")
+    assert to_json(from_json(job.record())) == job.read("results.timing.json")
+
+
+def test_figures_that_may_be_negative_or_tiny_are_no_damage():
+    loss = {"rows": 1, "changed_answers": 0, "worst_column": 0}
+    loss |= {"largest_difference": 1e-45, "relative_difference": 1e-40}
+    assert from_json(STORED | {"imbalance": -1e-16, "gap_from_fp32": loss}).imbalance < 0

@@ -1,12 +1,11 @@
 """The report of thousands of ranks is short, and names the few that matter."""
 
-from mpiinfer.report.layout import rate
-from mpiinfer.report.text import render
-from tests.support.records import record_of, slow_down
+from mpiinfer.formatting import rate
+from tests.support.records import record_of, report_of, slow_down
 
 
 def short_report(record):
-    lines = render(record).splitlines()
+    lines = report_of(record).splitlines()
     assert len(lines) < 100
     assert max(map(len, lines)) <= 80
     return [" ".join(line.split()) for line in lines]

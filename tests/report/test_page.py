@@ -4,9 +4,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from mpiinfer.report.comparison import Run
 from mpiinfer.report.page import render_page
-from tests.support.records import STORED, record_of, slow_down, totalled
+from tests.support.records import STORED, record_of, runs_of, slow_down, totalled
 
 HOSTILE = "</title></svg><script>alert(1)</script>\"'><img src=x onerror=alert(1)>&amp;"
 
@@ -15,7 +14,7 @@ class Page(HTMLParser):
     def __init__(self, **records):
         super().__init__()
         self.tags, self.texts = [], []
-        self.feed(render_page([Run(*pair) for pair in records.items()]).decode())
+        self.feed(render_page(runs_of(records)).decode())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))

@@ -5,16 +5,16 @@ import subprocess
 
 import pytest
 
-from mpiinfer.report import progress
+from mpiinfer import console
 from tests.support import faults
 from tests.support.commands import calling, command, environment
 
 
 def test_lines_in_a_log_grow_sparse_and_count_from_where_the_job_resumed(monkeypatch, capfd):
     now = 0
-    monkeypatch.setattr(progress.time, "monotonic", lambda: now)
+    monkeypatch.setattr(console.time, "monotonic", lambda: now)
     monkeypatch.setenv("TERM", "dumb")
-    with progress.Progress(20_000_000, "rows", 10_000_000) as bar:
+    with console.Progress(20_000_000, "rows", 10_000_000) as bar:
         for now in range(10_000):
             bar.show(10_000_000 + 1000 * now)
     lines = capfd.readouterr().err.splitlines()

@@ -3,17 +3,21 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpiinfer.cli.arguments import parse
-from mpiinfer.cli.report import report
+from mpiinfer.cli import main
 from mpiinfer.errors import InputError
+from mpiinfer.mpi.world import SingleProcess
 from mpiinfer.report.comparison import Run
+from mpiinfer.report.record import from_json
 from mpiinfer.report.slowdown import check_slowdown
+from mpiinfer.timing import Stopwatch
 from tests.support.machine import pci_id
 from tests.support.networks import model_text, random_network
 from tests.support.records import STORED, STORED_PATH, record_of, slow_down, totalled
@@ -27,7 +31,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 def cluster(slow=(), hosts=2, has_uuids=True):
     """Two GPUs a host, each at 1.3 M/s unless `slow` gives its rank's factor."""
     record = record_of(hosts, [{}] * 2, 2)
-    for host in record["hosts"] * has_uuids:
+    for host in record["hosts"] if has_uuids else []:
         for gpu in host["gpus"]:
             gpu["uuid"] = f"GPU-{host['host']}-{gpu['index']}"
     for rank, factor in dict(slow).items():
@@ -48,7 +52,8 @@ def renumbered(record, numbers):
 def run(*words, **records):
     for name, record in records.items():
         Path(f"{name}.timing.json").write_text(json.dumps(record))
-    text, status = report(parse(["report", *map(str, words)]))
+    with patch.object(sys, "argv", ["mpiinfer", "report", *map(str, words)]):
+        text, status = main._run(SingleProcess(), Stopwatch())
     return " ".join(text.split()), status
 
 
@@ -133,10 +138,10 @@ def test_devices_are_matched_by_identity_whatever_their_ranks(numbers, has_uuids
         return record
 
     speeds = {1: 2, 2: 4, 3: 8}
-    old = Run("old", scene(speeds, had_uuids))
+    old = Run("old", from_json(scene(speeds, had_uuids)))
     same, slower = (renumbered(scene(speeds | s, has_uuids), numbers) for s in ({}, {1: 2.5}))
-    assert check_slowdown(Run("new", same), old, 1)[1]
-    remarks, has_passed = check_slowdown(Run("new", slower), old, 1)
+    assert check_slowdown(Run("new", from_json(same)), old, 1)[1]
+    remarks, has_passed = check_slowdown(Run("new", from_json(slower)), old, 1)
     (slow,) = (text for label, text in remarks if label == "Slow")
     assert slow.startswith(
         f"node0, GPU 1 (Card) at {pci_id(1)}, rank {numbers[1]}: 520.00 k/s is 20"

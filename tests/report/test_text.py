@@ -1,13 +1,12 @@
 import copy
 
-from mpiinfer.report.layout import number_ranges
-from mpiinfer.report.text import render
-from tests.support.records import STORED
+from mpiinfer.formatting import number_ranges
+from tests.support.records import STORED, report_of
 from tests.support.samples import sample_files
 
 
 def test_a_stored_record_renders():
-    report = render(STORED)
+    report = report_of(STORED)
     assert "1,000 iterations x 52 rows = 52,000 inferences, 2 ranks, 1 host" in report
     assert "225-98-65-50-30-25-40-52, fp32, 37,000 multiply-adds" in report
     assert f"{STORED['total_seconds']:.3f} s on the root" in report
@@ -18,7 +17,7 @@ def test_the_stored_fields_on_precision_render():
     gap = {"rows": 52, "changed_answers": 0, "largest_difference": 0.1}  # as released
     gap |= {"relative_difference": 0.002, "worst_column": 0}
     fields = {"precision_asked": "fp16", "redone_inferences": 26, "gap_from_fp32": gap}
-    report = " ".join(render(STORED | fields).split())
+    report = " ".join(report_of(STORED | fields).split())
     assert "26 inferences (0.05%) had values too large or too small for fp16" in report
     assert "fp16 changed 0 labels, and moved scores by at most 0.2% of their size" in report
 
@@ -37,7 +36,7 @@ def test_long_names_and_large_figures_fit_80_columns_and_stay_text():
     for rank in record["ranks"]:
         rank |= {"host": "\x07" + "node." * 12, "inferences": 2**62, "iterations": 2**55}
         rank["seconds"] = dict.fromkeys(rank["seconds"], 86_400.0)
-    lines = render(record).splitlines()
+    lines = report_of(record).splitlines()
     assert all(len(line) <= 80 and line.isprintable() for line in lines)
     assert sum(line.count("86400.000") for line in lines) == 2 * len(rank["seconds"])
     assert sum(f"{2**62:,}" in line for line in lines) == 2

@@ -7,17 +7,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpiinfer.report.findings import enough_iterations, findings_record
-from mpiinfer.report.text import render
-from mpiinfer.report.timeline import after_barrier, before_barrier, total
+from mpiinfer.report.analysis import (
+    add_findings,
+    after_barrier,
+    before_barrier,
+    enough_iterations,
+    total,
+)
+from mpiinfer.report.record import from_json
 from tests.support import faults
 from tests.support.commands import calling
 from tests.support.networks import network_of, random_network, random_rows
-from tests.support.records import STORED, record_of, slow_down, totalled
+from tests.support.records import STORED, record_of, report_of, slow_down, totalled
 
 
 def words(record):
-    return " ".join(render(record).split())
+    return " ".join(report_of(record).split())
 
 
 @pytest.mark.parametrize(
@@ -86,7 +91,7 @@ def test_a_larger_share_makes_no_straggler_and_a_slow_disk_no_slow_card():
 @given(st.floats(1e-6, 0.999), st.integers(1, 5))
 def test_the_iterations_that_are_advised_would_do(seconds, ranks):
     record = record_of(ranks, inference=seconds)
-    count = enough_iterations(record)
+    count = enough_iterations(from_json(record))
     assert 1.99 <= seconds * count / record["iterations"] <= 20
     assert f"{count:,} iterations would do" in words(record)
 
@@ -105,11 +110,12 @@ def test_repeats_give_the_median_pass_and_the_spread(job, files):
     assert "median of 3 passes, from" in report
     assert record["verdict"]["stragglers"][0]["rank"] == 1
     assert job.read() == job.read("once.csv")
-    for rank in record["ranks"]:
+    record = from_json(record)
+    for rank in record.ranks:
         drawn = total(before_barrier(record, rank) + after_barrier(record, rank))
         assert drawn >= slow + fast + middle
-        assert after_barrier(record, rank)[-1][1] < rank["seconds"]["repeat"]
-        assert rank["rank"] or drawn == pytest.approx(record["total_seconds"])
+        assert after_barrier(record, rank)[-1][1] < rank.seconds["repeat"]
+        assert rank.rank or drawn == pytest.approx(record.total_seconds)
 
 
 def test_every_repeat_is_checked(job, files):
@@ -121,10 +127,10 @@ def test_every_repeat_is_checked(job, files):
 def test_a_stream_that_waits_for_its_rows_is_bound_by_reading(job, files):
     slow_disk = calling(faults.read_slowly)
     assert "bound by reading" in job.run(*files, program=slow_disk)
-    record = job.record()
-    assert findings_record(record).items() <= record.items()
-    stretches = dict(reversed(after_barrier(record, record["ranks"][0])))
-    assert stretches["read"] > record["inference_seconds"] / 2
+    record = from_json(job.record())
+    assert add_findings(record) == record
+    intervals = dict(reversed(after_barrier(record, record.ranks[0])))
+    assert intervals["read"] > record.inference_seconds / 2
 
 
 @pytest.mark.parametrize("iterations", [1, 3])

@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 
-from mpiinfer.devices.cards import survey
-from mpiinfer.engines.backend import empty_results
-from mpiinfer.engines.checksum import expected_checksum
+from mpiinfer.arrays import empty_results
+from mpiinfer.backends.checksum import expected_checksum
+from mpiinfer.devices.discovery import discover_gpus
 from mpiinfer.network import deciding_buffer, reference_buffers
 from tests.support.graphs import assert_close
 
@@ -13,21 +13,21 @@ TYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 def cuda_backend(network, precision="fp32", shape=None):
-    from mpiinfer.engines.cuda.backend import CudaBackend
+    from mpiinfer.backends.cuda.backend import CudaBackend
 
-    return CudaBackend(network, survey().cards[0], precision, shape)
+    return CudaBackend(network, discover_gpus().gpus[0], precision, shape)
 
 
 def compute(backend, rows, emit):
     results = empty_results(backend.network, len(rows), emit)
-    done = backend.run(backend.hold(rows), 0, len(rows), emit, results)
+    done = backend.run_resident(backend.upload(rows), 0, len(rows), emit, results)
     assert done.checksum == expected_checksum(results, len(rows)), "the checksum is off"
     return results
 
 
 def redone(backend, rows):
     """How many of the rows a 16-bit kernel leaves to fp32."""
-    return backend.run(backend.hold(rows), 0, len(rows), "scores", None).redone
+    return backend.run_resident(backend.upload(rows), 0, len(rows), "scores", None).redone
 
 
 def assert_near_float64(backend, rows):

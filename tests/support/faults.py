@@ -91,15 +91,15 @@ def hide_cupy():
 
 
 def set_cuda_driver(is_installed):
-    from mpiinfer.devices import cards
+    from mpiinfer.devices import discovery
 
-    _set(cards, "_has_cuda_driver", lambda: is_installed)
+    _set(discovery, "_has_cuda_driver", lambda: is_installed)
 
 
 def set_host_memory(size):
-    from mpiinfer.job import preflight
+    from mpiinfer.job import resident_rows
 
-    _set(preflight, "memory_bytes", lambda: size)
+    _set(resident_rows, "memory_bytes", lambda: size)
 
 
 def fill_standard_output():
@@ -111,11 +111,11 @@ def add_to_stderr_at_exit(line):
 
 
 def print_peak_memory(chunk_bytes=None):
-    from mpiinfer.job import task
+    from mpiinfer.backends import base
 
     atexit.register(lambda: os.write(1, Path("/proc/self/status").read_bytes()))
     if chunk_bytes:
-        _set(task, "CHUNK_BYTES", chunk_bytes)
+        _set(base, "_CHUNK_BYTES", chunk_bytes)
 
 
 # Smaller sizes and shorter waits
@@ -123,30 +123,33 @@ def print_peak_memory(chunk_bytes=None):
 
 def small_pieces():
     """Chunks of 20 rows, each a piece of its own, and CSV in blocks of a few rows."""
-    from mpiinfer.data.csv import rows
-    from mpiinfer.job import scoring, task
+    from mpiinfer.backends.base import Backend
+    from mpiinfer.job import score
+    from mpiinfer.readers.csv import rows
 
-    _set(task.Task, "pace", task.Pace(20))
-    _set(scoring, "BATCH_BYTES", 1)
+    _set(Backend, "chunk_rows", lambda *_: 20)
+    _set(score, "_MAX_READERS", 1)
+    _set(score, "BATCH_BYTES", 1)
     _set(rows, "BLOCK_BYTES", 2000)
 
 
 def small_messages(size):
-    from mpiinfer.job import transfer
+    from mpiinfer.job import resident_rows, sink
 
-    _set(transfer, "MESSAGE_BYTES", size)
+    _set(sink, "MESSAGE_BYTES", size)
+    _set(resident_rows, "MESSAGE_BYTES", size)
 
 
 def retry_gpus_quickly():
-    from mpiinfer.job import binding
+    from mpiinfer.job import assign_gpus
 
-    _set(binding, "RETRY_SECONDS", 0.1)
+    _set(assign_gpus, "RETRY_SECONDS", 0.1)
 
 
 def wait_for_no_lock():
-    from mpiinfer.job import attempt
+    from mpiinfer.resume import output
 
-    _set(attempt, "LOCK_PATIENCE_SECONDS", 0)
+    _set(output, "LOCK_TIMEOUT_SECONDS", 0)
 
 
 # In the timed pass
@@ -154,11 +157,11 @@ def wait_for_no_lock():
 
 def _after_each_timed_slice(action):
     """`action` gets the slice's stats and its number, and may return other stats."""
-    from mpiinfer.engines.cpu import CpuBackend
+    from mpiinfer.backends.cpu import CpuBackend
 
     numbers = itertools.count()
 
-    @_around(CpuBackend, "run")
+    @_around(CpuBackend, "run_resident")
     def _(run, backend, rows, first, count, emit, out):
         stats = run(backend, rows, first, count, emit, out)
         return (action(stats, next(numbers)) or stats) if out is None else stats
@@ -184,9 +187,9 @@ def raise_while_timed(ranks, others_hang=False):
 
 def raise_until_a_rank_speaks_for_the_root(ranks):
     """The others are busy until a failed rank has given up waiting for the root."""
-    from mpiinfer.job.world import MpiWorld
+    from mpiinfer.mpi.world import World
 
-    @_around(MpiWorld, "_take")
+    @_around(World, "_take")
     def _(take, world, tag):
         value = take(world, tag)
         if world._is_outranked:
@@ -215,55 +218,56 @@ def slow_down_rank_1(seconds_by_slice):
 
 def compute_at(rates, trial_values=2**25):
     """By the clock of the trial, each rank's CPU does that many inferences a second."""
-    from mpiinfer.engines.cpu import CpuBackend
-    from mpiinfer.job import calibration, passes
+    from mpiinfer.backends.cpu import CpuBackend
+    from mpiinfer.job import calibration
 
     clock = SimpleNamespace(now=0.0)
     clock.perf_counter = lambda: clock.now
 
-    @_around(CpuBackend, "run")
+    @_around(CpuBackend, "run_resident")
     def _(run, backend, rows, first, count, *rest):
         clock.now += count / rates[RANK]
         return run(backend, rows, first, count, *rest)
 
-    _set(passes, "time", clock)
+    _set(calibration, "time", clock)
     _set(calibration, "_TRIAL_VALUES", trial_values)
 
 
 def trial_at(rate):
-    from mpiinfer.job import passes
 
-    _set(passes, "trial_rate", lambda *_: rate)
+    from mpiinfer.job import calibration
+
+    _set(calibration, "_trial_rate", lambda *_: rate)
 
 
 # Wrong answers and failing devices
 
 
 def flip_an_untimed_bit(rank):
-    from mpiinfer.job import passes
+    from mpiinfer.backends.base import Backend
 
-    @_around(passes, "untimed_pass")
-    def _(untimed_pass, *arguments):
-        rows, results = untimed_pass(*arguments)
-        results.view("u4")[-1, 0] ^= rank == RANK
-        return rows, results
+    @_around(Backend, "upload_and_predict")
+    def _(upload_and_predict, backend, rows, emit, out, check):
+        answer = upload_and_predict(backend, rows, emit, out, check)
+        out.view("u4")[-1, 0] ^= rank == RANK
+        return answer
 
 
 def differ_on_rank_1_in_a_sampled_job():
-    from mpiinfer.job import answers
+    from mpiinfer.job import agreement
 
-    _set(answers, "_STRETCHES_A_RANK", 1)
-    _around(answers, "_digest")(lambda digest, *arguments: digest(*arguments) ^ (RANK == 1))
+    _set(agreement, "_SPANS_PER_RANK", 1)
+    _around(agreement, "_digest")(lambda digest, *arguments: digest(*arguments) ^ (RANK == 1))
 
 
 def flip_a_scored_bit(rows):
     """In the chunks that start at these rows, once the root has written a piece of its own."""
-    from mpiinfer.job.attempt import Attempt
-    from mpiinfer.job.scoring import Scorer
+    from mpiinfer.job.score import Scorer
+    from mpiinfer.resume.output import ResumableOutput
 
     small_pieces()
 
-    @_around(Attempt, "add")
+    @_around(ResumableOutput, "add")
     def _(add, output, piece, payload):
         add(output, piece, payload)
         if piece.start == 0:
@@ -274,23 +278,23 @@ def flip_a_scored_bit(rows):
         pending = submit(scorer, start, chunk)
         if start in rows:
             _wait_for_file(_signal_file("written"))
-            pending.results.view("u4")[1, 0] ^= 1
+            pending.batch.results.view("u4")[1, 0] ^= 1
         return pending
 
 
 def run_out_of_gpu_memory(rank):
     import cupy
 
-    from mpiinfer.job import passes
+    from mpiinfer.backends.cuda.backend import CudaBackend
 
     def refuse(*_, **__):
         raise MemoryError("Out of memory allocating 1,024 bytes")
 
-    @_around(passes, "untimed_pass")
-    def _(untimed_pass, *arguments):
+    @_around(CudaBackend, "upload_and_predict")
+    def _(upload_and_predict, *arguments):
         if rank == RANK:
             _set(cupy, "empty", refuse)
-        return untimed_pass(*arguments)
+        return upload_and_predict(*arguments)
 
 
 def hold_each_wait_until_more_is_queued(launches):
@@ -298,7 +302,7 @@ def hold_each_wait_until_more_is_queued(launches):
     import cupy
     import simulated
 
-    from mpiinfer.job.scoring import Scorer
+    from mpiinfer.job.score import Scorer
 
     small_pieces()
     queued, threads, own = threading.Condition(), [], threading.local()
@@ -345,7 +349,7 @@ def grant_thread_level(level):
 def lose_a_neighbour_while_stuck(level):
     """The file `aborted` shows that MPI_Abort was called."""
     from mpiinfer.cli import main
-    from mpiinfer.job import neighbour, world
+    from mpiinfer.mpi import neighbour, world
 
     def abort(_world):
         Path("aborted").touch()
@@ -354,21 +358,21 @@ def lose_a_neighbour_while_stuck(level):
     grant_thread_level(level)
     _set(neighbour.Neighbour, "watch", lambda it, _: setattr(it, "is_lost", True))
     _set(world, "_GRACE_SECONDS", 0)
-    _set(world.MpiWorld, "_abort", abort)
+    _set(world.World, "_abort", abort)
     _set(main, "_run", lambda *_: _hang())
 
 
 def kill_while_the_others_are_inside_mpi(rank):
-    from mpiinfer.job.world import MpiWorld
+    from mpiinfer.mpi.world import World
 
-    _set(MpiWorld, "barrier", lambda it: _kill_this_rank() if rank == RANK else it._comm.Barrier())
+    _set(World, "barrier", lambda it: _kill_this_rank() if rank == RANK else it._comm.Barrier())
 
 
 def send_data_as_the_root_stops():
     """Rank 2's data and alarm both arrive just after the root has taken rank 1's alarm."""
-    from mpiinfer.job import world as module
+    from mpiinfer.mpi import world as module
 
-    @_around(module.MpiWorld, "stop")
+    @_around(module.World, "stop")
     def _(stop, world, *arguments):
         if RANK == 2:
             _wait_for_file(_signal_file("alarmed"))
@@ -378,7 +382,7 @@ def send_data_as_the_root_stops():
         assert not world._comm.iprobe()
         return status
 
-    @_around(module.MpiWorld, "_take")
+    @_around(module.World, "_take")
     def _(take, world, tag):
         value = take(world, tag)
         if not RANK and world._stopped == {1}:
@@ -388,7 +392,7 @@ def send_data_as_the_root_stops():
 
 
 def interrupt_rank_1_while_ranks_join():
-    from mpiinfer.job import world
+    from mpiinfer.mpi import world
 
     @_around(world, "_meet_on_host")
     def _(meet, *arguments):
@@ -412,7 +416,7 @@ def interrupt_a_call_that_never_returns():
         threading.Thread(target=interrupt).start()
         take(lock)
 
-    _set(signals, "_PATIENCE_SECONDS", 0.2)
+    _set(signals, "_STOP_SECONDS", 0.2)
     _set(main, "_run", deadlock)
 
 
@@ -439,8 +443,9 @@ def log_parsed_files():
 
 def log_reads_and_require_small_posts():
     """Each rank logs the rows that it reads, and cannot see the root's file of pieces."""
-    from mpiinfer.data.npy import NpyShard
-    from mpiinfer.job import delivery, world
+    from mpiinfer.job import sink
+    from mpiinfer.mpi import world
+    from mpiinfer.readers.npy import NpyShard
 
     @_around(NpyShard, "_chunk")
     def _(read, shard, file, *span):
@@ -448,18 +453,18 @@ def log_reads_and_require_small_posts():
             print(*span, file=log)
         return read(shard, file, *span)
 
-    @_around(world.MpiWorld, "post")
+    @_around(world.World, "post")
     def _(post, world, value):
         assert value[1]
         assert len(pickle.dumps(value)) < 300
         post(world, value)
 
     small_messages(100)
-    _set(delivery, "PieceFile", lambda *_, **__: Path("/no/such/folder").read_bytes())
+    _set(sink, "PieceFile", lambda *_, **__: Path("/no/such/folder").read_bytes())
 
 
 def touch_while_scoring(name):
-    from mpiinfer.job.scoring import Scorer
+    from mpiinfer.job.score import Scorer
 
     @_around(Scorer, "batches")
     def _(batches, *arguments):
@@ -469,7 +474,7 @@ def touch_while_scoring(name):
 
 def read_slowly():
     """For longer than all that came before it."""
-    from mpiinfer.data.npy import NpyShard
+    from mpiinfer.readers.npy import NpyShard
 
     began = time.monotonic()
 
@@ -481,9 +486,9 @@ def read_slowly():
 
 def entangle_reading_computing_and_writing(read_seconds):
     """The first write waits until later rows are both read and computed."""
-    from mpiinfer.data.npy import NpyShard
-    from mpiinfer.job.delivery import Delivery
-    from mpiinfer.job.scoring import Scorer
+    from mpiinfer.job.score import Scorer
+    from mpiinfer.job.sink import Sink
+    from mpiinfer.readers.npy import NpyShard
 
     small_pieces()
     is_writing, has_computed_more = threading.Event(), threading.Event()
@@ -500,7 +505,7 @@ def entangle_reading_computing_and_writing(read_seconds):
             has_computed_more.set()
         return submit(scorer, start, chunk)
 
-    @_around(Delivery, "put")
+    @_around(Sink, "put")
     def _(put, *arguments):
         is_writing.set()
         assert has_computed_more.wait(30)
@@ -511,19 +516,19 @@ def entangle_reading_computing_and_writing(read_seconds):
 
 
 def forbid_writing_pieces():
-    from mpiinfer.data.pieces import PieceFile
+    from mpiinfer.resume.journal import PieceFile
 
     _set(PieceFile, "write", None)
 
 
 def fill_the_disk(when, size):
     """`when` is "writing" the first piece, or "joining" them all."""
-    from mpiinfer.data.pieces import PieceFile
-    from mpiinfer.job.attempt import Attempt
+    from mpiinfer.resume.journal import PieceFile
+    from mpiinfer.resume.output import ResumableOutput
 
     small_pieces()
 
-    @_around(*{"writing": (PieceFile, "write"), "joining": (Attempt, "join")}[when])
+    @_around(*{"writing": (PieceFile, "write"), "joining": (ResumableOutput, "join")}[when])
     def _(work, *arguments):
         _limit_file_size(size)
         return work(*arguments)
@@ -531,11 +536,11 @@ def fill_the_disk(when, size):
 
 def pause_after_100_rows():
     """The root makes the file `paused`, and waits for the file `go`."""
-    from mpiinfer.job.attempt import Attempt
+    from mpiinfer.resume.output import ResumableOutput
 
     small_pieces()
 
-    @_around(Attempt, "add")
+    @_around(ResumableOutput, "add")
     def _(add, output, *arguments):
         add(output, *arguments)
         if output.journal.rows >= 100 and not Path("paused").exists():
@@ -548,8 +553,7 @@ def kill_at_step(number, rank=0, only_final_steps=False):
 
     The other ranks stop at their third piece, so that rows are left for the next job.
     """
-    from mpiinfer.data.journal import Journal
-    from mpiinfer.data.pieces import PieceFile
+    from mpiinfer.resume.journal import Journal, PieceFile
 
     small_pieces()
     steps = []
@@ -589,13 +593,13 @@ def kill_at_step(number, rank=0, only_final_steps=False):
 
 def _show_every_count():
     """The root shows each new count at once, and then makes a file of that name."""
-    from mpiinfer.report import progress
+    from mpiinfer import console
 
     clock = SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
-    _set(progress, "time", clock)
+    _set(console, "time", clock)
 
-    @_around(progress.Progress, "show")
+    @_around(console.Progress, "show")
     def _(show, bar, done):
         if bar._has_rate and not Path(f"shown {done}").exists():
             clock.now += 1000
@@ -605,10 +609,10 @@ def _show_every_count():
 
 def hold_timed_slices_of_rank_1(counts):
     """Its first slices end once the root has shown these counts, in turn."""
-    from mpiinfer.job import repeated
+    from mpiinfer.job import benchmark
 
     _show_every_count()
-    _set(repeated, "_NEWS_SECONDS_A_RANK", 0)
+    _set(benchmark, "_PROGRESS_SECONDS_PER_RANK", 0)
 
     def hold(_, number):
         if RANK == 1 and number < len(counts):
@@ -619,7 +623,7 @@ def hold_timed_slices_of_rank_1(counts):
 
 def hold_scoring_of_rank_1(count):
     """Until the root has shown that count."""
-    from mpiinfer.job.scoring import Scorer
+    from mpiinfer.job.score import Scorer
 
     _show_every_count()
 

@@ -2,8 +2,8 @@
 
 import json
 
-from mpiinfer.devices.cards import Card, Survey
-from mpiinfer.devices.telemetry import Gpu
+from mpiinfer.devices.discovery import Discovery, Gpu
+from mpiinfer.devices.telemetry import GpuStatus
 
 BUSY = {"utilisation": 87, "used": 2**29, "processes": 1}
 EXCLUSIVE = {"mode": "exclusive"}
@@ -39,12 +39,12 @@ class Machine:
         return [(rank, place) for rank, place, status in self.attempts() if status]
 
 
-def survey_of(readings):
+def discovery_of(readings):
     """With no stand-in at all: a card for each set of changes to an idle `Gpu`."""
     idle = {"total_bytes": 100, "free_bytes": 100, "used_bytes": 0, "utilisation": 0}
-    cards = [Card(n, "Card", pci_id(n), 1, 1, 1, 1, 90, None, str(n)) for n in range(len(readings))]
+    cards = [Gpu(n, "Card", pci_id(n), 1, 1, 1, 1, 90, None, str(n)) for n in range(len(readings))]
     gpus = {
-        card.pci_id: Gpu(card.index, card.name, card.pci_id, **idle | changes)
+        card.pci_id: GpuStatus(card.index, card.name, card.pci_id, **idle | changes)
         for card, changes in zip(cards, readings, strict=True)
     }
-    return Survey(len(cards), tuple(cards), gpus=gpus)
+    return Discovery(len(cards), tuple(cards), statuses=gpus)

@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
-from mpiinfer.data.inputs import Inputs, survey
-from mpiinfer.data.locate import locate
-from mpiinfer.data.shard import Wanted
-from mpiinfer.job.loading import read_whole
+from mpiinfer.readers.base import ReadSpec
+from mpiinfer.readers.inputs import Inputs, open_shards
+from mpiinfer.readers.locate import locate
 from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -23,14 +22,14 @@ def in_turn(tasks):
     return [task() for task in tasks]
 
 
-def open_inputs(names, wanted):
+def open_inputs(names, spec):
     locations, notes = locate(names)
-    return Inputs(survey(locations, wanted, in_turn), notes, 0)
+    return Inputs(open_shards(locations, spec, in_turn), notes, 0)
 
 
 def all_rows(path, width):
-    inputs = open_inputs([path], Wanted(width))
-    return read_whole(inputs, [(0, inputs.count)], width, lambda: None).rows
+    inputs = open_inputs([path], ReadSpec(width))
+    return inputs.read_all([(0, inputs.count)], width, lambda: None).rows
 
 
 def exported_models():

@@ -5,8 +5,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from mpiinfer.data.options import TableOptions
-from mpiinfer.data.shard import Pace, Wanted
+from mpiinfer.readers.base import ChunkLimits, ReadSpec
 from tests.support.samples import open_inputs
 
 
@@ -33,14 +32,16 @@ def save(path, rows, **first_columns):
 
 
 def opened(*paths, width=3, **table):
-    return open_inputs(paths, Wanted(width, table=TableOptions(**table)))
+    return open_inputs(paths, ReadSpec(width, **table))
 
 
-def read(inputs, start=0, stop=None, pace=(7, 1)):
+def read(inputs, start=0, stop=None, limits=(7, 1)):
     """The rows, and each kept column, as lists."""
-    rows, kept = [], [[] for _ in inputs.kept_columns[0]]
-    for first, chunk in inputs.read([(start, inputs.count if stop is None else stop)], Pace(*pace)):
-        assert (first, len(chunk.rows) <= pace[0]) == (start + len(rows), True)
+    rows, kept = [], [[] for _ in inputs.kept_names]
+    for first, chunk in inputs.read(
+        [(start, inputs.count if stop is None else stop)], ChunkLimits(*limits)
+    ):
+        assert (first, len(chunk.rows) <= limits[0]) == (start + len(rows), True)
         rows += [[None if v != v else v for v in row] for row in chunk.rows.tolist()]
         for values, column in zip(kept, chunk.carried, strict=True):
             values += column.to_pylist()

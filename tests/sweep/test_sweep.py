@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from mpiinfer.errors import DeviceError
-from mpiinfer.sweep import cards
+from mpiinfer.sweep import run
 from mpiinfer.sweep.command import run_command
 from tests.support.commands import ENDLESS, command
-from tests.support.machine import BUSY, survey_of
+from tests.support.machine import BUSY, discovery_of
 from tools.scaling_plan import rank_counts
 
 NOTE = "import sys; print(*sys.argv[1:], file=open('ran', 'a'))"
@@ -126,13 +126,13 @@ def test_each_command_is_shown_only_its_idle_cards(job, machine):
 def test_it_waits_for_busy_cards_but_not_for_missing_ones(monkeypatch):
     busy, said = {"utilisation": 90}, []
     looks = iter([[busy, busy, {}], [busy, busy, {}], [{}, busy, {}], [busy, busy, {}]])
-    monkeypatch.setattr(cards, "survey", lambda: survey_of(next(looks)))
-    monkeypatch.setattr(cards, "RETRY_SECONDS", 0)
-    assert cards.await_idle_cards(2, said.append) == "0,2"
+    monkeypatch.setattr(run, "discover_gpus", lambda: discovery_of(next(looks)))
+    monkeypatch.setattr(run, "RETRY_SECONDS", 0)
+    assert run.await_idle_gpus(2, said.append) == "0,2"
     (message,) = said
     assert message.startswith("waiting for 2 idle GPUs")
     with pytest.raises(DeviceError, match="has 3 GPUs that could become idle"):
-        cards.await_idle_cards(4, said.append)
+        run.await_idle_gpus(4, said.append)
 
 
 def test_scaling_doubles_the_ranks_up_to_all():

@@ -1,7 +1,7 @@
 // The whole network in one kernel on the tensor cores: 16-bit operands, and fp32 for all else.
 // Each warp takes its own rows through its registers, and shares only the weights.
 //
-// mpiinfer/engines/cuda/tensor/source.py defines the settings in capitals above this text. In
+// mpiinfer/backends/cuda/tensor_plan.py defines the settings in capitals above this text. In
 // STEPS, `source` and `other` are buffer numbers. REDO_STEPS are the network's steps for fp32.
 #include "../hardware.cuh"
 #include "../rows.cuh"

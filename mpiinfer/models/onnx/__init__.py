@@ -106,7 +106,7 @@ def _convert(model: ModelProto, path: Path, any_batch: int) -> tuple[Network, bo
         strict=True,
     ):
         has_batch = len(value.type.tensor_type.shape.dim) > len(shape)
-        cells = cells.reshape((1,) * has_batch + shape)
+        cells = cells.reshape((1, *shape) if has_batch else shape)
         known[value.name] = Rows(cells, 0 if has_batch else None, kind in FLOAT_TYPES)
 
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)

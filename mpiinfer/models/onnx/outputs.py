@@ -41,7 +41,7 @@ def network_giving(builder: Builder, outputs: dict[str, Any], batch: int) -> Net
         names = labels
     left_out = [n for n, v in outputs.items() if n not in scores and not isinstance(v, Classes)]
     note = f"outputs that are not floats for each row are left out: {', '.join(left_out)}"
-    notes = [note] * bool(left_out)
+    notes = [note] if left_out else []
     return replace(network, labels=labels, output_names=names, notes=tuple(notes))
 
 

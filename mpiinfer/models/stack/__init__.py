@@ -59,10 +59,11 @@ def _assumptions(order: Order, guessed: list[BatchNorm], is_given: bool) -> list
             f"whether the activation comes before {names} or after cannot be told from the file; "
             "give --layers with each activation in its place, as in dense,relu,norm,dense_1"
         )
-    claims = [f"the activation comes after {names}"] * bool(guessed)
+    claims = [f"the activation comes after {names}"] if guessed else []
     dense = [item for item in order if isinstance(item, Linear)]
     ends = [pair[0].name for pair in itertools.pairwise(dense) if leaves_a_sequential(*pair)]
-    claims += [f"an activation follows {listed(ends)}"] * bool(ends and not is_given)
+    if ends and not is_given:
+        claims.append(f"an activation follows {listed(ends)}")
     remedy = "if not, give --layers with each activation in its place"
     return [f"{ASSUMED} that {claim}, which the file does not say; {remedy}" for claim in claims]
 

@@ -5,22 +5,17 @@ import re
 from dataclasses import dataclass
 from functools import partial
 
-from mpiinfer.activations import Array
+from mpiinfer.activations import ACTIVATIONS, Array
 from mpiinfer.models.builder import Builder
 from mpiinfer.steps import Softmax
 
-NAMES = (
-    *("relu", "leaky_relu", "elu", "tanh", "sigmoid", "gelu", "gelu_tanh", "silu", "softplus"),
-    *("sin", "exp", "softmax", "log_softmax", "identity"),
-)
-_BY_SPELLING = {name.replace("_", ""): name for name in NAMES} | {
-    "logistic": "sigmoid",
-    "swish": "silu",
-    "sine": "sin",
-    "linear": "identity",
-    "none": "identity",
+_SPELLINGS = {name: each.names for name, each in ACTIVATIONS.items() if each.names} | {
+    "softmax": ("softmax",),
+    "log_softmax": ("log_softmax",),
+    "identity": ("identity", "linear", "none"),
 }
-_DEFAULT_PARAMETERS = {"leaky_relu": 0.01, "elu": 1.0}  # PyTorch's
+NAMES = tuple(_SPELLINGS)
+_BY_SPELLING = {word.replace("_", ""): name for name in NAMES for word in _SPELLINGS[name]}
 
 
 @dataclass(frozen=True)
@@ -44,10 +39,11 @@ def parse_function(text: str) -> Function | None:
     """Such as `ReLU`, or `leaky_relu:0.2`."""
     spelling, has_parameter, number = text.partition(":")
     name = _BY_SPELLING.get(re.sub(r"[-_\s]", "", spelling.lower()))
-    if name is None or (has_parameter and name not in _DEFAULT_PARAMETERS):
+    default = ACTIVATIONS[name].default if name in ACTIVATIONS else None
+    if name is None or (has_parameter and default is None):
         return None
     try:
-        parameter = float(number) if has_parameter else _DEFAULT_PARAMETERS.get(name)
+        parameter = float(number) if has_parameter else default
     except ValueError:
         return None
     return Function(name, parameter) if math.isfinite(parameter or 0) else None

@@ -60,7 +60,7 @@ Layer = Linear | BatchNorm
 
 def listed(names: Iterable[str], most: int = 6) -> str:
     names = [name[:60] for name in names]
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def find_layers(arrays: dict[str, Array]) -> list[Layer]:
@@ -89,7 +89,8 @@ def find_layers(arrays: dict[str, Array]) -> list[Layer]:
 def _require_dense(arrays: dict[str, Array]) -> None:
     for key, array in arrays.items():
         kinds = [kind for kind, pattern in _OTHER_KINDS.items() if pattern.search(key)]
-        kinds += ["a convolution (Conv)"] * (array.ndim > 2 and _ROLE.search(key) is not None)
+        if array.ndim > 2 and _ROLE.search(key):
+            kinds.append("a convolution (Conv)")
         if kinds:
             raise Refusal(
                 f"{key[:60]} belongs to {kinds[0]}, which is not supported; mpiinfer runs dense "

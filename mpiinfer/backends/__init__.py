@@ -1,0 +1,61 @@
+"""Rows in, results out: the table of backends, and the choice among them. No files, and no MPI."""
+
+from typing import Protocol
+
+from mpiinfer.backends import cpu, cuda
+from mpiinfer.backends.base import Backend, Request, describe_failure
+from mpiinfer.backends.startup_check import checked
+from mpiinfer.devices.assignment import Binding
+from mpiinfer.devices.discovery import Discovery
+from mpiinfer.errors import DeviceError
+from mpiinfer.formatting import Remark
+from mpiinfer.network import Network
+from mpiinfer.timing import Stopwatch
+
+
+class BackendModule(Protocol):
+    """What each module in `BACKENDS` defines."""
+
+    def create(self, request: Request) -> Backend | None:
+        """A backend for the request, or None to leave it to the next module."""
+
+    def preview(self, network: Network, found: Discovery) -> list[Remark]:
+        """What `mpiinfer inspect` says of it, or nothing if it would not be chosen."""
+
+
+BACKENDS: list[BackendModule] = [cuda, cpu]  # the first that takes a request runs it
+
+
+def open_backend(
+    network: Network, binding: Binding, device: str, precision: str, threads: int, clock: Stopwatch
+) -> Backend:
+    """Load the network on the rank's GPU, or failing that on the CPU, and check its answers."""
+    request, reason = Request(network, binding.gpu, precision, threads, clock), binding.reason
+    if binding.gpu and binding.discovery:
+        try:
+            backend = _first_backend(request)
+        except Exception as error:  # CuPy's errors have no base class of their own
+            reason = describe_failure(binding.gpu, error)
+        else:
+            backend.versions = binding.discovery.versions | backend.versions
+            return backend
+    if device == "gpu":
+        raise no_usable_gpu(reason)
+    backend = _first_backend(request._replace(gpu=None))
+    backend.fallback_reason = reason
+    if backend.precision != precision:
+        backend.precision_reason = f"{precision} needs a GPU's tensor cores"
+    return backend
+
+
+def preview_backend(network: Network, found: Discovery) -> list[Remark]:
+    return next(filter(None, (module.preview(network, found) for module in BACKENDS)))
+
+
+def no_usable_gpu(reason: str | None) -> DeviceError:
+    return DeviceError(f"no usable GPU: {reason}. Device 'auto' or 'cpu' runs without one")
+
+
+def _first_backend(request: Request) -> Backend:
+    backend = next(filter(None, (module.create(request) for module in BACKENDS)))
+    return checked(backend, request.clock)

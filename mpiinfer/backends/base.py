@@ -1,0 +1,165 @@
+"""The interface of a backend. Only `predict` is required; the rest has plain defaults."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from operator import add
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from mpiinfer.activations import Array
+from mpiinfer.arrays import Results, empty_results
+from mpiinfer.backends.checksum import MODULUS, checksum_of
+from mpiinfer.config import Emit
+from mpiinfer.devices.discovery import Gpu
+from mpiinfer.errors import DeviceError, InputError, describe
+from mpiinfer.formatting import plural
+from mpiinfer.network import Floats, Network, multiply_adds
+from mpiinfer.timing import Phase, Seconds, Stopwatch
+
+FP32_TOLERANCE = 2e-5
+_CHUNK_BYTES, _MAX_CHUNK_BYTES = 2**24, 2**25  # for each thread, and in all
+_CHUNK_MULTIPLY_ADDS = 2**32  # about a tenth of a second for a thread
+
+
+class Request(NamedTuple):
+    """What a rank asks a backend for."""
+
+    network: Network
+    gpu: Gpu | None  # already claimed; None asks for the CPU
+    precision: str
+    threads: int
+    clock: Stopwatch
+
+
+@dataclass(frozen=True)
+class RunStats:
+    """What some inferences took. A GPU's three kinds of seconds overlap."""
+
+    copy_in: float = 0.0
+    compute: float = 0.0
+    copy_out: float = 0.0
+    redone: int = 0  # inferences that 16 bits could not hold, and fp32 answered
+    skipped: int = 0  # multiplications by zero that were left out
+    checksum: int = 0  # from `run_resident` only
+
+    def __add__(self, other: "RunStats") -> "RunStats":
+        return RunStats(*map(add, vars(self).values(), vars(other).values()))
+
+    def by_phase(self, computing: Phase) -> Seconds:
+        return {"copy_in": self.copy_in, computing: self.compute, "copy_out": self.copy_out}
+
+    def with_host_copying(self, waited: float) -> "RunStats":
+        """Count any wait that the device's own work does not explain as copying in."""
+        return replace(self, copy_in=max(self.copy_in, waited - self.compute - self.copy_out))
+
+
+class Backend(ABC):
+    """A network on one device.
+
+    A row's result must be the same bits at any position in any call. A row that holds or gives
+    NaN or an infinity gets the label -1, and NaN for every score.
+    """
+
+    is_asynchronous = False  # whether `submit` returns before the work is done
+    tolerance = FP32_TOLERANCE  # of the start-up check, as a share of the largest value
+
+    # Set while it is opened.
+    startup_digest: int | None = None  # of its answers in the start-up check
+    fallback_reason: str | None = None  # why it is on the CPU, if a GPU was wanted
+    precision_reason: str | None = None  # why it computes in fp32, if another was asked for
+    kernel_reason: str | None = None  # how a faster kernel failed, if this one took its place
+
+    def __init__(
+        self, network: Network, kernel: str, gpu: Gpu | None = None, threads: int = 1
+    ) -> None:
+        """`kernel` is its name in the report."""
+        self.network, self.kernel, self.gpu = network, kernel, gpu
+        self.device = str(gpu) if gpu else f"CPU, {threads} {plural(threads, 'thread')}"
+        self.precision = "fp32"
+        self.versions: dict[str, str] = {}  # of the libraries that it computes with
+        self.full_load = 64 * threads  # the fewest inferences that keep the whole device busy
+        self.chunk_bytes = min(_CHUNK_BYTES * threads, _MAX_CHUNK_BYTES)
+        self.chunk_multiply_adds = _CHUNK_MULTIPLY_ADDS * threads
+
+    @abstractmethod
+    def predict(self, rows: NDArray[Any], emit: Emit, out: Results) -> RunStats:
+        """Fill `out` for at least one row on the host, of any real type and strides."""
+
+    def submit(self, rows: NDArray[Any], emit: Emit, out: Results) -> list[Future[RunStats]]:
+        """As `predict`, but it need not wait: `out` is complete once all the futures are done."""
+        done: Future[RunStats] = Future()
+        done.set_result(self.predict(rows, emit, out))
+        return [done]
+
+    def predict_on_gpu(self, rows: Any, emit: Emit, out: Any) -> Any:
+        """For `Engine`: take a caller's GPU array, and return the results as another."""
+        raise InputError(
+            "rows are on a GPU, but this engine runs on the CPU; "
+            "copy them to the host, or make an engine with device='gpu'"
+        )
+
+    def upload(self, rows: Floats) -> Any:
+        """Put at least one C-contiguous row where `run_resident` reads it."""
+        return rows
+
+    def upload_and_predict(
+        self, rows: Floats, emit: Emit, out: Results, check: Callable[[], None]
+    ) -> tuple[Any, RunStats]:
+        """Do both in one go. `check` is called between chunks, and may raise."""
+        stats, size = RunStats(), self.chunk_rows(emit)
+        for start in range(0, len(rows), size):
+            check()
+            stats += self.predict(rows[start : start + size], emit, out[start : start + size])
+        return self.upload(rows), stats
+
+    def run_resident(
+        self, resident: Any, first: int, count: int, emit: Emit, out: Results | None
+    ) -> RunStats:
+        """Compute `count` inferences and their checksum, going round the rows from `first`."""
+        stats, done, most = RunStats(), 0, self.chunk_rows(emit)
+        while done < count:
+            row = (first + done) % len(resident)
+            rows = resident[row : row + min(count - done, most)]
+            results = empty_results(self.network, len(rows), emit)
+            stats += self.predict(rows, emit, results) + RunStats(
+                checksum=checksum_of(results, row)
+            )
+            if out is not None:
+                out[done : done + len(rows)] = results
+            done += len(rows)
+        return replace(stats, checksum=stats.checksum % MODULUS)
+
+    def rounded_reference(self, rows: Floats) -> list[Array] | None:
+        """If it rounds more than fp32 does, by design: each buffer with that rounding."""
+        return None
+
+    def chunk_rows(self, emit: Emit) -> int:
+        """How many rows to give it at once: whole loads, small and quick enough to stop after."""
+        network, load = self.network, self.full_load
+        row_bytes = 4 * max(network.inputs, network.outputs if emit == "scores" else 1)
+        rows = min(
+            self.chunk_bytes // row_bytes,
+            self.chunk_multiply_adds // max(multiply_adds(network), 1),
+        )
+        return rows // load * load or max(rows, 1)
+
+    @property
+    def kind(self) -> str:
+        """The kind of device, as timing records and `Engine.backend` name it."""
+        return "cuda" if self.gpu else "cpu"
+
+    @property
+    def cache_problem(self) -> str | None:
+        """Why it has to compile anew in every run, if it does."""
+        return None
+
+
+def describe_failure(gpu: Gpu, error: Exception) -> str:
+    return str(error) if isinstance(error, DeviceError) else f"{gpu} failed: {describe(error)}"
+
+
+def describe_slower_kernel(kernel: str, reason: str) -> str:
+    return f"through {kernel.partition(',')[0]}, which is slower: {reason}"

@@ -1,0 +1,75 @@
+"""The CUDA backend: which kernel runs a network. Its modules load only where there is a GPU."""
+
+from mpiinfer.backends.base import Backend, Request, describe_failure
+from mpiinfer.backends.startup_check import checked
+from mpiinfer.devices.discovery import Discovery, Gpu
+from mpiinfer.errors import DeviceError, describe
+from mpiinfer.formatting import Remark
+from mpiinfer.network import Network
+
+FUSED, LAYERED, TENSOR = "fused CUDA", "cuBLAS, layer by layer", "fused tensor-core CUDA"
+
+
+class Unsupported(Exception):
+    """Why a kernel cannot run this network on this GPU."""
+
+
+def create(request: Request) -> Backend | None:
+    """The fastest kernel that works: on tensor cores if asked for, fused in fp32, or cuBLAS."""
+    gpu, precision, reason = request.gpu, request.precision, None
+    if gpu is None:
+        return None
+    if precision != "fp32":
+        try:
+            return _start(request, gpu, precision)
+        except Unsupported as error:
+            reason = str(error)
+        except DeviceError as error:
+            reason = f"this model may not suit {precision}: {error}"
+        except Exception as error:  # whether the GPU itself is sound, fp32 will show
+            reason = f"the {precision} kernel failed: {describe(error)}"
+    backend = _start_in_fp32(request, gpu)
+    backend.precision_reason = reason
+    return backend
+
+
+def preview(network: Network, found: Discovery) -> list[Remark]:
+    if not found.gpus:
+        return []
+    from mpiinfer.backends.cuda.plan import make_plan
+    from mpiinfer.backends.cuda.tensor_plan import make_tensor_plan
+
+    gpu = found.gpus[0]
+    remarks = [("Kernel", f"{FUSED if make_plan(network, gpu) else LAYERED} on {gpu}")]
+    for precision in ("fp16", "bf16"):
+        try:
+            make_tensor_plan(network, precision, gpu)
+            remarks.append((f"In {precision}", TENSOR))
+        except Unsupported as reason:
+            remarks.append((f"In {precision}", f"would compute in fp32: {reason}"))
+    return remarks
+
+
+def _start_in_fp32(request: Request, gpu: Gpu) -> Backend:
+    from mpiinfer.backends.cuda.plan import make_plan
+
+    try:
+        return _start(request, gpu, "fp32")
+    except Exception as error:
+        if not make_plan(request.network, gpu):  # that was cuBLAS already
+            raise
+        failure = describe_failure(gpu, error)
+    try:
+        backend = _start(request, gpu, "fp32", may_fuse=False)
+    except Exception as error:
+        raise DeviceError(f"{failure}; nor did cuBLAS work: {describe(error)}") from None
+    backend.kernel_reason = failure
+    return backend
+
+
+def _start(request: Request, gpu: Gpu, precision: str, may_fuse: bool = True) -> Backend:
+    from mpiinfer.backends.cuda.backend import CudaBackend
+
+    with request.clock.phase("compile"):
+        backend = CudaBackend(request.network, gpu, precision, may_fuse=may_fuse)
+    return checked(backend, request.clock)

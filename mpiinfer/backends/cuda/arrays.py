@@ -1,0 +1,84 @@
+"""A caller's GPU arrays: taken by DLPack, and used on the caller's own stream."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import cupy
+import numpy as np
+
+from mpiinfer.arrays import check_out, require_real, result_layout, torch_of
+from mpiinfer.backends.cuda.feed import restoring_stream
+from mpiinfer.config import Emit
+from mpiinfer.devices.discovery import Gpu, claim
+from mpiinfer.devices.kernel_cache import compiling
+from mpiinfer.errors import InputError
+from mpiinfer.network import Network
+
+
+def predict_on_gpu(
+    network: Network,
+    gpu: Gpu,
+    enqueue: Callable[[Any, Emit, Any], None],
+    rows: Any,
+    emit: Emit,
+    out: Any,
+) -> Any:
+    """Returns `out`, or else an array of PyTorch's for its rows and of CuPy's for any other."""
+    for name, array in (("rows", rows), ("out", out)):
+        if array is not None and (index := array.__dlpack_device__()[1]) != gpu.index:
+            raise InputError(f"{name} is on GPU {index}; move it to the engine's {gpu}")
+    claim(gpu)
+    shape, dtype = result_layout(network, rows.shape[0], emit)
+    torch = torch_of(rows)
+    with _as_the_caller(rows, out, gpu.index):
+        source = _as_cupy(rows)
+        require_real(source.dtype)
+        if out is None and torch:
+            out = torch.empty(shape, dtype=getattr(torch, dtype.name), device=rows.device)
+        elif out is None:
+            out = cupy.empty(shape, dtype)
+        target = _as_cupy(out, must_share=True)
+        check_out(target, shape, dtype)
+        if rows.shape[0]:
+            source = compiling(cupy.ascontiguousarray, source, np.float32).reshape(len(source), -1)
+            is_direct = target.flags.c_contiguous and not cupy.may_share_memory(source, target)
+            results = target if is_direct else cupy.empty(shape, dtype)
+            enqueue(source, emit, results)
+            if not is_direct:
+                compiling(cupy.copyto, target, results)
+        # Any other library, or a second one, has a stream of its own that knows nothing of ours.
+        if not all(torch_of(a) if torch else isinstance(a, cupy.ndarray) for a in (rows, out)):
+            cupy.cuda.get_current_stream().synchronize()
+    return out
+
+
+def _as_cupy(array: Any, must_share: bool = False) -> Any:
+    if isinstance(array, cupy.ndarray):
+        return array
+    if torch_of(array):
+        array = array.detach()
+        if array.is_floating_point() and not must_share:
+            array = array.float()  # PyTorch has float types that CuPy lacks
+    return cupy.from_dlpack(array)
+
+
+@dataclass(frozen=True)
+class _ForeignStream:
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:  # PyTorch's streams lack this in older releases
+        return 0, self.handle
+
+
+@contextmanager
+def _as_the_caller(rows: Any, out: Any, index: int) -> Iterator[None]:
+    """Work on the stream that the rows were made on, with GPU `index` current for PyTorch too."""
+    torch = torch_of(rows) or torch_of(out)
+    # PyTorch may keep a current device of its own, and exports no tensor that lies on another.
+    with torch.cuda.device(index) if torch else nullcontext(), restoring_stream():
+        if torch_of(rows):
+            handle = torch.cuda.current_stream(rows.device).cuda_stream
+            cupy.cuda.Stream.from_external(_ForeignStream(handle)).use()
+        yield

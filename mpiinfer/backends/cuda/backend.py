@@ -1,0 +1,233 @@
+"""A network on one GPU: copies, launches and event timing."""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.activations import Array
+from mpiinfer.arrays import Results
+from mpiinfer.backends.base import Backend, RunStats
+from mpiinfer.backends.cuda import feed
+from mpiinfer.backends.cuda.arrays import predict_on_gpu
+from mpiinfer.backends.cuda.launchers import Resident, Work, make_launcher
+from mpiinfer.backends.cuda.shapes import Shape
+from mpiinfer.backends.cuda.source import CHECKSUM_PARTS
+from mpiinfer.config import Emit
+from mpiinfer.devices import kernel_cache
+from mpiinfer.devices.discovery import Gpu, claim
+from mpiinfer.errors import DeviceError
+from mpiinfer.network import Floats, Network
+from mpiinfer.steps import Dense
+from mpiinfer.threads import abandon
+
+_SIGNIFICANT_BITS = {"fp16": 11, "bf16": 8}
+_CHUNK_MULTIPLY_ADDS = 2**39  # a fraction of a second, after which a job can stop
+
+
+class CudaBackend(Backend):
+    gpu: Gpu
+    is_asynchronous = True
+
+    def __init__(
+        self,
+        network: Network,
+        gpu: Gpu,
+        precision: str = "fp32",
+        shape: Shape | None = None,
+        may_fuse: bool = True,
+    ) -> None:
+        """Raises `Unsupported` if `precision`, or the benchmark's `shape`, does not suit."""
+        claim(gpu)
+        self._launcher = make_launcher(network, gpu, precision, shape, may_fuse)
+        super().__init__(network, self._launcher.name, gpu)
+        self.precision, self.full_load = precision, self._launcher.full_load
+        self.chunk_bytes, self.chunk_multiply_adds = feed.CHUNK_BYTES, _CHUNK_MULTIPLY_ADDS
+        if precision != "fp32":
+            self.tolerance = 2.0 ** -_SIGNIFICANT_BITS[precision]
+        self._one_caller = threading.Lock()  # the layered launcher's buffers are shared
+        rows_bytes = 4 * self._request_rows("labels") * network.inputs
+        results_bytes = 4 * self._request_rows("scores") * network.outputs
+        self._feed = feed.Feed(gpu, [rows_bytes, results_bytes])
+        self._unread_tallies = _tallies()
+        cupy.cuda.get_current_stream().synchronize()  # other streams will read the weights
+        # Queued work may outlive this object, and CuPy's pool would hand its weights out again.
+        in_use = (self._launcher, self._unread_tallies)
+        weakref.finalize(self, _await_gpu, gpu, in_use).atexit = False
+
+    def upload(self, rows: Floats) -> Resident:
+        claim(self.gpu)
+        target = self._room_for(rows)
+        target.set(rows)
+        return self._make_resident(target)
+
+    def predict(self, rows: NDArray[Any], emit: Emit, out: Results) -> RunStats:
+        return self._run_requests(self._requests(rows, emit, out), lambda: None)
+
+    def submit(self, rows: NDArray[Any], emit: Emit, out: Results) -> list[Future[RunStats]]:
+        return list(map(self._feed.submit, self._requests(rows, emit, out)))
+
+    def upload_and_predict(
+        self, rows: Floats, emit: Emit, out: Results, check: Callable[[], None]
+    ) -> tuple[Resident, RunStats]:
+        began = time.perf_counter()
+        claim(self.gpu)
+        target = self._room_for(rows)
+        cupy.cuda.get_current_stream().synchronize()  # whatever had that room before is done
+        stats = self._run_requests(self._requests(rows, emit, out, target), check)
+        return self._make_resident(target), stats.with_host_copying(time.perf_counter() - began)
+
+    def run_resident(
+        self, resident: Resident, first: int, count: int, emit: Emit, out: Results | None
+    ) -> RunStats:
+        claim(self.gpu)  # the current device is a thread's own
+        # With nothing to store, the kernel still needs some array as that argument.
+        results = cupy.empty(1, np.int32) if out is None else cupy.empty(out.shape, out.dtype)
+        tallies = _tallies()
+        work = _work(resident, first, count, emit, out is not None, results, tallies)
+        started, ended = cupy.cuda.Event(), cupy.cuda.Event(block=True)
+        with self._one_caller:
+            started.record()
+            self._launcher.launch(resident, work)
+            ended.record()
+            ended.synchronize()
+        totals = tallies.get()
+        if out is not None:
+            results.get(out=out)
+        seconds = cupy.cuda.get_elapsed_time(started, ended) / 1000
+        checksum, redone = int(totals[:CHECKSUM_PARTS].sum()), int(totals[CHECKSUM_PARTS])
+        return RunStats(compute=seconds, redone=redone, checksum=checksum)
+
+    def predict_on_gpu(self, rows: Any, emit: Emit, out: Any) -> Any:
+        return predict_on_gpu(self.network, self.gpu, self._enqueue, rows, emit, out)
+
+    def rounded_reference(self, rows: Floats) -> list[Array] | None:
+        bits = _SIGNIFICANT_BITS.get(self.precision)
+        return _rounded_buffers(self.network, rows, bits) if bits else None
+
+    @property
+    def cache_problem(self) -> str | None:
+        return kernel_cache.problem
+
+    def _enqueue(self, rows: Any, emit: Emit, results: Any) -> None:
+        """Queue each row once on the current stream. Both arrays are C-contiguous, on this GPU."""
+        self._launch(rows, emit, results, self._unread_tallies)
+
+    def _enqueue_chunk(self, emit: Emit, rows: Any, results: Any) -> Any:
+        """In 16 bits, returns the array on the GPU that will hold the count of redone rows."""
+        if self.precision == "fp32":
+            return self._enqueue(rows, emit, results)
+        tallies = _tallies()
+        self._launch(rows, emit, results, tallies)
+        return tallies[CHECKSUM_PARTS:]
+
+    def _launch(self, rows: Any, emit: Emit, results: Any, tallies: Any) -> None:
+        resident = Resident(rows)
+        with self._one_caller:
+            self._launcher.launch(
+                resident, _work(resident, 0, len(rows), emit, True, results, tallies)
+            )
+
+    def _room_for(self, rows: Floats) -> Any:
+        try:
+            return cupy.empty(rows.shape, np.float32)
+        except MemoryError:
+            raise DeviceError(
+                f"{self.device} has no room for {len(rows):,} rows "
+                f"({rows.nbytes / 2**30:.1f} GiB); "
+                "split the inputs, run one iteration, or use --device cpu"
+            ) from None
+
+    def _make_resident(self, rows: Any) -> Resident:
+        resident = self._launcher.make_resident(rows)
+        cupy.cuda.get_current_stream().synchronize()
+        return resident
+
+    def _request_rows(self, emit: Emit) -> int:
+        return max(self.chunk_rows(emit), self._launcher.least_load)
+
+    def _requests(
+        self, rows: NDArray[Any], emit: Emit, out: Results, target: Any = None
+    ) -> list[feed.FeedRequest]:
+        size, launch = self._request_rows(emit), partial(self._enqueue_chunk, emit)
+        parts = (slice(start, start + size) for start in range(0, len(rows), size))
+        return [
+            feed.FeedRequest(
+                rows[part], out[part], launch, None if target is None else target[part]
+            )
+            for part in parts
+        ]
+
+    def _run_requests(
+        self, requests: list[feed.FeedRequest], check: Callable[[], None]
+    ) -> RunStats:
+        if len(requests) == 1:
+            return self._feed.run(requests[0])
+        total, futures = RunStats(), []
+        try:
+            for request in requests:
+                futures.append(self._feed.submit(request))
+            for future in futures:
+                check()
+                total += future.result()
+        finally:
+            abandon(futures)  # after an error, no thread may go on writing to the caller's array
+        return total
+
+
+def _tallies() -> Any:
+    """The checksum's parts, and then the count of rows redone in fp32."""
+    return cupy.zeros(CHECKSUM_PARTS + 1, np.uint64)
+
+
+def _work(
+    resident: Resident, first: int, count: int, emit: Emit, store: bool, results: Any, tallies: Any
+) -> Work:
+    return Work(
+        row_count=np.int64(len(resident.rows)),
+        first=np.int64(first),
+        inferences=np.int64(count),
+        want_scores=np.int32(emit == "scores"),
+        store=np.int32(store),
+        results=results,
+        checksums=tallies,
+    )
+
+
+def _await_gpu(gpu: Gpu, _in_use: object) -> None:
+    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # a failed GPU runs nothing
+        # CuPy goes back to the thread's device afterwards, which in a new thread would be GPU 0.
+        if not cupy.cuda.driver.ctxGetCurrent():
+            claim(gpu)
+        cupy.cuda.Device(gpu.index).synchronize()
+
+
+def _rounded_buffers(network: Network, rows: Floats, bits: int) -> list[Array]:
+    """The buffers in float64, with dense steps' operands rounded and tanh as the kernel's."""
+
+    def shortened(values: Array) -> Array:
+        fractions, exponents = np.frexp(values)
+        return np.asarray(np.ldexp(np.rint(fractions * 2**bits), exponents - bits))
+
+    rng = np.random.default_rng(0)
+    buffers = [rows.astype(float)]
+    with np.errstate(all="ignore"):
+        for step in network.steps:
+            if isinstance(step, Dense):
+                operands = {step.source: shortened(buffers[step.source])}
+                values = replace(step, weight=shortened(step.weight)).evaluate(operands)
+            else:
+                values = step.evaluate(buffers)
+            if getattr(step, "activation", None) == "tanh":
+                values = values * rng.normal(1, 2.0**-11, values.shape)
+            buffers.append(values)
+    return buffers

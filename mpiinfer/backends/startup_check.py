@@ -1,0 +1,170 @@
+"""Check a device's answers against the float64 reference before it is trusted."""
+
+import zlib
+
+import numpy as np
+
+from mpiinfer.activations import ACTIVATIONS, Array
+from mpiinfer.arrays import Results, count_invalid, empty_results
+from mpiinfer.backends.base import FP32_TOLERANCE, Backend
+from mpiinfer.backends.checksum import expected_checksum
+from mpiinfer.config import Emit
+from mpiinfer.errors import DeviceError
+from mpiinfer.network import Floats, Network, deciding_buffer, reference_buffers
+from mpiinfer.steps import Dense, Normalise, Scale, Softmax
+from mpiinfer.timing import Stopwatch
+
+# Softmax hides errors when it saturates, and ReLU when it is off, so no one scale will do.
+_SCALES = (0.01, 1.0, 100.0)
+_PAST_FP16 = 1e6
+_ROWS_A_SCALE = 15
+_MAX_VALUES = 2**24
+_NEAR_OVERFLOW, _NEAR_UNDERFLOW = 1e33, 1e-33
+_CURVE_ERROR = 5e-8
+_ALL_ROUNDING = 0.1  # of a row's largest score
+_TRIALS = 16  # ways to round the fp32 reference
+_FLUSHED = 2e-38  # the kernels may take anything smaller as 0
+
+
+def checked(backend: Backend, clock: Stopwatch) -> Backend:
+    """Return the backend once it has passed the check, which runs only once."""
+    if backend.startup_digest is None:
+        with clock.phase("warmup"):
+            backend.startup_digest = startup_check(backend)
+    return backend
+
+
+def startup_check(backend: Backend) -> int:
+    """Return a digest of its answers, for other devices to match. Wrong ones raise an error."""
+    network = backend.network
+    groups = _test_rows(network, backend.precision)
+    invalid = np.zeros((1, network.inputs))
+    invalid[0, -1] = np.nan
+    rows = np.concatenate([*groups.values(), invalid], dtype=np.float32)
+    resident = backend.upload(rows)
+    scores, labels = (_answers(backend, resident, len(rows), emit) for emit in ("scores", "labels"))
+    if labels[-1] != -1 or not np.isnan(scores[-1]).all():
+        raise _mismatch(backend, "a row that holds NaN got an answer")
+    streamed = np.empty_like(scores)
+    backend.predict(rows, "scores", streamed)
+    if streamed.tobytes() != scores.tobytes():
+        raise _mismatch(backend, "rows from the host gave other results than held ones")
+    for index, name in enumerate(groups):
+        group = slice(index * _ROWS_A_SCALE, (index + 1) * _ROWS_A_SCALE)
+        answers = rows[group], scores[group], labels[group]
+        # One fp32 reference may be exact by luck, so look at more before blaming the device.
+        if not any(_agrees(backend, *answers, trials) for trials in (1, _TRIALS)):
+            raise _mismatch(backend, f"rows of {name} differ from the float64 reference")
+    answered = len(rows) - count_invalid(scores)
+    is_short = backend.precision != "fp32"
+    if is_short and backend.run_resident(resident, 0, len(rows), "scores", None).redone == answered:
+        raise _mismatch(backend, f"no test row stayed within the range of {backend.precision}")
+    return zlib.crc32(scores.data)
+
+
+def _test_rows(network: Network, precision: str) -> dict[str, Array]:
+    rng, shape = np.random.default_rng(0), (_ROWS_A_SCALE, network.inputs)
+    scales = (*_SCALES, _PAST_FP16) if precision == "fp16" else _SCALES
+    groups = {f"scale {scale:g}": rng.normal(0, scale, shape) for scale in scales}
+    if precision != "fp32":  # some row must reach the tensor cores, past any root or logarithm
+        groups["positive values"] = rng.uniform(0.1, 1, shape)
+    if precision == "fp16":
+        groups["the model's own scale"] = _fitted(network, rng.normal(0, 1, shape))
+    return groups
+
+
+def _fitted(network: Network, rows: Array) -> Array:
+    """Undo the scaling that a network starts with, and any that lies in its first weights."""
+    first = network.steps[0]
+    scaling = first if isinstance(first, Scale) else None
+    layer = network.steps[scaling is not None]
+    if isinstance(layer, Dense) and layer.source == (scaling is not None):
+        sizes = np.abs(layer.weight).max(axis=0) * network.inputs**0.5
+        rows = rows / np.where(sizes, sizes, 1)
+    if scaling:
+        rows = (rows - scaling.shift) / np.where(scaling.factor, scaling.factor, 1) + scaling.centre
+    return np.asarray(rows.clip(-1e30, 1e30))
+
+
+def _answers(backend: Backend, resident: object, row_count: int, emit: Emit) -> Results:
+    # The whole device twice, so that every lane and block takes part, and then a partial tile.
+    count = min(2 * backend.full_load + row_count, _MAX_VALUES // backend.network.outputs)
+    results = empty_results(backend.network, count, emit)
+    checksum = backend.run_resident(resident, 0, count, emit, results).checksum
+    distinct = results[:row_count]
+    if results.tobytes() != np.resize(distinct, results.shape).tobytes():
+        raise _mismatch(backend, "one row gave different results at different positions")
+    if checksum != expected_checksum(distinct, count):
+        raise _mismatch(backend, "its checksum does not match its results")
+    return distinct
+
+
+def _agrees(backend: Backend, rows: Floats, scores: Results, labels: Results, trials: int) -> bool:
+    """Whether the answers are as near to float64 as fp32, and the backend's rounding, allow."""
+    network = backend.network
+    exact = reference_buffers(network, rows)
+    roughs = [_rough_buffers(network, rows, trial) for trial in range(trials)]
+    rounded = backend.rounded_reference(rows) or exact
+    # A row that is beyond fp32 in this model, or outside its domain, proves nothing.
+    telling = np.all([_within_fp32(network, each) for each in (exact, rounded, *roughs)], axis=0)
+    with np.errstate(invalid="ignore"):  # nor does one whose answer is all rounding, as 0 / 0 is
+        for rough in roughs[1:]:
+            error = np.abs(rough[-1] - exact[-1]).max(axis=1)
+            telling &= error <= _ALL_ROUNDING * np.abs(exact[-1]).max(axis=1)
+    if not telling.any():
+        return True
+
+    def slack(buffer: int) -> float:
+        # An ill-conditioned model is not the device's fault: allow for NumPy's own fp32 error.
+        values = exact[buffer][telling]
+        noise = max(np.abs(rough[buffer][telling] - values).max() for rough in roughs)
+        rounding = np.abs(rounded[buffer][telling] - values).max()
+        allowed = backend.tolerance * np.abs(values).max()
+        return float(allowed + 32 * noise + 4 * rounding + _NEAR_UNDERFLOW)
+
+    last, expected = network.steps[-1], exact[-1][telling]
+    allowed: float | Array = slack(-1)
+    if isinstance(last, Softmax):  # its error follows from that of its inputs
+        spread = 2 * slack(last.source)
+        if last.is_log:
+            allowed += spread
+        else:
+            floor = FP32_TOLERANCE * expected.max()
+            allowed = expected * np.expm1(spread) + floor if spread < 2 else 1
+    deciding = deciding_buffer(network)
+    values = exact[deciding][telling]
+    may_win = values >= values.max(axis=1, keepdims=True) - 2 * slack(deciding)
+    chosen = labels[telling, None] == np.arange(values.shape[1])
+    is_near = np.abs(scores[telling] - expected) <= allowed
+    return bool(is_near.all() and (may_win & chosen).any(axis=1).all())
+
+
+def _within_fp32(network: Network, buffers: list[Array]) -> Array:
+    """By row: whether every value stays well inside fp32's range, and LayerNorm's variance too."""
+    is_within = np.max([np.abs(buffer).max(axis=1) for buffer in buffers], axis=0) < _NEAR_OVERFLOW
+    with np.errstate(all="ignore"):
+        for step in network.steps:
+            if isinstance(step, Normalise):
+                variance = buffers[step.source].var(axis=1, dtype=float) + step.epsilon
+                is_within &= (variance > _NEAR_UNDERFLOW) & (variance < _NEAR_OVERFLOW)
+    return np.asarray(is_within)
+
+
+def _rough_buffers(network: Network, rows: Floats, trial: int) -> list[Array]:
+    """The buffers in fp32, with each curve a little off; after trial 0, with every step so."""
+    rng = np.random.default_rng(trial)
+    buffers = [rows]
+    with np.errstate(all="ignore"):
+        for step in network.steps:
+            values = step.evaluate(buffers)
+            activation = getattr(step, "activation", None)
+            kind = ACTIVATIONS[activation].error if activation else None
+            if trial or kind:
+                error = _CURVE_ERROR * rng.standard_normal(values.shape, np.float32)
+                values = values + error * np.maximum(np.abs(values), kind == "absolute")
+            buffers.append(values * (np.abs(values) > _FLUSHED))
+    return buffers
+
+
+def _mismatch(backend: Backend, what: str) -> DeviceError:
+    return DeviceError(f"{backend.device} failed the start-up check ({backend.kernel}): {what}")

@@ -1,0 +1,81 @@
+"""What the user asked a job to do. This module loads no NumPy, so the command line can use it."""
+
+# ruff: noqa: RUF009 (`_option` returns a dataclass field)
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+Emit = Literal["labels", "scores"]
+Policy = str | tuple[int, ...]  # one of POLICIES, or a list of CUDA's indices
+
+POLICIES = ("local-rank", "idle", "most-free")
+PRECISIONS = ("fp32", "fp16", "bf16")
+MAX_THREADS = 4096
+MAX_REPEATS = 1000
+MAX_SECONDS = 30 * 24 * 3600
+BUNDLED_ITERATIONS = 100_000  # the least, for a job that names no files
+MIN_TRUSTED_SECONDS = 1.0  # in a shorter timed pass, clocks and caches have not settled
+TARGET_SECONDS = 2.0
+RETRY_SECONDS = 2.0  # between tries for a GPU, and the default of --wait
+RECORD_COPY = "MPIINFER_RECORD_COPY"  # the variable by which a sweep asks for the timing record
+
+_ARGUMENTS, _GPU_CHOICE = "different arguments", "a different --gpus or --wait"
+
+
+def _option(*, must_agree: str = "", affects_results: str = "") -> Any:
+    """Mark a field of `JobConfig`.
+
+    `must_agree` is what the message calls it when ranks differ in this option. `affects_results`
+    is the key under which resume state stores it. Users keep that state, so never change a key.
+    """
+    return field(metadata={"must_agree": must_agree, "affects_results": affects_results})
+
+
+@dataclass(frozen=True)
+class JobConfig:
+    # Ranks and resume state compare these files by their contents.
+    model: Path
+    inputs: tuple[Path, ...]
+    labels: Path | None
+    truth: Path | None  # a file, or a column of the inputs
+
+    iterations: int = _option(must_agree=_ARGUMENTS, affects_results="ITERATIONS")
+    # Ranks compare the weights that these three lead to.
+    activation: str | None = _option(affects_results="--activation")
+    layers: str | None = _option(affects_results="--layers")
+    layout: str | None = _option(affects_results="--layout")
+    columns: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--columns")
+    keep: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--keep")
+    header: str | None = _option(must_agree=_ARGUMENTS, affects_results="--header")
+    empty_rows: str | None = _option(must_agree=_ARGUMENTS, affects_results="--empty-rows")
+    emit: Emit | None = _option(must_agree=_ARGUMENTS, affects_results="--emit")
+    precision: str = _option(must_agree=_ARGUMENTS, affects_results="--precision")
+    output_suffix: str = _option(must_agree=_ARGUMENTS)
+    verify: str = _option(must_agree=_ARGUMENTS)
+    repeat: int = _option(must_agree=_ARGUMENTS)
+    seconds: float | None = _option(must_agree=_ARGUMENTS)
+    is_calibrated: bool = _option(must_agree=_ARGUMENTS)  # a trial run sets the iterations
+    gpus: Policy = _option(must_agree=_GPU_CHOICE)
+    wait: float = _option(must_agree=_GPU_CHOICE)
+
+    output: Path = _option()
+    report: Path = _option()
+    default_outputs: tuple[Path, ...] = _option()  # those of the two that the user did not name
+    device: str = _option()
+    threads: int | None = _option()
+    resume: bool = _option()
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the job scores each row once. Otherwise it is a benchmark."""
+        return self.iterations == self.repeat == 1 and not self.is_calibrated
+
+    @property
+    def model_options(self) -> tuple[str | None, str | None, str | None]:
+        return self.activation, self.layers, self.layout
+
+    def marked(self, mark: Literal["must_agree", "affects_results"]) -> list[tuple[str, Any]]:
+        """The mark's text and the option's value, for each option that has the mark."""
+        options = (option for option in fields(self) if option.metadata.get(mark))
+        return [(option.metadata[mark], getattr(self, option.name)) for option in options]

@@ -1,1 +1,0 @@
-"""A network and rows in, results out. No files, and no MPI."""

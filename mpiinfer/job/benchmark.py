@@ -1,0 +1,168 @@
+"""A job of several iterations or repeats. The rows stay on the device, so only computing is timed.
+
+An untimed pass gives each row's result. Every timed pass must then match their checksum.
+"""
+
+import time
+from statistics import median_high
+from typing import Any, NamedTuple
+
+from mpiinfer.arrays import Results, empty_results
+from mpiinfer.backends.base import Backend, RunStats
+from mpiinfer.backends.checksum import MODULUS, expected_checksum
+from mpiinfer.backends.precision import measure_loss
+from mpiinfer.console import Progress
+from mpiinfer.errors import DeviceError
+from mpiinfer.job.agreement import check_same_answers
+from mpiinfer.job.calibration import calibrate, slices, trial_share
+from mpiinfer.job.partition import Share, even_shares
+from mpiinfer.job.records import Measurement
+from mpiinfer.job.resident_rows import check_size, read_share
+from mpiinfer.job.setup import Job
+from mpiinfer.job.sink import Sink, make_batch
+from mpiinfer.mpi.world import World
+from mpiinfer.readers.base import spans
+
+_POLL_SECONDS = 0.001
+_PROGRESS_SECONDS_PER_RANK = 0.002  # between a rank's messages: the root gets about 500 a second
+
+
+class _TimedPass(NamedTuple):
+    stats: RunStats
+    seconds: float  # from the barrier
+    wait_seconds: float  # for the slowest rank, afterwards
+
+
+class Benchmark:
+    """A rank's share of all the iterations."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._iterations = job, job.config.iterations
+        check_size(job, self._iterations)
+        if job.config.is_calibrated:  # its share is not known until the trial has run
+            self._rows = read_share(job, trial_share(job))
+        else:
+            self._read_own_rows()
+
+    def run(self, backend: Backend, sink: Sink) -> Measurement:
+        job, clock = self._job, self._job.clock
+        if job.config.is_calibrated:
+            self._iterations = calibrate(job, backend, self._rows.rows)
+            del self._rows  # so that the trial's rows and the share's are not in memory at once
+            check_size(job, self._iterations)
+            self._read_own_rows()
+        share, rows = self._share, self._rows.rows
+        measured = Measurement(share.count, self._iterations, verified_inferences=share.count)
+
+        resident, results = None, empty_results(job.network, len(rows), job.emit)
+        if len(rows):
+            resident, stats = backend.upload_and_predict(rows, job.emit, results, job.world.check)
+            clock.add(stats.by_phase("verify"))
+        with clock.phase("verify"):
+            expected = expected_checksum(results, share.count)
+            if backend.precision != "fp32" and share.reported_rows:
+                reported = rows[: share.reported_rows]
+                measured.precision_loss = measure_loss(backend, reported, job.emit)
+        with clock.phase("wait"):
+            check_same_answers(job.world, backend, self._shares, results)
+            job.world.barrier()
+        measured.seconds_to_barrier = clock.so_far()
+
+        total, passes = job.inputs.count * self._iterations, []
+        with Progress(job.config.repeat * total, "inferences") as bar:
+            for number in range(job.config.repeat):
+                progress = _JobProgress(job.world, self._shares, bar, number * total)
+                passes.append(self._timed_pass(backend, resident, expected, progress))
+        self._keep_median(passes, measured)
+        self._write(backend, sink, results)
+        return measured
+
+    def _read_own_rows(self) -> None:
+        job = self._job
+        self._shares = even_shares(job.world.size, job.inputs.count, self._iterations)
+        self._share = share = self._shares[job.world.rank]
+        self._rows = read_share(job, share)
+        with job.clock.phase("read"):
+            self._truth = job.true_labels([(share.start, share.start + share.reported_rows)])
+
+    def _timed_pass(
+        self, backend: Backend, resident: Any, expected: int, progress: "_JobProgress"
+    ) -> _TimedPass:
+        """Compute the whole share once. It ends at a barrier, where the next pass begins."""
+        world, share, stats = self._job.world, self._share, RunStats()
+        began = time.perf_counter()
+        for start, count in slices(share.count, backend.full_load):
+            progress.update(start)
+            first = start % share.distinct_rows
+            stats += backend.run_resident(resident, first, count, self._job.emit, None)
+        seconds = time.perf_counter() - began
+        if stats.checksum % MODULUS != expected:
+            raise DeviceError(
+                f"checksum mismatch on {world.host}, {backend.device}: the timed results differ "
+                "from the untimed pass, so nothing was written; check that device, and that the "
+                "inputs did not change during the run"
+            )
+        progress.finish()
+        world.barrier()
+        return _TimedPass(stats, seconds, time.perf_counter() - began - seconds)
+
+    def _keep_median(self, passes: list[_TimedPass], measured: Measurement) -> None:
+        """All ranks report the same pass: the job's median one, or the slower of the middle two."""
+        world, clock = self._job.world, self._job.clock
+        with clock.phase("wait"):
+            by_rank = world.gather([each.seconds for each in passes])
+            slowest = list(map(max, zip(*by_rank, strict=True)))
+            median = passes.pop(world.broadcast(slowest and slowest.index(median_high(slowest))))
+        others = sum(each.seconds + each.wait_seconds for each in passes)
+        clock.add(
+            {"inference": median.stats.compute, "wait": median.wait_seconds, "repeat": others}
+        )
+        measured.stats, measured.seconds_from_barrier = median.stats, median.seconds
+        measured.repeat_seconds = slowest
+
+    def _write(self, backend: Backend, sink: Sink, results: Results) -> None:
+        """Write the results of this rank's part of the first iteration."""
+        job, share = self._job, self._share
+        for start, stop in spans(0, share.reported_rows, backend.chunk_rows(job.emit)):
+            job.world.check()
+            row, chunk = share.start + start, self._rows.cut(start, stop)
+            with job.clock.phase("verify"):
+                batch = make_batch(
+                    job, self._truth, row, chunk, results[start:stop], backend.predict
+                )
+            sink.put(batch)
+        sink.finish()
+
+
+class _JobProgress:
+    """Each rank tells the root how far it is, and never waits for that to be heard."""
+
+    def __init__(self, world: World, shares: list[Share], bar: Progress, done_before: int) -> None:
+        self._world, self._bar, self._done_before = world, bar, done_before
+        self._goals = [share.count for share in shares]
+        self._done = [0] * world.size
+        self._last_sent = time.monotonic()
+
+    def update(self, done: int) -> None:
+        world = self._world
+        world.check()
+        if world.is_root:
+            self._done[0] = done
+            while world.has_post():
+                rank, self._done[rank] = world.take_post()
+            self._bar.show(self._done_before + sum(self._done))
+        elif time.monotonic() - self._last_sent > _PROGRESS_SECONDS_PER_RANK * world.size:
+            world.post_if_free((world.rank, done))
+            self._last_sent = time.monotonic()
+
+    def finish(self) -> None:
+        """A rank's last count is its whole share, so the root knows that none is left unread."""
+        world, goal = self._world, self._goals[self._world.rank]
+        if not world.is_root:
+            if goal:
+                world.post((world.rank, goal))
+            return
+        self.update(goal)
+        while self._done != self._goals:
+            time.sleep(_POLL_SECONDS)
+            self.update(goal)

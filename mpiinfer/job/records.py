@@ -1,0 +1,165 @@
+"""Fill in the timing record from what the ranks measured."""
+
+import platform
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+import numpy as np
+
+import mpiinfer
+from mpiinfer.backends.base import Backend, RunStats
+from mpiinfer.backends.precision import PrecisionLoss, combine_losses
+from mpiinfer.config import BUNDLED_ITERATIONS, TARGET_SECONDS
+from mpiinfer.devices.assignment import Binding, HostAssignment
+from mpiinfer.devices.host import processor_name
+from mpiinfer.job.setup import Job
+from mpiinfer.network import layer_widths, multiply_adds
+from mpiinfer.report.analysis import add_findings
+from mpiinfer.report.gpus import host_record
+from mpiinfer.report.record import (
+    SCHEMA,
+    JobRecord,
+    RankGpu,
+    RankRecord,
+    Truth,
+    imbalance,
+    per_second,
+)
+from mpiinfer.resume.identity import digest_of
+from mpiinfer.resume.output import ResumableOutput
+from mpiinfer.steps import Softmax
+from mpiinfer.timing import Seconds
+
+_ONE_OUTPUT = (
+    "the model has one output, which softmax makes 1 for every row; "
+    "a classifier needs an output for each class"
+)
+_RAISED = (
+    f"{BUNDLED_ITERATIONS:,} iterations would be too quick to time well here, so the count was "
+    f"raised to last about {TARGET_SECONDS:g} s"
+)
+
+
+@dataclass
+class Measurement:
+    """What a rank learns by running its share. Its seconds by phase are on its stopwatch."""
+
+    inferences: int
+    job_iterations: int = 1
+    verified_inferences: int = 0
+    stats: RunStats = field(default_factory=RunStats)
+    precision_loss: PrecisionLoss | None = None
+    seconds_to_barrier: Seconds = field(default_factory=dict)
+    seconds_from_barrier: float = 0.0
+    stalled_seconds: Seconds = field(default_factory=lambda: {"read": 0.0, "write": 0.0})
+    repeat_seconds: list[float] = field(default_factory=list)  # the whole job's, on the root
+
+
+def rank_record(
+    job: Job, binding: Binding, backend: Backend, measured: Measurement, invalid_rows: int
+) -> RankRecord:
+    world, gpu, found, count = job.world, backend.gpu, binding.discovery, measured.inferences
+    iterations, rest = divmod(count, job.inputs.count)
+    return RankRecord(
+        rank=world.rank,
+        host=world.host,
+        local_rank=world.local_rank,
+        backend=backend.kind,
+        device=backend.device,
+        kernel=backend.kernel,
+        kernel_reason=backend.kernel_reason,
+        kernel_cache_problem=backend.cache_problem,
+        precision=backend.precision,
+        precision_reason=backend.precision_reason,
+        processor=processor_name(),
+        gpu=RankGpu(gpu.index, gpu.name, gpu.pci_id) if gpu else None,
+        gpus_detected=found.detected if found else None,
+        fallback_reason=backend.fallback_reason,
+        versions={
+            "mpiinfer": mpiinfer.__version__,
+            "Python": platform.python_version(),
+            "NumPy": np.__version__,
+            **world.versions,
+            **(found.versions if found else {}),
+            **backend.versions,
+        },
+        full_load=backend.full_load,
+        iterations=count / job.inputs.count if rest else iterations,
+        inferences=count,
+        inferences_per_second=per_second(count, job.clock.seconds["inference"]),
+        seconds=dict(job.clock.seconds),
+        seconds_to_barrier=measured.seconds_to_barrier,
+        seconds_from_barrier=measured.seconds_from_barrier,
+        stalled_seconds=measured.stalled_seconds,
+        verified=True,  # or the job would have failed
+        verified_inferences=measured.verified_inferences,
+        invalid_rows=invalid_rows,
+        redone_inferences=measured.stats.redone,
+        skipped_multiply_adds=measured.stats.skipped,
+        gap_from_fp32=measured.precision_loss,
+    )
+
+
+def job_record(
+    job: Job,
+    measured: Measurement,
+    ranks: list[RankRecord],
+    assignments: list[HostAssignment],
+    output: ResumableOutput,
+) -> JobRecord:
+    config, network, inputs, clock = job.config, job.network, job.inputs, job.clock
+    inferences = sum(rank.inferences for rank in ranks)
+    seconds = max(rank.seconds_from_barrier for rank in ranks)
+    precisions = {rank.precision for rank in ranks}
+    losses = [rank.gap_from_fp32 for rank in ranks if rank.gap_from_fp32]
+    on_cpus = {rank.rank for rank in ranks if not rank.gpu}
+    hosts = [host_record(assignment, on_cpus) for assignment in assignments]
+    detected = [host.gpus_detected for host in hosts if host.gpus_detected is not None]
+    total = output.journal.total()  # of the whole file, of which an earlier job may have done part
+    notes = [*network.notes, *inputs.notes]
+    if network.outputs == 1 and isinstance(network.steps[-1], Softmax):
+        notes.append(_ONE_OUTPUT)
+    if not config.seconds and measured.job_iterations > config.iterations:
+        notes.append(_RAISED)
+    record = JobRecord(
+        schema=SCHEMA,
+        started=datetime.fromtimestamp(clock.started_at, UTC).isoformat(timespec="milliseconds"),
+        model=str(config.model),
+        model_digest=digest_of([job.identity["the model"], *config.model_options]),
+        # Not the identity's digest, which holds the files' dates: a copy is the same work.
+        inputs_digest=digest_of([inputs.count, inputs.sample, inputs.parts, inputs.features]),
+        input_path=str(config.inputs[0]),
+        input_paths=list(map(str, config.inputs)),
+        features=inputs.features,
+        results_path=str(config.output),
+        widths=layer_widths(network),
+        multiply_adds=multiply_adds(network),
+        precision=precisions.pop() if len(precisions) == 1 else "mixed",
+        precision_asked=config.precision,
+        emit=job.emit,
+        inputs=inputs.count,
+        iterations=measured.job_iterations,
+        seconds_asked=config.seconds,
+        inferences=inferences,
+        verified=all(rank.verified for rank in ranks),
+        verified_inferences=sum(rank.verified_inferences for rank in ranks),
+        redone_inferences=sum(rank.redone_inferences for rank in ranks),
+        skipped_multiply_adds=sum(rank.skipped_multiply_adds or 0 for rank in ranks),
+        gap_from_fp32=combine_losses(losses) if losses else None,
+        gpus_detected=sum(detected) if detected else None,
+        gpus_used=sum(host.gpus_used for host in hosts),
+        total_seconds=clock.elapsed(),
+        inference_seconds=seconds,
+        inferences_per_second=per_second(inferences, seconds),
+        imbalance=imbalance(ranks),
+        notes=notes + output.notes,
+        hosts=hosts,
+        ranks=ranks,
+        invalid_rows=total.invalid,
+        resumed_rows=output.resumed_rows,
+        truth=Truth(str(config.truth), total.labelled, total.correct) if config.truth else None,
+        accuracy=total.correct / total.labelled if total.labelled else None,
+        finished_digest=output.digest,
+        repeat_seconds=measured.repeat_seconds or [seconds],
+    )
+    return add_findings(record)

@@ -1,0 +1,243 @@
+"""A job of one iteration: score each row once. Its memory does not grow with the rows.
+
+One thread reads and one computes. The main one writes, and is the only one that calls MPI.
+"""
+
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.arrays import Results, as_kernel_rows, empty_results
+from mpiinfer.backends.base import Backend, RunStats
+from mpiinfer.backends.precision import SAMPLE_ROWS, measure_loss
+from mpiinfer.config import Emit
+from mpiinfer.errors import DeviceError
+from mpiinfer.job.agreement import check_same_answers
+from mpiinfer.job.partition import share_of
+from mpiinfer.job.records import Measurement
+from mpiinfer.job.setup import Job
+from mpiinfer.job.sink import Mismatch, Sink, make_batch
+from mpiinfer.network import Floats
+from mpiinfer.readers.base import Chunk, ChunkLimits, Ranges, joined_columns, rows_in
+from mpiinfer.readers.truth import TrueLabels
+from mpiinfer.results.base import Batch
+from mpiinfer.threads import Prefetcher, abandon
+from mpiinfer.timing import Stopwatch
+
+BATCH_BYTES = 2**21
+_FIRST_BATCH_SECONDS = 0.05
+_VERIFY_ONE_IN, _VERIFY_FIRST_ROWS = 64, 4096
+_MAX_READERS = 6  # threads; each holds a chunk, or a block of text and its cells
+_MAX_PENDING = 8  # chunks: about one for each of a GPU's copying threads
+_MAX_SAMPLE_VALUES = 2**23  # kept to measure the loss of precision on
+_JOIN_SECONDS = 1.0
+
+
+class Scoring:
+    """A rank's share of the rows that are missing from the results."""
+
+    def __init__(self, job: Job, missing: Ranges) -> None:
+        self._job = job
+        better_cut = partial(job.inputs.cheaper_cut, width=job.network.inputs)
+        self._ranges = share_of(missing, job.world.rank, job.world.size, better_cut)
+        with job.clock.phase("read"):
+            self._truth = job.true_labels(self._ranges)
+
+    def run(self, backend: Backend, sink: Sink) -> Measurement:
+        job = self._job
+        with job.clock.phase("wait"):
+            check_same_answers(job.world, backend)
+            sink.begin_scoring(backend)
+        scorer, read_clock = Scorer(job, backend, self._ranges, self._truth), Stopwatch()
+        measured = scorer.measured
+        measured.seconds_to_barrier = job.clock.so_far()
+        limits = ChunkLimits(backend.chunk_rows(job.emit), min(job.threads, _MAX_READERS))
+        reading = Prefetcher(_timed_reads(job.inputs.read(self._ranges, limits), read_clock))
+        computing = Prefetcher(scorer.batches(reading))
+        try:
+            sink.finish(computing)
+        finally:
+            for thread in (reading, computing):
+                thread.stop()
+            for thread in (reading, computing):
+                thread.join(_JOIN_SECONDS)
+        job.clock.add(read_clock.seconds)
+        job.clock.add(scorer.clock.seconds)
+        measured.stalled_seconds = {
+            "read": reading.seconds_awaited,
+            "write": computing.seconds_blocked,
+        }
+        return measured
+
+
+def _timed_reads(
+    chunks: Iterator[tuple[int, Chunk]], clock: Stopwatch
+) -> Generator[tuple[int, Chunk], None, None]:
+    while True:
+        with clock.phase("read"):
+            found = next(chunks, None)
+        if found is None:
+            return
+        yield found
+
+
+@dataclass
+class _Pending:
+    """A chunk on the device. Its results are complete once all its futures are done."""
+
+    batch: Batch
+    sample: slice  # the rows that are computed again, to verify them
+    sample_again: Results
+    timed: list[Future[RunStats]]
+    checks: list[Future[RunStats]] = field(default_factory=list)
+
+
+class Scorer:
+    """The computing thread's work: compute each chunk, verify a sample, and batch the results."""
+
+    def __init__(
+        self, job: Job, backend: Backend, ranges: Ranges, truth: TrueLabels | None
+    ) -> None:
+        self._job, self._backend, self._ranges, self._truth = job, backend, ranges, truth
+        self._random = np.random.default_rng(job.world.rank)
+        self._rows_seen = 0
+        self._loss_sample: list[Floats] = []
+        self._check_stats, self._seconds_awaited = RunStats(), 0.0
+        self.clock, self.measured = Stopwatch(), Measurement(rows_in(ranges))
+
+    def batches(self, chunks: Iterable[tuple[int, Chunk]]) -> Generator[Batch, None, None]:
+        """Join adjoining chunks' results until they are large enough, or old enough, to write."""
+        waiting: list[Batch] = []
+        size, last_sent = 0, 0.0
+        with closing(self._computed(chunks)) as finished:
+            for chunk in finished:
+                batch = chunk.batch
+                if waiting and batch.start != waiting[-1].start + len(waiting[-1].results):
+                    yield _joined(waiting)
+                    waiting, size = [], 0
+                waiting.append(batch)
+                size += sum(a.nbytes for a in (batch.results, chunk.sample_again, *batch.kept))
+                now = self.clock.elapsed()
+                if size >= BATCH_BYTES or now - last_sent >= _batch_seconds(now):
+                    yield _joined(waiting)
+                    waiting, size, last_sent = [], 0, now
+        if waiting:
+            yield _joined(waiting)
+        self._sum_up()
+
+    def _computed(self, chunks: Iterable[tuple[int, Chunk]]) -> Generator[_Pending, None, None]:
+        """Yield verified chunks in order. Later ones are submitted first, so a GPU stays busy."""
+        pending: deque[_Pending] = deque()
+        try:
+            for start, chunk in chunks:
+                pending.append(self._submit(start, chunk))
+                self._submit_checks(pending[-1], chunk)
+                while pending and (_is_done(pending[0]) or len(pending) > _MAX_PENDING):
+                    yield self._finish(pending[0])
+                    pending.popleft()
+            for each in pending:
+                yield self._finish(each)
+        finally:
+            abandon([future for each in pending for future in each.timed + each.checks])
+
+    def _submit(self, start: int, chunk: Chunk) -> _Pending:
+        count, emit = len(chunk.rows), self._job.emit
+        results, sample = empty_results(self._job.network, count, emit), self._pick_sample(count)
+        with self._reporting_no_memory(count):
+            timed = self._backend.submit(chunk.rows, emit, results)
+        return _Pending(Batch(start, results, []), sample, np.empty_like(results[sample]), timed)
+
+    def _submit_checks(self, pending: _Pending, chunk: Chunk) -> None:
+        def submit(rows: NDArray[Any], emit: Emit, out: Results) -> None:
+            pending.checks += self._backend.submit(rows, emit, out)
+
+        with self.clock.phase("verify"):
+            submit(as_kernel_rows(chunk.rows[pending.sample]), self._job.emit, pending.sample_again)
+            start, results = pending.batch.start, pending.batch.results
+            pending.batch = make_batch(self._job, self._truth, start, chunk, results, submit)
+            if self._backend.precision != "fp32":
+                self._add_to_loss_sample(chunk.rows)
+            self._rows_seen += len(chunk.rows)
+
+    def _finish(self, pending: _Pending) -> _Pending:
+        """Wait for a chunk's results, and verify its sample."""
+        began, results, world = time.perf_counter(), pending.batch.results, self._job.world
+        with self._reporting_no_memory(len(results)):
+            self.measured.stats = sum((f.result() for f in pending.timed), self.measured.stats)
+            self._check_stats = sum((f.result() for f in pending.checks), self._check_stats)
+        self._seconds_awaited += time.perf_counter() - began
+        with self.clock.phase("verify"):
+            is_same = pending.sample_again.tobytes() == results[pending.sample].tobytes()
+        if not is_same:
+            error = Mismatch(
+                f"checksum mismatch on {world.host}, {self._backend.device} (rank {world.rank}): "
+                "rows that were computed again gave other results, so none of that rank's are "
+                "kept; check that device"
+            )
+            error.ranges = self._ranges
+            raise error
+        self.measured.verified_inferences += len(pending.sample_again)
+        return pending
+
+    @contextmanager
+    def _reporting_no_memory(self, rows: int) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise DeviceError(
+                f"{self._backend.device} has no room for {rows:,} rows at a time; "
+                "free some of its memory, or use another device"
+            ) from None
+
+    def _sum_up(self) -> None:
+        measured, stats, checks = self.measured, self.measured.stats, self._check_stats
+        measured.seconds_from_barrier = self.clock.elapsed()
+        if self._backend.is_asynchronous:  # otherwise the clock ran while the checks did
+            checking = max(checks.copy_in, checks.compute, checks.copy_out)
+            self.clock.add({"verify": checking})
+            stats = stats.with_host_copying(self._seconds_awaited - checking)
+        self.clock.add(stats.by_phase("inference"))
+        if self._loss_sample:
+            with self.clock.phase("verify"):
+                rows = np.concatenate(self._loss_sample)
+                measured.precision_loss = measure_loss(self._backend, rows, self._job.emit)
+
+    def _pick_sample(self, count: int) -> slice:
+        size = max(-(-count // _VERIFY_ONE_IN), _VERIFY_FIRST_ROWS - self._rows_seen)
+        if size >= count or self._job.config.verify == "all":
+            return slice(None)
+        start = int(self._random.integers(count - size + 1))
+        return slice(start, start + size)
+
+    def _add_to_loss_sample(self, rows: NDArray[Any]) -> None:
+        """Each chunk gives rows in proportion to its size."""
+        share, seen = self.measured.inferences, self._rows_seen
+        total = min(SAMPLE_ROWS, share, max(1, _MAX_SAMPLE_VALUES // rows.shape[1]))
+        if count := total * (seen + len(rows)) // share - total * seen // share:
+            chosen = self._random.choice(len(rows), count, replace=False)
+            self._loss_sample.append(as_kernel_rows(rows[np.sort(chosen)]))
+
+
+def _is_done(pending: _Pending) -> bool:
+    return all(future.done() for future in pending.timed + pending.checks)
+
+
+def _joined(parts: list[Batch]) -> Batch:
+    if len(parts) == 1:
+        return parts[0]
+    starts, results, kept, labels = zip(*parts, strict=True)
+    joined_labels = tuple(map(np.concatenate, zip(*labels, strict=True)))
+    return Batch(starts[0], np.concatenate(results), joined_columns(kept), joined_labels)
+
+
+def _batch_seconds(elapsed: float) -> float:
+    """How much work a kill can lose. It grows, so that the journal of a long job stays short."""
+    return max(_FIRST_BATCH_SECONDS, min(elapsed / 4, 1.0), min(elapsed / 200, 60.0))

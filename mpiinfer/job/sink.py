@@ -1,0 +1,265 @@
+"""Where results go. Each rank encodes its own, and the root lists the pieces and joins them."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self, cast
+
+from numpy.typing import NDArray
+
+from mpiinfer.arrays import Results, count_invalid, empty_results
+from mpiinfer.backends.base import Backend
+from mpiinfer.config import RECORD_COPY, Emit
+from mpiinfer.console import Progress
+from mpiinfer.devices.assignment import HostAssignment
+from mpiinfer.errors import DeviceError, InputError, OutputError
+from mpiinfer.job.records import Measurement, job_record
+from mpiinfer.job.setup import Job
+from mpiinfer.mpi.world import MESSAGE_BYTES
+from mpiinfer.readers.base import Chunk, Ranges
+from mpiinfer.readers.truth import UNLABELLED, TrueLabels
+from mpiinfer.report.record import JobRecord, RankRecord, to_json
+from mpiinfer.results.base import Batch
+from mpiinfer.results.files import write_whole, writing
+from mpiinfer.resume.identity import device_kind, inputs_digest
+from mpiinfer.resume.journal import Payload, Piece, PieceFile
+from mpiinfer.resume.output import ResumableOutput
+from mpiinfer.threads import Prefetcher
+
+_LISTEN_SECONDS = 0.05  # between looks for a failure on another rank
+_POLL_SECONDS = 0.001
+_LAST_POSTS_PER_RANK = 16
+
+
+class Mismatch(DeviceError):
+    """A device gave two answers for one row, so none of its rank's results can be trusted."""
+
+    ranges: Ranges  # that rank's rows
+
+
+def open_sink(job: Job) -> "Sink":
+    return RootSink(job) if job.world.is_root else WorkerSink(job)
+
+
+def make_batch(
+    job: Job,
+    truth: TrueLabels | None,
+    start: int,
+    chunk: Chunk,
+    results: Results,
+    predict: Callable[[NDArray[Any], Emit, Results], object],
+) -> Batch:
+    """A chunk's results, with its kept columns and any labels to compare with --truth."""
+    kept, predicted = chunk.carried[: len(job.inputs.kept_names)], results
+    if truth is None:
+        return Batch(start, results, kept)
+    true = truth.indices(start, chunk)
+    if job.emit == "scores":  # which need not show the class
+        predicted = empty_results(job.network, len(results), "labels")
+        predict(chunk.rows, "labels", predicted)
+    return Batch(start, results, kept, (predicted, true))
+
+
+class Sink(ABC):
+    """Use it in a `with` block. Leaving that waits until the root has finished the files."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._world, self._clock = job, job.world, job.clock
+        self.invalid_rows = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if error is None:
+            self._world.wait_for_root()
+
+    def put(self, batch: Batch) -> None:
+        """Encode a batch as a piece of the results file, and store it."""
+        count = len(batch.results)
+        if count > 1 and sum(each.nbytes for each in (batch.results, *batch.kept)) > MESSAGE_BYTES:
+            self.put(batch.cut(0, count // 2))
+            self.put(batch.cut(count // 2, count))
+            return
+        with self._clock.phase("write"):
+            piece = Piece(batch.start, count, count_invalid(batch.results), *_grade(batch))
+            self.invalid_rows += piece.invalid
+            payload = self._job.writer.encode(batch)
+            self._store(piece._replace(crc=piece.crc_with(payload)), payload)
+
+    def missing_rows(self) -> Ranges | None:
+        """The job's rows that are not on disk yet. None if it is complete. All ranks call this."""
+        with self._clock.phase("setup"):
+            missing = self._find_missing_rows()
+        with self._clock.phase("wait"):
+            return cast("Ranges | None", self._world.broadcast(missing))
+
+    @abstractmethod
+    def begin_scoring(self, backend: Backend) -> None:
+        """Note the devices for --resume, and open the file of pieces. This is a barrier too."""
+
+    @abstractmethod
+    def finish(self, own: Prefetcher[Batch] | None = None) -> None:
+        """Store this rank's batches as they come. The root also waits for all the others'."""
+
+    def commit(
+        self, measured: Measurement, ranks: list[RankRecord], hosts: list[HostAssignment]
+    ) -> JobRecord | None:
+        """On the root, move the results and the timing record into place, and return the record."""
+        return None
+
+    def _find_missing_rows(self) -> Ranges | None:
+        return None
+
+    @abstractmethod
+    def _store(self, piece: Piece, payload: Payload) -> None: ...
+
+    def _put_next(self, own: Prefetcher[Batch], timeout: float) -> None:
+        self._world.check()
+        if batch := own.take(timeout):
+            self.put(batch)
+
+
+class WorkerSink(Sink):
+    """Sends pieces to the root. On the root's host it writes their payloads itself."""
+
+    _file: PieceFile | None = None
+
+    def begin_scoring(self, backend: Backend) -> None:
+        self._world.gather(_device(backend))
+        path = self._world.broadcast(None)
+        if self._world.machine.first_rank == 0:
+            with suppress(OSError):  # a container may not show the file
+                self._file = PieceFile(path, not self._job.writer.writes_in_place, create=False)
+
+    def finish(self, own: Prefetcher[Batch] | None = None) -> None:
+        try:
+            while own and not own.is_done:
+                self._put_next(own, _LISTEN_SECONDS)
+        except Mismatch as error:  # the root must drop this rank's pieces, and then stop the job
+            self._world.post(error)
+            self._world.receive(0)
+            raise
+        if self._file:
+            with writing(self._job.config.output):  # NFS may report a full disk only now
+                self._file.close()
+
+    def _store(self, piece: Piece, payload: Payload) -> None:
+        if self._file:
+            with writing(self._job.config.output):
+                piece = self._file.write(piece, payload, self._job.writer.offset(piece.start))
+        with self._clock.phase("gather"):
+            self._world.post((piece, None if self._file else bytes(payload)))
+
+
+class RootSink(Sink):
+    """Owns the results file. It writes each piece as it comes, and holds none in memory."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._output = ResumableOutput(job.config, job.identity, job.writer, job.inputs.count)
+        self._timeout = _LISTEN_SECONDS
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error:
+            self._output.give_up(error)
+        super().__exit__(kind, error, trace)
+
+    def begin_scoring(self, backend: Backend) -> None:
+        self._output.use_devices(set(self._world.gather(_device(backend))))
+        self._world.broadcast(self._output.journal.pieces_path)
+
+    def finish(self, own: Prefetcher[Batch] | None = None) -> None:
+        try:
+            self._collect_all(own)
+        except BaseException as error:
+            self._salvage(error)
+            raise
+
+    def commit(
+        self, measured: Measurement, ranks: list[RankRecord], hosts: list[HostAssignment]
+    ) -> JobRecord:
+        job, output = self._job, self._output
+        # A benchmark read all its rows at the start.
+        if job.config.is_streamed and inputs_digest(job.inputs) != job.identity["the inputs"]:
+            raise InputError(
+                f"{job.inputs.name}: it changed during the job, so no results were written; "
+                "run the job again once the inputs are finished"
+            )
+        with self._clock.phase("write"):
+            output.join()
+        ranks[0].seconds["write"] = self._clock.seconds["write"]
+        record = job_record(job, measured, ranks, hosts, output)
+        text = to_json(record)
+        output.publish(text)
+        if copy := os.environ.get(RECORD_COPY):
+            write_whole(Path(copy), text)
+        return record
+
+    def _find_missing_rows(self) -> Ranges | None:
+        return self._output.missing_rows()
+
+    def _store(self, piece: Piece, payload: Payload) -> None:
+        self._output.add(piece, payload)
+
+    def _collect_all(self, own: Prefetcher[Batch] | None) -> None:
+        journal, count = self._output.journal, self._job.inputs.count
+        with Progress(count, "rows", self._output.resumed_rows) as bar:
+            while journal.rows < count:
+                has_collected = self._collect()
+                if own and not own.is_done:
+                    self._put_next(own, 0 if has_collected else self._timeout)
+                else:
+                    self._world.check()
+                    with self._clock.phase("wait" if own else "gather"):
+                        time.sleep(0 if has_collected else _POLL_SECONDS)
+                if own:  # a benchmark has shown its progress already
+                    bar.show(journal.rows)
+        while own and not own.is_done:
+            self._put_next(own, _LISTEN_SECONDS)
+
+    def _collect(self) -> bool:
+        """Write another rank's piece if one has come, or raise what it posted instead."""
+        if not self._world.has_post():
+            return False
+        with self._clock.phase("gather"):
+            post = self._world.take_post()
+        if isinstance(post, Mismatch):
+            raise post
+        piece, payload = post
+        if payload is not None:  # a rank that posts a payload spins until the root looks
+            self._timeout = _POLL_SECONDS
+        with self._clock.phase("write"):
+            self._output.add(piece, payload)
+        return True
+
+    def _salvage(self, error: BaseException) -> None:
+        """After a failure, keep what other ranks have finished, but nothing of a faulty device."""
+        suspect = list(error.ranges) if isinstance(error, Mismatch) else []
+        try:
+            for _ in range(_LAST_POSTS_PER_RANK * self._world.size):
+                try:
+                    self._collect()
+                except Mismatch as another:
+                    suspect += another.ranges
+        except OutputError:
+            pass
+        finally:
+            if suspect:
+                self._output.journal.forget(suspect)
+
+
+def _device(backend: Backend) -> tuple[str, int | None]:
+    return device_kind(backend.gpu is not None, backend.precision), backend.startup_digest
+
+
+def _grade(batch: Batch) -> tuple[int, int]:
+    """How many rows have a true label, and how many of those were predicted right."""
+    if not batch.labels:
+        return 0, 0
+    predicted, true = batch.labels
+    is_labelled = true != UNLABELLED
+    return int(is_labelled.sum()), int((is_labelled & (predicted == true)).sum())

@@ -1,0 +1,125 @@
+"""The interface of a reader: a `Shard` is one file, and yields its rows in chunks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.arrays import shape_problem
+from mpiinfer.errors import InputError
+from mpiinfer.network import Floats
+
+if TYPE_CHECKING:
+    from mpiinfer.readers.table import Selection
+
+Ranges = list[tuple[int, int]]  # of rows, in order
+ShareOut = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # runs tasks, spread over the ranks
+
+
+@dataclass(frozen=True)
+class ReadSpec:
+    """What to take from each row: `width` values for the model, or with 0 only a true label."""
+
+    width: int
+    row_shape: tuple[int, ...] = ()
+    columns: tuple[str, ...] = ()  # this and the next three are the options of those names
+    keep: tuple[str, ...] = ()
+    header: str | None = None
+    empty_rows: str | None = None
+    dataset: str = ""  # what followed a colon in the file's name
+    truth: str | None = None  # the column of true labels
+    classes: frozenset[str] = frozenset()  # which tell such a column from its header
+    input_names: tuple[str, ...] = ()  # the model's own
+
+
+class ChunkLimits(NamedTuple):
+    rows: int  # in a chunk, at most
+    threads: int = 1
+
+
+class Chunk(NamedTuple):
+    rows: NDArray[Any]  # (count, width), of any real type and in either order
+    carried: list[Any]  # Arrow arrays: the kept columns, and then any true labels
+
+    def cut(self, start: int, stop: int) -> "Chunk":
+        return Chunk(self.rows[start:stop], [column[start:stop] for column in self.carried])
+
+
+class Shard(ABC):
+    """A file of rows. It holds nothing open, so that one rank can describe it to the others."""
+
+    count: int  # of rows, which a subclass sets
+    selection: "Selection | None" = None  # in a format whose columns have names
+    numbers: list[int] | None = None  # of its rows, if each is a file of its own
+    can_be_mapped = False
+
+    def __init__(self, path: Path, spec: ReadSpec) -> None:
+        self.path = path
+        self.name, self.part = str(path), ""
+        self.size = path.stat().st_size
+        self.files = [path]
+        self.notes: list[str] = []
+        self.carried_types: list[Any] = []
+
+    @abstractmethod
+    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
+        """Yield these rows in order. A chunk may be longer than `limits` asks."""
+
+    @classmethod
+    def finish_opening(cls, shards: list[Self], share_out: ShareOut) -> None:
+        """Do any work that needs all the shards, or all the ranks. Every rank calls this."""
+        return None
+
+    def mapped(self, start: int, stop: int) -> Floats:
+        """These rows as a memory map, if `can_be_mapped`."""
+        raise NotImplementedError
+
+    def block_around(self, row: int) -> tuple[int, int]:
+        """The rows that can be reached only by decoding from the first of them."""
+        return row, row + 1
+
+    def check_array(self, shape: tuple[int, ...], dtype: np.dtype[Any], spec: ReadSpec) -> None:
+        """For a format that holds one array: refuse a shape or a type that does not suit."""
+        if not spec.width:
+            if not shape or any(size != 1 for size in shape[1:]) or dtype.kind not in "biufUSO":
+                raise InputError(
+                    f"{self.name}: holds {dtype} values of shape {shape}; "
+                    "give one true label a row, as a class's name or index"
+                )
+            return
+        if dtype.kind not in "biuf":
+            raise InputError(f"{self.name}: holds {dtype} values; save real numbers")
+        if problem := shape_problem(shape, spec.width, spec.row_shape):
+            raise InputError(f"{self.name}: has {problem}")
+        if not np.can_cast(dtype, np.float32):
+            self.notes.append(f"{dtype.name} values were rounded to fp32")
+        elif dtype.name == "float16":
+            self.notes.append("float16 values were converted to fp32")
+
+
+def joined_columns(parts: Sequence[list[Any]]) -> list[Any]:
+    """Join the Arrow arrays of several chunks, column by column."""
+    if not parts or not parts[0]:
+        return []
+    import pyarrow
+
+    return [pyarrow.concat_arrays(arrays) for arrays in zip(*parts, strict=True)]
+
+
+def spans(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+    return ((first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def rows_in(ranges: Ranges) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
+def cut_short(path: Path) -> InputError:
+    return InputError(
+        f"{path}: it changed during the job, or differs between hosts; "
+        "run the job again once it is whole"
+    )

@@ -1,0 +1,153 @@
+"""All of a job's rows: its shards, end to end."""
+
+import pkgutil
+import zlib
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+
+from mpiinfer.errors import InputError, ReadError, unreadable
+from mpiinfer.formatting import some_of
+from mpiinfer.readers import TENSOR_FOLDER
+from mpiinfer.readers.base import (
+    Chunk,
+    ChunkLimits,
+    Ranges,
+    ReadSpec,
+    Shard,
+    ShareOut,
+    cut_short,
+    joined_columns,
+    rows_in,
+    spans,
+)
+from mpiinfer.readers.locate import Location
+
+_SAMPLE_FILES, _SAMPLE_PLACES, _SAMPLE_BYTES = 16, 16, 2**12
+_CHEAP_VALUES = 2**22  # decoded for nothing in a few milliseconds
+_VALUES_AT_ONCE = 2**20
+_MAX_NOTES = 8
+
+
+class Inputs:
+    def __init__(self, shards: list[Shard], notes: list[str], sample: int) -> None:
+        """`sample` is the files' `sample_digest`."""
+        first, names = shards[0], [shard.name for shard in shards]
+        self.shards, self.sample = shards, sample
+        self.parts = [shard.part for shard in shards]
+        self.name = some_of(names, 1)
+        self._edges = [0, *accumulate(shard.count for shard in shards)]
+        self.count = self._edges[-1]
+        if not self.count:
+            raise InputError(f"{self.name}: holds no rows; save at least one")
+        self.files = [path for shard in shards for path in shard.files]
+        self.numbers = first.numbers
+        self.can_be_mapped = first.can_be_mapped and len(shards) == 1
+        chosen = first.selection
+        self.features = chosen.named(chosen.features) if chosen else []
+        self.kept_names = tuple(chosen.named(chosen.kept) if chosen else ())
+        self.kept_types = tuple(first.carried_types[: len(self.kept_names)])  # in Arrow
+        self.notes = [*notes, *_notes_of(shards)]
+        if len(shards) > 1:
+            self.notes.append(f"{len(shards):,} shards, in this order: {some_of(names)}")
+
+    def read(self, ranges: Ranges, limits: ChunkLimits) -> Iterator[tuple[int, Chunk]]:
+        """Yield each chunk of these rows, with the number of its first row."""
+        for row, stop in ranges:
+            while row < stop:
+                shard, first = self._shard_of(row)
+                end = min(stop, first + shard.count)
+                try:
+                    if self.numbers is None and shard.path.stat().st_size != shard.size:
+                        raise cut_short(shard.path)
+                    for chunk in shard.read(row - first, end - first, limits):
+                        for span in spans(0, len(chunk.rows), limits.rows):
+                            yield row + span[0], chunk.cut(*span)
+                        row += len(chunk.rows)
+                except OSError as error:
+                    raise ReadError(
+                        f"{shard.name}: reading failed ({error.strerror or error}); "
+                        "check the file and its file system"
+                    ) from None
+                if row != end:
+                    raise InputError(f"{shard.name}: has other rows than it lists; save it again")
+
+    def read_all(self, ranges: Ranges, width: int, check: Callable[[], None]) -> Chunk:
+        """These rows as one float32 array. `check` is called between chunks, and may raise."""
+        if self.can_be_mapped and ranges:
+            parts = [self.shards[0].mapped(*rows) for rows in ranges]
+            return Chunk(parts[0] if len(parts) == 1 else np.concatenate(parts), [])
+        rows, filled, carried = np.empty((rows_in(ranges), width), np.float32), 0, []
+        for _, chunk in self.read(ranges, ChunkLimits(max(1, _VALUES_AT_ONCE // width))):
+            check()
+            with np.errstate(over="ignore"):  # such a value makes its row invalid
+                rows[filled : filled + len(chunk.rows)] = chunk.rows
+            filled += len(chunk.rows)
+            carried.append(chunk.carried)
+        return Chunk(rows, joined_columns(carried))
+
+    def cheaper_cut(self, row: int, share: int, width: int) -> int:
+        """Move the start of a share of that size past a block that is costly to enter midway."""
+        shard, first = self._shard_of(row)
+        start, stop = (first + edge for edge in shard.block_around(row - first))
+        is_costly = (row - start) * width > _CHEAP_VALUES
+        return stop if is_costly and stop - row <= min((row - start) / 2, share / 4) else row
+
+    def _shard_of(self, row: int) -> tuple[Shard, int]:
+        index = bisect_right(self._edges, row) - 1
+        return self.shards[index], self._edges[index]
+
+
+def open_shards(locations: list[Location], spec: ReadSpec, share_out: ShareOut) -> list[Shard]:
+    """Every rank calls this, and gets all the shards. Each file is opened by only one."""
+    shards: list[Shard] = share_out([partial(_open, location, spec) for location in locations])
+    shards[0].finish_opening(shards, share_out)
+    return shards
+
+
+def sample_digest(locations: list[Location]) -> int:
+    """A digest of some bytes of some files: enough to tell a stale copy on another host."""
+    paths, digest = [location.path for location in locations], len(locations)
+    if locations[0].format == TENSOR_FOLDER:
+        folder = _open(locations[0], ReadSpec(1))
+        paths, digest = folder.files, zlib.crc32(repr(folder.numbers).encode())
+    for path in paths[:: -(-len(paths) // _SAMPLE_FILES)]:
+        if not path.is_file():  # a pipe can be read only once
+            continue
+        with suppress(OSError), path.open("rb", buffering=0) as file:  # reading has the message
+            last = max(0, path.stat().st_size - _SAMPLE_BYTES)
+            for place in sorted({last * n // _SAMPLE_PLACES for n in range(_SAMPLE_PLACES + 1)}):
+                file.seek(place)
+                digest = zlib.crc32(file.read(_SAMPLE_BYTES) + b"%d" % place, digest)
+    return digest
+
+
+def _open(location: Location, spec: ReadSpec) -> Shard:
+    path, kind, part = location
+    if part and spec.width and not kind.has_datasets:
+        raise InputError(f"{path}: only HDF5 has datasets; pick columns with --columns")
+    if (spec.columns or spec.keep) and not kind.has_columns:
+        raise InputError(
+            f"{path}: its columns have no names; --columns and --keep are for CSV and Parquet"
+        )
+    reader: type[Shard] = pkgutil.resolve_name(kind.reader)
+    try:
+        return reader(path, replace(spec, dataset=part))
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _notes_of(shards: list[Shard]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for shard in shards:
+        for note in shard.notes:
+            names.setdefault(note, []).append(shard.name)
+    notes = [f"{some_of(each, 1)}: {note}" for note, each in names.items()]
+    if len(notes) > _MAX_NOTES:
+        notes[_MAX_NOTES:] = [f"and {len(notes) - _MAX_NOTES:,} more notes on shards"]
+    return notes

@@ -1,0 +1,82 @@
+"""NumPy's `.npy` files."""
+
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.errors import InputError
+from mpiinfer.network import Floats
+from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard, cut_short, spans
+from mpiinfer.threads import in_order
+
+_MAX_THREADS = 3  # each holds a whole chunk
+
+
+class NpyShard(Shard):
+    def __init__(self, path: Path, spec: ReadSpec) -> None:
+        super().__init__(path, spec)
+        try:
+            array = np.lib.format.open_memmap(path, mode="r")  # never unpickles
+        except OSError:
+            raise
+        except Exception as error:  # a damaged header raises whatever its parser does
+            raise InputError(
+                f"{path}: not a whole .npy file of numbers ({error}); "
+                f"save {'a float array' if spec.width else 'labels.astype(str)'} with numpy.save"
+            ) from None
+        self.check_array(array.shape, array.dtype, spec)
+        self.count = len(array)
+        self.can_be_mapped = array.dtype == np.float32 and array.flags.c_contiguous
+        self._offset, self._dtype, self._row_shape = array.offset, array.dtype, array.shape[1:]
+        self._is_by_column = not array.flags.c_contiguous
+
+    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
+        with self.path.open("rb", buffering=0) as file:
+            tasks = (
+                partial(self._chunk, file.fileno(), *s) for s in spans(start, stop, limits.rows)
+            )
+            yield from in_order(tasks, min(limits.threads, _MAX_THREADS))
+
+    def mapped(self, start: int, stop: int) -> Floats:
+        rows = np.lib.format.open_memmap(self.path, mode="r")[start:stop].reshape(stop - start, -1)
+        # Touch each page, so that the disk's time counts as reading.
+        rows.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
+        return np.asarray(rows)
+
+    def _chunk(self, descriptor: int, start: int, stop: int) -> Chunk:
+        count, size = stop - start, self._dtype.itemsize
+        if not self._is_by_column and (cached := self._cached(descriptor, start, stop)) is not None:
+            return Chunk(cached.reshape(count, -1), [])
+        rows = np.empty((count, *self._row_shape), self._dtype, "F" if self._is_by_column else "C")
+        if self._is_by_column:
+            for index, column in enumerate(rows.T.reshape(-1, count)):
+                self._fill(column, descriptor, (index * self.count + start) * size)
+        else:
+            self._fill(rows, descriptor, start * (rows.nbytes // count))
+        return Chunk(rows.reshape(count, -1), [])
+
+    def _cached(self, descriptor: int, start: int, stop: int) -> NDArray[Any] | None:
+        """Map the rows if they are in the page cache. From a disk, reading them is faster."""
+        row_bytes = self._dtype.itemsize * math.prod(self._row_shape)
+        first, end = (self._offset + row * row_bytes for row in (start, stop))
+        base, flags = first - first % mmap.PAGESIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE
+        with suppress(OSError):
+            if os.preadv(descriptor, [bytearray(1)], end - 1, os.RWF_NOWAIT):
+                pages = mmap.mmap(descriptor, end - base, flags, mmap.PROT_READ, offset=base)
+                return np.frombuffer(pages, self._dtype, offset=first - base)
+        return None
+
+    def _fill(self, array: NDArray[Any], descriptor: int, place: int) -> None:
+        room = array.reshape(-1).view(np.uint8).data
+        while room:
+            if not (done := os.preadv(descriptor, [room], self._offset + place)):
+                raise cut_short(self.path)
+            room, place = room[done:], place + done

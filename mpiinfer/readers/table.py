@@ -1,0 +1,172 @@
+"""What CSV and Parquet share: which named columns go to the model, and which are kept."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+
+from mpiinfer.errors import InputError
+from mpiinfer.formatting import some_of
+from mpiinfer.readers.base import ReadSpec, Shard, ShareOut
+
+_INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
+_TRUTH_NAMES = ("label", "guess", "truth", "class", "target", "y")
+
+
+@dataclass(frozen=True)
+class Selection:
+    names: tuple[str, ...]  # of all the file's columns; the rest are places among these
+    features: tuple[int, ...]
+    kept: tuple[int, ...]
+    truth: tuple[int, ...]  # none or one
+
+    @property
+    def carried(self) -> tuple[int, ...]:
+        return self.kept + self.truth
+
+    def named(self, places: Sequence[int]) -> list[str]:
+        return [self.names[place] for place in places]
+
+
+def select(path: Path, names: Sequence[str], spare: Collection[int], spec: ReadSpec) -> Selection:
+    """Pick the columns. `spare` ones, such as an index, are features only if asked for."""
+    finder = _Finder(path, names)
+    usual = [
+        place
+        for place, name in enumerate(names)
+        if place not in spare and not _INDEX_NAME.fullmatch(name)
+    ]
+    truth = finder.find("--truth", [spec.truth] if spec.truth else [])[:1]
+    if not spec.width:
+        return Selection(tuple(names), (), (), truth or (_likely_truth(path, names, usual),))
+    kept = tuple(dict.fromkeys(finder.find("--keep", spec.keep)))
+    has_input_names = set(map(_plain, spec.input_names)) <= set(map(_plain, names))
+    features = finder.find(
+        "--columns", spec.columns or (spec.input_names if has_input_names else ())
+    )
+    if len(set(features)) < len(features):
+        twice = next(names[place] for place in features if features.count(place) > 1)
+        raise InputError(f"{path}: --columns picks {twice!r} twice; name each feature once")
+    if not features:
+        features = tuple(place for place in usual if place not in kept + truth)
+        _require_order(path, [names[place] for place in features], spec.input_names)
+    return Selection(tuple(names), features, kept, truth)
+
+
+def wrong_width(path: Path, selection: Selection, found: int, spec: ReadSpec) -> InputError:
+    names = some_of(selection.named(selection.features))
+    remedy = "check that the file was made for this model"
+    if spec.columns:
+        remedy = "correct --columns"
+    elif found > spec.width:
+        remedy = "name the features with --columns, or the other columns with --keep"
+    elif len(selection.features) < len(selection.names):
+        others = [name for at, name in enumerate(selection.names) if at not in selection.features]
+        remedy = f"to use an index or a kept column ({some_of(others)}) too, give --columns"
+    return InputError(
+        f"{path}: has {found:,} features a row{f' ({names})' if names else ''}, "
+        f"but the model takes {spec.width:,}; {remedy}"
+    )
+
+
+def _require_order(path: Path, features: list[str], inputs: Sequence[str]) -> None:
+    known = set(map(_plain, inputs))
+    for feature, name in zip(features, inputs, strict=False):
+        if _plain(feature) in known and _plain(feature) != _plain(name):
+            raise InputError(
+                f"{path}: column {feature!r} would go to the model's input {name!r}; "
+                f"name the columns for {some_of(inputs, 8)} with --columns"
+            )
+
+
+def _likely_truth(path: Path, names: Sequence[str], usual: list[int]) -> int:
+    likely = usual if len(usual) == 1 else [p for p in usual if _plain(names[p]) in _TRUTH_NAMES]
+    if len(likely) != 1:
+        raise InputError(
+            f"{path}: has the columns {some_of(names, 6)}; "
+            f"name the one with the true labels, as in --truth {path}:{names[-1]}"
+        )
+    return likely[0]
+
+
+class _Finder:
+    def __init__(self, path: Path, names: Sequence[str]) -> None:
+        self._path, self._names = path, names
+        self._by_plain_name: dict[str, list[int]] = {}
+        for place, name in enumerate(names):
+            self._by_plain_name.setdefault(_plain(name), []).append(place)
+
+    def find(self, option: str, words: Sequence[str]) -> tuple[int, ...]:
+        return tuple(place for word in words for place in self._matches(option, word))
+
+    def _matches(self, option: str, word: str) -> list[int]:
+        near = self._by_plain_name.get(_plain(word), [])
+        places = [place for place in near if self._names[place] == word] or near
+        if len(places) > 1:
+            raise InputError(
+                f"{self._path}: {len(places)} columns are named {word!r}, which {option} asks "
+                "for; rename all but one"
+            )
+        if not places and "*" in word:
+            pattern = _plain(word).replace("[", "[[]")
+            places = [p for p, name in enumerate(self._names) if fnmatchcase(_plain(name), pattern)]
+        if not places:
+            problem = "is no file, and no column" if option == "--truth" else "is no column"
+            raise InputError(
+                f"{self._path}: {word[:200]!r}, which {option} names, {problem} here; "
+                f"choose among {some_of(self._names, 8)}"
+            )
+        return places
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+class TableShard(Shard):
+    selection: Selection
+
+    @abstractmethod
+    def types_of(self, places: tuple[int, ...]) -> list[Any]:
+        """The Arrow types of these columns."""
+
+    @classmethod
+    def finish_opening(cls, shards: list[Self], share_out: ShareOut) -> None:
+        """Give every shard the first one's order of features, and one type for each kept column."""
+        first = shards[0].selection
+        features, kept = first.named(first.features), first.named(first.kept)
+        for shard in shards[1:]:
+            own = shard.selection
+            if (own.named(own.features), own.named(own.kept)) == (features, kept):
+                continue
+            places = {own.names[place].casefold(): place for place in own.features + own.kept}
+            names = [name.casefold() for name in features + kept]
+            is_unique = len(places) == len(set(own.features + own.kept))
+            if places.keys() != set(names) or not is_unique:
+                raise InputError(
+                    f"{shard.name}: its columns ({some_of(own.names)}) are not those of "
+                    f"{shards[0].name} ({some_of(first.names)}); "
+                    "give every shard the same header"
+                )
+            order = tuple(places[name] for name in names)
+            shard.selection = replace(
+                own, features=order[: len(features)], kept=order[len(features) :]
+            )
+        for shard in shards:
+            shard.carried_types = shard.types_of(shard.selection.carried)
+        for index, name in enumerate(kept):
+            schemas = [pa.schema([(name, shard.carried_types[index])]) for shard in shards]
+            try:
+                common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+            except pa.ArrowException as error:
+                raise InputError(
+                    f"{some_of([shard.name for shard in shards], 1)}: the shards disagree on the "
+                    f"type of a kept column ({error}); save them with one schema"
+                ) from None
+            for shard in shards:
+                shard.carried_types[index] = common

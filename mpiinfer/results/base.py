@@ -1,0 +1,71 @@
+"""The interface of a writer: each rank encodes pieces, and the root joins them into one file."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.arrays import Results
+from mpiinfer.config import Emit
+
+
+@dataclass(frozen=True)
+class ResultColumns:
+    """What a results file holds."""
+
+    count: int
+    emit: Emit
+    labels: tuple[str, ...]  # of the classes, or of the columns of scores
+    numbers: list[int] | None = None  # a tensor folder's; without them rows count from 0
+    kept: tuple[str, ...] = ()
+    kept_types: tuple[Any, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        key, label = ("row", "label") if self.numbers is None else ("image_number", "guess")
+        own = [label] if self.emit == "labels" else list(self.labels)
+        kept = list(self.kept)
+        for index, name in enumerate(kept):
+            while name in (key, *own, *kept[:index]):
+                name = f"input_{name}"
+            kept[index] = name
+        return [key, *kept, *own]
+
+
+class Batch(NamedTuple):
+    """The results of some adjoining rows."""
+
+    start: int
+    results: Results
+    kept: list[Any]  # Arrow arrays
+    labels: tuple[NDArray[np.int32], ...] = ()  # with --truth: the predicted ones, and the true
+
+    def cut(self, start: int, stop: int) -> "Batch":
+        kept = [column[start:stop] for column in self.kept]
+        labels = tuple(each[start:stop] for each in self.labels)
+        return Batch(self.start + start, self.results[start:stop], kept, labels)
+
+
+class Writer(ABC):
+    @abstractmethod
+    def __init__(self, columns: ResultColumns) -> None:
+        """Raises `InputError` if the format cannot hold these columns."""
+
+    @abstractmethod
+    def encode(self, batch: Batch) -> bytes | memoryview:
+        """Make a piece. Resume state holds these bytes, so later releases must still join them."""
+
+    @abstractmethod
+    def join(self, file: BinaryIO, pieces: Iterable[bytes]) -> None:
+        """Write the file from the pieces, in row order. Any with an offset are in it already."""
+
+    def offset(self, row: int) -> int | None:
+        """Where a piece that starts at `row` lies in the file, if that is known beforehand."""
+        return None
+
+    @property
+    def writes_in_place(self) -> bool:
+        return self.offset(0) is not None

@@ -1,0 +1,45 @@
+"""Results as CSV: the contest's form for a folder of tensors, and the ordinary one."""
+
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from mpiinfer.errors import InputError
+from mpiinfer.resources import native
+from mpiinfer.results.base import Batch, ResultColumns, Writer
+
+
+class CsvWriter(Writer):
+    def __init__(self, columns: ResultColumns) -> None:
+        self._numbers = columns.numbers
+        # The contest has a space after the comma. Readers take a quote as one only without it.
+        gap = " " if columns.numbers is not None and columns.emit == "labels" else ""
+        cells = [*map(native().text_cell, columns.labels), ""]
+        self._endings = [f",{cell}\n" if cell[:1] == '"' else f",{gap}{cell}\n" for cell in cells]
+        self._header = f",{gap}".join(map(native().text_cell, columns.names)) + "\n"
+        for name, kind in zip(columns.kept, columns.kept_types, strict=True):
+            if kind.num_fields or "binary" in str(kind) or "extension" in str(kind):
+                raise InputError(
+                    f"--keep: column {name!r} holds {kind}, which CSV cannot; write .parquet"
+                )
+
+    def encode(self, batch: Batch) -> bytes:
+        first, leads = batch.start, [_as_text(column) for column in batch.kept]
+        if self._numbers is not None:
+            cells = [b"%d" % n for n in self._numbers[first : first + len(batch.results)]]
+            edges = np.cumsum([0, *map(len, cells)], dtype=np.int64)
+            first, leads = -1, [(edges, np.frombuffer(b"".join(cells), np.uint8))]
+        if batch.results.ndim == 1:
+            return bytes(native().label_lines(first, leads, batch.results, self._endings))
+        return bytes(native().score_lines(first, leads, batch.results))
+
+    def join(self, file: BinaryIO, pieces: Iterable[bytes]) -> None:
+        file.write(self._header.encode())
+        file.writelines(pieces)
+
+
+def _as_text(column: Any) -> Any:
+    from mpiinfer.arrow import as_text
+
+    return as_text(column)

@@ -1,0 +1,78 @@
+"""All that decides a job's results. Resume state holds it, so it must not change with a release."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mpiinfer.config import JobConfig
+from mpiinfer.errors import unreadable
+from mpiinfer.formatting import some_of
+from mpiinfer.network import Network, fingerprint
+from mpiinfer.readers.inputs import Inputs
+
+Identity = dict[str, Any]  # by the words that a message uses for each part
+
+
+def identify(
+    config: JobConfig,
+    network: Network,
+    labels: Sequence[str],
+    inputs: Inputs,
+    truth: Inputs | None,
+) -> Identity:
+    identity = {
+        "the model": _model_digest(config.model, network),
+        "the inputs": inputs_digest(inputs),
+        "the labels": digest_of(labels),
+        "--truth": inputs_digest(truth) if truth else config.truth and str(config.truth),
+        **dict(config.marked("affects_results")),
+    }
+    # As it will read back. Leaving out what was not given lets a later release add options.
+    return {name: value for name, value in json.loads(json.dumps(identity)).items() if value}
+
+
+def differences(earlier: Identity, now: Identity) -> list[str]:
+    """Name each part that differs. An option comes with its earlier value."""
+
+    def described(name: str) -> str:
+        if not name.startswith("--") or name == "--truth":
+            return name
+        value = earlier.get(name, "not given")
+        return f"{name} (then {some_of(value, 8) if isinstance(value, list) else value})"
+
+    return [described(name) for name in earlier | now if earlier.get(name) != now.get(name)]
+
+
+def device_kind(is_gpu: bool, precision: str) -> str:
+    """The journal stores these very words, and a resumed job compares its own with them."""
+    return f"{'a GPU' if is_gpu else 'a CPU'} in {precision}"
+
+
+def inputs_digest(inputs: Inputs) -> str:
+    """From a sample, sizes and dates: reading the files whole would take as long as the job."""
+    try:
+        stamps = [stamp(path) for path in inputs.files]
+    except OSError as error:
+        raise unreadable(Path(error.filename), error) from None
+    return digest_of([inputs.count, inputs.sample, inputs.parts, stamps])
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    facts = path.stat()
+    return facts.st_size, facts.st_mtime_ns
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _model_digest(path: Path, network: Network) -> str:
+    if not path.is_file():  # a pipe can be read only once
+        return fingerprint(network)
+    digests = []
+    for each in (path, *network.other_files):
+        with each.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest_of(digests)

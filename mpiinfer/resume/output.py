@@ -1,0 +1,277 @@
+"""The root's results file: from the pieces that an interrupted job left, to the final rename."""
+
+import json
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mpiinfer.config import JobConfig
+from mpiinfer.console import say
+from mpiinfer.errors import BAD_INPUT, InputError, OutputError, exit_status
+from mpiinfer.readers.base import Ranges
+from mpiinfer.results.base import Writer
+from mpiinfer.results.files import (
+    ForeignFile,
+    Signature,
+    descriptor_of,
+    move_into_place,
+    synced_file,
+    temporary_beside,
+    write_whole,
+    writing,
+)
+from mpiinfer.resume.identity import Identity, differences, digest_of, stamp
+from mpiinfer.resume.journal import FORMAT, Journal, Payload, Piece, PieceFile
+
+LOCK_TIMEOUT_SECONDS = 5.0  # the root of a job that was just killed may still be going
+_LITTLE_WORK_SECONDS = 30.0
+_CSV_BEGINNING, _RECORD_BEGINNING = rb"(row|image_number),", rb'\{\s*"schema":'
+
+
+class ResumableOutput:
+    def __init__(self, config: JobConfig, identity: Identity, writer: Writer, count: int) -> None:
+        self._config, self._identity = config, identity
+        self._writer, self._count = writer, count
+        self._results = Path(os.path.realpath(config.output))
+        self._journal: Journal | None = None
+        self._file: PieceFile | None = None
+        self._is_resumable = config.is_streamed
+        self._is_report_a_stream = descriptor_of(config.report) is not None
+        self._began = time.monotonic()
+        self._foreign_files: list[ForeignFile] = []
+        self.resumed_rows = 0
+        self.notes: list[str] = []
+        self.digest = ""  # of the joined file, to tell it from any other job's
+
+    @property
+    def journal(self) -> Journal:
+        """Created on first use, so that a job that never gets far leaves nothing."""
+        if self._journal is None:
+            with writing(self._config.output):
+                self._journal = Journal.begin(self._results, self._identity)
+                self._open_pieces(self._journal)
+        return self._journal
+
+    def missing_rows(self) -> Ranges | None:
+        """The rows to compute, or None if the job that is to be resumed had finished."""
+        if not self._is_resumable:
+            if self._config.resume:
+                several = "repeats" if self._config.repeat > 1 else "iterations"
+                self.notes.append(f"--resume: several {several} are one measurement, so all ran")
+            return [(0, self._count)]
+        others = self._other_journals()
+        try:
+            if not self._config.resume:
+                self._start_over(others)
+            elif self._has_finished(others):
+                return None
+            else:
+                self._resume(others)
+        finally:
+            for other in others:
+                if other is not self._journal:
+                    other.close()
+        return self.journal.missing(self._count)
+
+    def use_devices(self, devices: set[tuple[str, int]]) -> None:
+        """Note each device's kind and start-up digest. Refuse to resume on another kind."""
+        earlier = {(kind, digest) for kind, digest in self.journal.devices}
+        kinds, earlier_kinds = ({kind for kind, _ in each} for each in (devices, earlier))
+        if 0 < self.resumed_rows < self._count:
+            if kinds.isdisjoint(earlier_kinds):
+                raise InputError(
+                    f"{self._config.output}: the interrupted job ran on {min(earlier_kinds)}, and "
+                    f"this one on {min(kinds)}, whose last bits differ; "
+                    "resume on that kind of device, or leave --resume out to start over"
+                )
+            if not devices <= earlier:
+                self.notes.append(
+                    "the resumed rows came from another device or release, whose last bits differ"
+                )
+        with writing(self._config.output):
+            self.journal.add_devices(sorted(devices - earlier))
+
+    def add(self, piece: Piece, payload: Payload | None) -> None:
+        """Add a finished piece. It has no payload if its rank has written that itself."""
+        journal = self.journal
+        with writing(self._config.output):
+            if payload is not None:
+                assert self._file
+                piece = self._file.write(piece, payload, self._writer.offset(piece.start))
+            journal.add(piece)
+
+    def join(self) -> None:
+        """Put the pieces together, still under a hidden name."""
+        journal, path = self.journal, self._joined
+        assert not journal.missing(self._count), "rows are missing, or there twice"
+        with synced_file(path, self._config.output, keep=self._writer.writes_in_place) as file:
+            self._writer.join(file, map(self._payload, journal.pieces()))
+        self.digest = self._finished_digest(path)
+        for name in self._config.default_outputs:
+            if foreign := ForeignFile.at(name, Signature(self._our_pattern(name))):
+                self._foreign_files.append(foreign)
+                self.notes.append(foreign.note)
+
+    def publish(self, record: bytes) -> None:
+        """Write the record, and then rename the results and the record into place."""
+        output, report = self._config.output, self._config.report
+        staged = self._staged_record(self.journal)
+        try:
+            with synced_file(staged, report) as file:
+                file.write(record)
+            for foreign in self._foreign_files:
+                foreign.move_aside()
+            move_into_place(self._joined, output)
+        except Exception:
+            staged.unlink(missing_ok=True)
+            raise
+        if self._is_report_a_stream:
+            write_whole(report, record)
+        else:
+            move_into_place(staged, report)
+        self._remove(self.journal)
+        self._journal = None
+        for other in Journal.beside(self._results) if self._is_resumable else ():
+            self._remove(other) if _is_abandoned(other) else other.close()
+
+    def give_up(self, error: BaseException) -> None:
+        """After a failure, keep what can be resumed, and add that to the error's message."""
+        if not (journal := self._journal):
+            return
+        # Mending bad input mostly changes the job, which could then not use what is kept.
+        is_bad_input = exit_status(error) == BAD_INPUT
+        is_little = not self.resumed_rows and time.monotonic() - self._began < _LITTLE_WORK_SECONDS
+        if not (self._is_resumable and journal.rows) or (is_bad_input and is_little):
+            self._remove(journal)
+            return
+        if not self._writer.writes_in_place:
+            with suppress(OSError):
+                self._joined.unlink()
+        if not is_bad_input:
+            error.add_note(f"{journal.rows:,} of {self._count:,} rows are kept for --resume")
+        journal.close()
+
+    @property
+    def _joined(self) -> Path:
+        return self.journal.results_path(self._writer.writes_in_place)
+
+    def _staged_record(self, journal: Journal) -> Path:
+        beside = self._results if self._is_report_a_stream else self._config.report
+        return temporary_beside(beside, journal.token)
+
+    def _our_pattern(self, output: Path) -> bytes:
+        """How a file of that name begins if an earlier job wrote it."""
+        if output == self._config.report:
+            return _RECORD_BEGINNING
+        if output.with_suffix(".timing.json").exists():
+            return _CSV_BEGINNING
+        # Many tables begin with "row,", so with no record beside it ask for this job's header.
+        with writing(output), self._joined.open("rb") as file:
+            return re.escape(file.readline(256))
+
+    def _open_pieces(self, journal: Journal) -> PieceFile:
+        self._file = PieceFile(journal.pieces_path, not self._writer.writes_in_place, create=True)
+        return self._file
+
+    def _payload(self, piece: Piece) -> bytes:
+        if not self._file or (payload := self._file.read(piece)) is None:
+            raise OutputError(f"{self.journal.pieces_path}: it was damaged on disk; check the disk")
+        return payload
+
+    def _other_journals(self) -> list[Journal]:
+        deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
+        while True:
+            others = Journal.beside(self._results)
+            is_blocked = any(other.is_in_use and self._is_same(other) for other in others)
+            if not (self._config.resume and is_blocked):
+                return others
+            for other in others:
+                other.close()
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"{self._config.output}: a job that is still running is working on it; "
+                    "wait for that job, or end it, before you resume"
+                )
+            time.sleep(0.1)
+
+    def _start_over(self, others: list[Journal]) -> None:
+        """Start over. The furthest journal stays until the end, in case --resume was forgotten."""
+        name = self._config.output
+        if any(other.is_in_use for other in others):
+            say(f"{name}: another job is writing it too, and the later to finish will replace it")
+        left = sorted((o for o in others if not o.is_in_use), key=lambda other: other.rows)
+        if left and left[-1].rows:
+            say(
+                f"{name}: starting over, though an interrupted job finished {left.pop().rows:,} "
+                "rows; to use those, stop this job and add --resume"
+            )
+        for other in filter(_is_abandoned, left):
+            self._remove(other)
+
+    def _has_finished(self, others: list[Journal]) -> bool:
+        """Whether the job was done. If it was killed between its two renames, make the second."""
+        if self._is_report_a_stream:  # which cannot be read back
+            return False
+        same = list(filter(self._is_same, others))
+        report = self._config.report
+        try:
+            digest = self._finished_digest(self._results)
+        except OSError:
+            return False
+        for other in same:
+            if _digest_in(staged := self._staged_record(other)) == digest:
+                move_into_place(staged, report)
+        is_done = not same or any(other.rows == self._count for other in same)
+        if not is_done or _digest_in(report) != digest:
+            return False
+        for other in filter(_is_abandoned, same):
+            self._remove(other)
+        return True
+
+    def _resume(self, others: list[Journal]) -> None:
+        name = self._config.output
+        stopped = [other for other in others if other.head and not other.is_in_use]
+        if not stopped:
+            self.notes.append("--resume: no interrupted job was found, so all rows were computed")
+            return
+        best = max(stopped, key=lambda other: (self._is_same(other), other.rows))
+        if best.head.get("format") != FORMAT:
+            raise InputError(
+                f"{best.folder}: a later release wrote it, in format {best.head.get('format')}; "
+                "upgrade mpiinfer, or leave --resume out to start over"
+            )
+        if changed := differences(best.head.get("job", {}), self._identity):
+            dated = " (a file's date counts)" if "the inputs" in changed else ""
+            raise InputError(
+                f"{name}: {' and '.join(changed)} changed since the job was interrupted{dated}; "
+                "resume with what it had, or leave --resume out to start over"
+            )
+        with writing(name):
+            best.take_over(self._open_pieces(best))
+        self._journal, self.resumed_rows = best, best.rows
+
+    def _is_same(self, other: Journal) -> bool:
+        return other.head.get("format") == FORMAT and other.head.get("job") == self._identity
+
+    def _finished_digest(self, results: Path) -> str:
+        return digest_of([self._identity, stamp(results)])
+
+    def _remove(self, journal: Journal) -> None:
+        if self._file and journal is self._journal:
+            self._file.close()
+        with suppress(OSError):
+            self._staged_record(journal).unlink()
+        journal.remove()
+
+
+def _is_abandoned(other: Journal) -> bool:
+    """Only a lock proves that no job uses it. A later release's journal is left alone."""
+    return other.is_locked and other.head.get("format", FORMAT) == FORMAT
+
+
+def _digest_in(record: Path) -> Any:
+    with suppress(OSError, ValueError, AttributeError):
+        return json.loads(record.read_bytes()).get("finished_digest")

@@ -1,0 +1,131 @@
+"""The CPU kernel under sanitizers, and the instruction sets that this processor may lack."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import _mpiinfer_cpu
+import numpy as np
+import pytest
+
+import mpiinfer
+from mpiinfer.activations import ACTIVATIONS
+from mpiinfer.backends.cpu import CpuBackend, cpu_program, is_input_read_once
+from mpiinfer.network import Network, deciding_buffer, reference_buffers
+from mpiinfer.steps import Activate, Pick
+from tests.support.backends import compute
+from tests.support.graphs import assert_close, random_graph
+from tests.support.networks import CONTEST_WIDTHS, assert_right, random_network, random_rows
+from tests.support.samples import ROOT
+
+CXX = os.environ.get("CXX", "c++")
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+KERNEL = ROOT / "kernels" / "cpu"
+TYPES = ["f4", "f8", "f2", "u1"]
+HAS_AVX2 = "avx2" in _mpiinfer_cpu.variants()
+
+
+def toolchain(variant, folder):
+    """The compiler with its flags, and the emulator if there is one."""
+    if variant == "baseline":
+        return [CXX, *SANITIZERS], []
+    if variant == "neon":
+        if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
+            pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
+        return ["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]
+    if not HAS_AVX2:
+        pytest.skip("needs a processor with AVX2")
+    flags = [CXX, *SANITIZERS, "-mavx2", "-mfma"]
+    if variant == "avx2":
+        return flags, []
+    if not Path("/usr/include/simde").is_dir():
+        pytest.skip("needs libsimde-dev")
+    # SIMDe does each AVX-512 intrinsic with AVX2.
+    (folder / "simde.h").write_text(
+        "#define SIMDE_ENABLE_NATIVE_ALIASES\n#include <simde/x86/avx512.h>\n"
+        + "".join(f"#define __{name} simde__{name}\n" for name in ("m512", "m512i"))
+    )
+    return [*flags, "-include", folder / "simde.h"], []
+
+
+def request_for(network, rows):
+    program = cpu_program(network)
+    sizes = len(program.steps), len(program.constants), len(rows)
+    form = TYPES.index(rows.dtype), np.isfortran(rows), is_input_read_once(network)
+    counts = np.int32([network.inputs, deciding_buffer(network), *sizes, *form])
+    return b"".join(part.tobytes("A") for part in (counts, program.steps, program.constants, rows))
+
+
+def every_function():
+    """Side by side, on the positive and the negative."""
+    names = list(ACTIVATIONS)
+    steps = [Activate(0, 1, "abs")]
+    steps += [Activate(int(name in ("log", "sqrt")), 1, name, (0.25, 3.0)) for name in names]
+    steps += [
+        Pick(tuple(range(2, len(steps) + 1)), np.arange(len(names)), np.zeros(len(names), int))
+    ]
+    return Network(1, tuple(steps), tuple(names))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variant", ["baseline", "avx2", "avx512", "neon"])
+def test_variant_is_right_and_keeps_within_its_memory(variant, tmp_path):
+    compiler, emulator = toolchain(variant, tmp_path)
+    sources = [
+        KERNEL / "tile.cpp",
+        KERNEL / "runner.cpp",
+        Path(__file__).with_name("cpu_harness.cpp"),
+    ]
+    flags = ["-std=c++17", "-O0", "-w", "-ffp-contract=off", "-pthread", f"-I{KERNEL}"]
+    defines = [f"-DVARIANT={variant}", f"-DVARIANT_{variant}"]
+    subprocess.run([*compiler, *flags, *defines, *sources, "-o", tmp_path / "run"], check=True)
+
+    def answers(network, rows):
+        return subprocess.run(
+            [*emulator, tmp_path / "run"],
+            input=request_for(network, rows),
+            stdout=subprocess.PIPE,
+            check=True,
+            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},
+        ).stdout
+
+    network, pixels = random_network((7, 3)), np.arange(37 * 7).reshape(37, 7) % 256
+    forms = (pixels.astype(dtype, order) for dtype in TYPES for order in "CF")
+    assert len({answers(network, rows) for rows in forms}) == 1
+
+    def run(network, rows):
+        rows = np.vstack([rows, np.full(network.inputs, -np.inf)], dtype=np.float32)
+        output = answers(network, rows)
+        scores = np.frombuffer(output[: -4 * len(rows)], np.float32).reshape(len(rows), -1)
+        labels = np.frombuffer(output[-4 * len(rows) :], np.int32)
+        assert labels[-1] == -1
+        if variant != "baseline" and HAS_AVX2:  # all that have FMA round in the same way
+            assert scores.tobytes() == mpiinfer.Engine(network, "cpu").scores(rows).tobytes()
+        return scores[:-1], labels[:-1]
+
+    shapes = [CONTEST_WIDTHS, (1, 1), (3, 2), (4, 13, 7), tuple(range(5, 27)), (64, 270, 3)]
+    for widths, count in zip(shapes, (701, 1, 33, 64, 95, 35), strict=True):
+        network, rows = random_network(widths), random_rows(count, widths[0], zeros=0.9)
+        scores, labels = run(network, rows)
+        assert_right(network, rows, scores=scores, labels=labels)
+    for graph in (random_graph(seed, 20, 30) for seed in range(8)):
+        rows = graph.rows(40)
+        assert_close(run(graph.network(), rows)[0], graph.answers(rows))
+    network, rows = every_function(), np.r_[-20:20:400j, -1e5, -3e7].astype(np.float32)[:, None]
+    exact = reference_buffers(network, rows)[-1]
+    np.testing.assert_allclose(run(network, rows)[0], exact, rtol=1e-6, atol=3e-7)
+
+
+@pytest.mark.parametrize("variant", _mpiinfer_cpu.variants())
+def test_every_float16_and_any_strides_give_the_bits_of_float32(variant):
+    backend = CpuBackend(Network(2, (Activate(0, 2, "leaky_relu", (0.5, 0)),), ()), 2, variant)
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).repeat(2).reshape(-1, 2)
+    with np.errstate(invalid="ignore"):
+        wide = np.asfortranarray(halves.repeat(2, axis=1), np.float64)
+        forms = (halves, np.asfortranarray(halves)[3:], wide[5:, ::2], halves[::-1], halves[::3])
+        for rows in (*forms, np.broadcast_to(halves[9], (40, 2))):
+            scores = np.empty(rows.shape, np.float32)
+            backend.predict(rows, "scores", scores)
+            plain = np.ascontiguousarray(rows, np.float32)
+            assert scores.tobytes() == compute(backend, plain, "scores").tobytes()

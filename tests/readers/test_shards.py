@@ -1,0 +1,142 @@
+"""What holds for every format: parts of a file, and several files as one."""
+
+import os
+
+import h5py
+import numpy as np
+import pytest
+
+from mpiinfer import InputError
+from mpiinfer.readers.base import ChunkLimits
+from tests.support.networks import random_rows
+from tests.support.tables import opened, read, save
+
+SUFFIXES = ["npy", "csv", "tsv", "parquet", "h5"]
+ROWS = random_rows(40, 3)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_shards_go_in_natural_order_however_they_are_named(tmp_path, suffix):
+    names = [f"part-{number}.{suffix}" for number in (2, 9, 10, 100)]
+    paths = [
+        tmp_path / save(tmp_path / n, part)
+        for n, part in zip(names, np.split(ROWS, 4), strict=True)
+    ]
+    for extra in ("_SUCCESS", f".part-2.{suffix}.crc", "README.txt"):
+        (tmp_path / extra).touch()
+    for given in (sorted(paths), [tmp_path], [tmp_path / f"part-*.{suffix}"]):
+        inputs = opened(*given)
+        assert read(inputs) == (ROWS.tolist(),)
+    for start, stop in ((0, 1), (9, 11), (10, 20), (13, 38), (39, 40)):
+        assert read(inputs, start, stop, (4, 3)) == (ROWS[start:stop].tolist(),)
+
+
+def test_shards_are_matched_by_their_columns_names(tmp_path):
+    for name, text in {
+        "1": "id,a,b,c\nu,1,2,3\n",
+        "2": "id,a,b,c\n",
+        "3": "C;a;id;b\n6;4;v;5\n",
+    }.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    assert read(opened(tmp_path, keep=("id",))) == ([[1, 2, 3], [4, 5, 6]], ["u", "v"])
+    (tmp_path / "4.csv").write_text("id,a,b,d\nw,1,2,3\n")
+    with pytest.raises(InputError, match=r"4\.csv: its columns \(id, a, b, d\) are not those"):
+        opened(tmp_path, keep=("id",))
+
+
+def test_a_kept_column_gets_one_type(tmp_path):
+    save(tmp_path / "1.parquet", ROWS[:1], id=np.int32([1]))
+    save(tmp_path / "2.parquet", ROWS[:1], id=[2**40])
+    assert read(opened(tmp_path, keep=("id",)))[1] == [1, 2**40]
+    save(tmp_path / "3.parquet", ROWS[:1], id=["u"])
+    with pytest.raises(InputError, match="disagree on the type"):
+        opened(tmp_path, keep=("id",))
+
+
+@pytest.mark.parametrize(
+    ("names", "complaint"),
+    [
+        (["a.npy", "b.csv"], "cannot be shards of one input"),
+        (["a.npy", "link.npy"], "among the inputs twice"),
+        (["c-*.npy"], "no file matches"),
+        (["."], "holds other folders"),
+        (["b.csv.gz"], "unpack it"),
+        (["b.xlsx"], "inputs must be"),
+        (["pipe.csv"], "a pipe"),
+        (["a.npy:rows"], "only HDF5 has datasets"),
+        (["missing"], "No such file"),
+        (["missing.h5:rows"], "No such file"),
+    ],
+)
+def test_names_that_are_no_input(tmp_path, names, complaint):
+    for name in ("b.csv", "b.csv.gz", "b.xlsx"):
+        (tmp_path / name).touch()
+    (tmp_path / "link.npy").symlink_to(save(tmp_path / "a.npy", ROWS))
+    (tmp_path / "inner").mkdir()
+    os.mkfifo(tmp_path / "pipe.csv")
+    with pytest.raises(InputError, match=complaint):
+        opened(*(tmp_path / name for name in names))
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_file_that_changed_since_it_was_surveyed(tmp_path, suffix):
+    inputs = opened(tmp_path / save(tmp_path / f"rows.{suffix}", ROWS))
+    os.truncate(inputs.files[0], 150)
+    with pytest.raises(InputError, match="changed during the job"):
+        read(inputs)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "h5"])
+@pytest.mark.parametrize("kind", ["u1", "f2"])
+def test_short_types_stay_short(tmp_path, suffix, kind):
+    inputs = opened(tmp_path / save(tmp_path / f"rows.{suffix}", np.ones((9, 3), kind)))
+    assert {chunk.rows.dtype for _, chunk in inputs.read([(0, 9)], ChunkLimits(4))} == {
+        np.dtype(kind)
+    }
+    with pytest.raises(InputError, match="its columns have no names"):
+        opened(inputs.files[0], keep=("id",))
+
+
+def test_hdf5_datasets(tmp_path):
+    path = tmp_path / "rows.h5"
+    with h5py.File(path, "w") as file:
+        file["a/images"], file["names"] = ROWS.astype(">f8").reshape(-1, 3, 1), [b"u"]
+        file.create_dataset("unwritten", (5, 3), "f4")
+        layout = h5py.VirtualLayout((5, 3), "f4")
+        layout[:] = h5py.VirtualSource("gone.h5", "rows", (5, 3))
+        file.create_virtual_dataset("virtual", layout)
+    for part in ("a/images", "/a/images"):
+        assert read(opened(tmp_path / f"rows.h5:{part}")) == (ROWS.tolist(),)
+    for part, complaint in {
+        "": "has several datasets; name one of a/images, names",
+        ":a": "has no dataset 'a'",
+        ":names": "holds object values",
+        ":unwritten": "nothing was ever written",
+        ":virtual": "lie in other files",
+    }.items():
+        with pytest.raises(InputError, match=complaint):
+            opened(tmp_path / f"rows.h5{part}")
+    path.write_bytes(path.read_bytes()[:900])
+    with pytest.raises(InputError, match="not a whole HDF5 file"):
+        opened(path)
+
+
+def test_an_empty_row_at_the_end_of_an_early_shard_is_ambiguous(tmp_path):
+    for name in ("1.csv", "2.csv"):
+        (tmp_path / name).write_text("a,b,c\n1,2,3\n,,\n")
+    with pytest.raises(InputError, match=r"1\.csv, line 3: all its cells are empty"):
+        opened(tmp_path)
+
+
+def test_hdf5_that_was_written_in_part_gets_a_note(tmp_path):
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file.create_dataset("rows", (9, 3), "f4", chunks=(3, 3))[:3] = 1
+    assert "parts were never written" in opened(tmp_path / "rows.h5").notes[0]
+
+
+def test_series_of_other_names_stay_as_typed(tmp_path):
+    paths = [tmp_path / f"{name}.npy" for name in ("train10", "train2", "test")]
+    for path in paths:
+        save(path, ROWS)
+    assert opened(*paths).files == [paths[1], paths[0], paths[2]]
+    assert opened(tmp_path).files == paths[::-1]
