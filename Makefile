@@ -36,7 +36,7 @@ AS_ROOT_TOO = OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 PYTEST = $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal
 comma := ,
 
-.PHONY: run scaling test test-exhaustive test-openmpi gpu-check test-gpu test-exporters bench bench-gpu check-kernels lint clean ready-python
+.PHONY: run scaling test test-fast test-exhaustive test-openmpi gpu-check test-gpu test-exporters bench bench-gpu check-kernels lint clean ready-python
 
 run: $(call environment,$(CUDA))
 	$(AS_ROOT_TOO) $(if $(MPIRUN),"$(MPIRUN)" -np $(RANKS)) $(PYTHON) -m mpiinfer $(ARGS)
@@ -53,6 +53,9 @@ scaling: $(call environment,$(CUDA))
 
 test: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 	$(ONE_THREAD) $(PYTEST) -m "not exhaustive" $(ARGS)
+
+test-fast: $(call environment,dev $(or $(CUDA),dev-nvrtc))
+	$(ONE_THREAD) $(PYTEST) -m "not exhaustive and not slow" $(ARGS)
 
 test-exhaustive: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 	$(ONE_THREAD) $(PYTEST) -m exhaustive $(ARGS)
@@ -89,6 +92,7 @@ lint: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c "from importlinter.cli import lint_imports_command as main; main()" --no-cache --no-logo
 
 clean:
 	rm -rf .venv build dist

@@ -17,7 +17,7 @@ from benchmarks.common import exported_graphs
 from benchmarks.gpu_peers import CuPy, NumPy, PyTorch
 from benchmarks.gpu_tables import Benchmark
 from mpiinfer.activations import ACTIVATIONS
-from mpiinfer.backends.cuda.shapes import Shape
+from mpiinfer.backends.cuda.plan import Shape
 from mpiinfer.devices.discovery import claim, discover_gpus
 from mpiinfer.devices.host import memory_bytes
 from tests.support.graphs import residual_graph

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from mpiinfer.errors import InputError
 from mpiinfer.network import Floats, Network
 
 Results = NDArray[Any]  # int32 labels (rows,) or float32 scores (rows, outputs)
+Ranges = list[tuple[int, int]]  # of rows, in order
 
 _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 
@@ -90,3 +91,20 @@ def as_kernel_rows(rows: NDArray[Any]) -> Floats:
     """Flat float32 rows. Values past its range become infinite, and their rows invalid."""
     with np.errstate(over="ignore"):
         return np.require(rows, np.float32, ["C_CONTIGUOUS", "ALIGNED"]).reshape(len(rows), -1)
+
+
+def joined_columns(parts: Sequence[list[Any]]) -> list[Any]:
+    """Join the Arrow arrays of several chunks, column by column."""
+    if not parts or not parts[0]:
+        return []
+    import pyarrow
+
+    return [pyarrow.concat_arrays(arrays) for arrays in zip(*parts, strict=True)]
+
+
+def spans(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+    return ((first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def rows_in(ranges: Ranges) -> int:
+    return sum(stop - start for start, stop in ranges)

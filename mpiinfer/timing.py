@@ -41,3 +41,7 @@ class Stopwatch:
         finally:
             inner = sum(self.seconds.values()) - counted
             self.seconds[name] += time.perf_counter() - start - inner
+
+
+def per_second(count: int, seconds: float) -> float:
+    return count / seconds if seconds else 0.0

@@ -34,6 +34,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(count))
 
 
+def pytest_itemcollected(item):
+    starts_a_process = {"job", "standin"} & set(item.fixturenames)
+    if starts_a_process or item.get_closest_marker("gpu") or item.path.parent.name == "cuda":
+        item.add_marker("slow")
+
+
 def pytest_exception_interact(node, call):
     """Time on a card is short, and a run that is killed never reaches pytest's own summary."""
     if node.config.getoption("--gpu"):

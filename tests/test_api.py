@@ -120,7 +120,9 @@ def test_the_thread_count_changes_no_bit():
 def test_the_kernel_releases_the_gil():
     backend = mpiinfer.Engine(NETWORK, "cpu")._backend
     rows, labels = random_rows(7, 33), np.full(5_000_000, -2, np.int32)
-    worker = threading.Thread(target=backend.run, args=(rows, 0, len(labels), "labels", labels))
+    worker = threading.Thread(
+        target=backend.run_resident, args=(rows, 0, len(labels), "labels", labels)
+    )
     worker.start()
     seen_half_done = False
     while worker.is_alive():

@@ -12,7 +12,7 @@ from benchmarks.gpu import BYTES_A_ROW, REHEARSAL, Sizes, publish
 from benchmarks.gpu_peers import NumPy
 from benchmarks.gpu_tables import Benchmark
 from mpiinfer.activations import ACTIVATIONS
-from mpiinfer.backends.cuda.shapes import Shape
+from mpiinfer.backends.cuda.plan import Shape
 from tests.support.graphs import residual_graph
 from tests.support.networks import exact_scores, random_network, random_rows
 

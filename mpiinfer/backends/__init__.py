@@ -8,7 +8,6 @@ from mpiinfer.backends.startup_check import checked
 from mpiinfer.devices.assignment import Binding
 from mpiinfer.devices.discovery import Discovery
 from mpiinfer.errors import DeviceError
-from mpiinfer.formatting import Remark
 from mpiinfer.network import Network
 from mpiinfer.timing import Stopwatch
 
@@ -19,8 +18,8 @@ class BackendModule(Protocol):
     def create(self, request: Request) -> Backend | None:
         """A backend for the request, or None to leave it to the next module."""
 
-    def preview(self, network: Network, found: Discovery) -> list[Remark]:
-        """What `mpiinfer inspect` says of it, or nothing if it would not be chosen."""
+    def preview(self, network: Network, found: Discovery) -> dict[str, str]:
+        """What `mpiinfer inspect` says of it by label, or nothing if it would not be chosen."""
 
 
 BACKENDS: list[BackendModule] = [cuda, cpu]  # the first that takes a request runs it
@@ -48,7 +47,7 @@ def open_backend(
     return backend
 
 
-def preview_backend(network: Network, found: Discovery) -> list[Remark]:
+def preview_backend(network: Network, found: Discovery) -> dict[str, str]:
     return next(filter(None, (module.preview(network, found) for module in BACKENDS)))
 
 

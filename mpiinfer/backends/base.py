@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from mpiinfer.activations import Array
-from mpiinfer.arrays import Results, empty_results
+from mpiinfer.arrays import Results, empty_results, spans
 from mpiinfer.backends.checksum import MODULUS, checksum_of
 from mpiinfer.config import Emit
 from mpiinfer.devices.discovery import Gpu
@@ -77,6 +77,7 @@ class Backend(ABC):
     ) -> None:
         """`kernel` is its name in the report."""
         self.network, self.kernel, self.gpu = network, kernel, gpu
+        self.kind = "cuda" if gpu else "cpu"  # of device, as records and `Engine.backend` name it
         self.device = str(gpu) if gpu else f"CPU, {threads} {plural(threads, 'thread')}"
         self.precision = "fp32"
         self.versions: dict[str, str] = {}  # of the libraries that it computes with
@@ -109,10 +110,10 @@ class Backend(ABC):
         self, rows: Floats, emit: Emit, out: Results, check: Callable[[], None]
     ) -> tuple[Any, RunStats]:
         """Do both in one go. `check` is called between chunks, and may raise."""
-        stats, size = RunStats(), self.chunk_rows(emit)
-        for start in range(0, len(rows), size):
+        stats = RunStats()
+        for start, stop in spans(0, len(rows), self.chunk_rows(emit)):
             check()
-            stats += self.predict(rows[start : start + size], emit, out[start : start + size])
+            stats += self.predict(rows[start:stop], emit, out[start:stop])
         return self.upload(rows), stats
 
     def run_resident(
@@ -124,9 +125,8 @@ class Backend(ABC):
             row = (first + done) % len(resident)
             rows = resident[row : row + min(count - done, most)]
             results = empty_results(self.network, len(rows), emit)
-            stats += self.predict(rows, emit, results) + RunStats(
-                checksum=checksum_of(results, row)
-            )
+            stats += self.predict(rows, emit, results)
+            stats += RunStats(checksum=checksum_of(results, row))
             if out is not None:
                 out[done : done + len(rows)] = results
             done += len(rows)
@@ -140,16 +140,9 @@ class Backend(ABC):
         """How many rows to give it at once: whole loads, small and quick enough to stop after."""
         network, load = self.network, self.full_load
         row_bytes = 4 * max(network.inputs, network.outputs if emit == "scores" else 1)
-        rows = min(
-            self.chunk_bytes // row_bytes,
-            self.chunk_multiply_adds // max(multiply_adds(network), 1),
-        )
+        row_work = max(multiply_adds(network), 1)
+        rows = min(self.chunk_bytes // row_bytes, self.chunk_multiply_adds // row_work)
         return rows // load * load or max(rows, 1)
-
-    @property
-    def kind(self) -> str:
-        """The kind of device, as timing records and `Engine.backend` name it."""
-        return "cuda" if self.gpu else "cpu"
 
     @property
     def cache_problem(self) -> str | None:

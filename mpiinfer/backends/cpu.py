@@ -12,7 +12,6 @@ from mpiinfer.backends.program import Program, buffer_offsets, lower
 from mpiinfer.config import Emit
 from mpiinfer.devices.discovery import Discovery
 from mpiinfer.devices.host import processor_name
-from mpiinfer.formatting import Remark
 from mpiinfer.network import Floats, Network, deciding_buffer
 from mpiinfer.resources import native
 
@@ -24,8 +23,8 @@ def create(request: Request) -> Backend | None:
     return None if request.gpu else CpuBackend(request.network, request.threads)
 
 
-def preview(network: Network, found: Discovery) -> list[Remark]:
-    return [("Kernel", f"{CpuBackend(network, 1).kernel} on {processor_name()} ({found.problem})")]
+def preview(network: Network, found: Discovery) -> dict[str, str]:
+    return {"Kernel": f"{CpuBackend(network, 1).kernel} on {processor_name()} ({found.problem})"}
 
 
 class CpuBackend(Backend):

@@ -1,31 +1,19 @@
 """The command line: a job's options, and those of `devices`, `inspect`, `report` and `sweep`."""
 
 import argparse
-import dataclasses
+import csv
+import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import fields
+from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import mpiinfer
-from mpiinfer.cli.values import (
-    parse_count,
-    parse_duration,
-    parse_names,
-    parse_policy,
-    parse_seconds,
-)
-from mpiinfer.config import (
-    BUNDLED_ITERATIONS,
-    MAX_REPEATS,
-    MAX_THREADS,
-    MIN_TRUSTED_SECONDS,
-    POLICIES,
-    PRECISIONS,
-    RETRY_SECONDS,
-    TARGET_SECONDS,
-    JobConfig,
-)
+from mpiinfer import config
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import either
 from mpiinfer.readers import INPUT_FORMATS
@@ -35,6 +23,18 @@ from mpiinfer.results import OUTPUT_FORMATS
 
 DEFAULT_PAGE = Path("report.html")
 _SUBCOMMANDS = ("devices", "inspect", "report", "sweep")
+_USAGE = """[mpirun -np N] python -m mpiinfer [MODEL INPUTS... [ITERATIONS]] [options]
+       [mpirun -np N] mpiinfer devices [--gpus POLICY] [--idle] [--json]
+       mpiinfer inspect MODEL [--activation NAME] [--layers LIST] [--layout LAYOUT]
+       mpiinfer report TIMING.json... [--baseline OLD] [--max-slowdown PERCENT]
+                       [--html FILE]
+       mpiinfer sweep PLAN.csv [-o DIR] [--idle-gpus K]"""
+_ABOUT_GPUS = (
+    "how a host's ranks get cards: local-rank (default), idle, most-free, or a list such as 0,0,2"
+)
+# A point only before an exponent: 100.000 may mean a hundred or a hundred thousand.
+_COUNT = re.compile(r"\d{1,30}|\d{1,3}([,_]\d{3}){1,9}|\d{1,9}(\.\d{1,9})?[eE]\+?\d\d?", re.ASCII)
+_TIME = re.compile(r"([0-9]{1,9}|[0-9]{0,9}\.[0-9]{1,9}) ?(s|sec|m|min|h|d)?")
 
 
 class ShowText(Exception):
@@ -90,227 +90,150 @@ class _Parser(argparse.ArgumentParser):
         return parse_all(args, namespace), []
 
 
+def _add(group: Any, name: str, about: str, metavar: str | None = None, **settings: Any) -> None:
+    """Add an argument. One with choices takes them in any letter case."""
+    if metavar:
+        settings["metavar"] = metavar
+    if "choices" in settings:
+        settings["type"] = str.lower
+    group.add_argument(name, help=about, **settings)
+
+
 def _build_parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="mpiinfer", add_help=False)
     command = top.add_subparsers(dest="command", prog="mpiinfer", parser_class=_Parser).add_parser
-    _add_job_options(
-        command(
-            "run",
-            prog="mpiinfer",
-            usage="[mpirun -np N] python -m mpiinfer [MODEL INPUTS... [ITERATIONS]] [options]\n"
-            "       [mpirun -np N] mpiinfer devices [--gpus POLICY] [--idle] [--json]\n"
-            "       mpiinfer inspect MODEL [--activation NAME] [--layers LIST] [--layout LAYOUT]\n"
-            "       mpiinfer report TIMING.json... [--baseline OLD] [--max-slowdown PERCENT]\n"
-            "                       [--html FILE]\n"
-            "       mpiinfer sweep PLAN.csv [-o DIR] [--idle-gpus K]",
-            description="Run a small dense network over many rows, on every GPU of an MPI job. "
-            f"With no files, time the bundled letter model for {BUNDLED_ITERATIONS:,} iterations, "
-            f"or for about {TARGET_SECONDS:g} s where those would take under "
-            f"{MIN_TRUSTED_SECONDS:g} s.",
-            is_intermixed=True,
-        )
+    about = (
+        "Run a small dense network over many rows, on every GPU of an MPI job. With no files, time "
+        f"the bundled letter model for {config.BUNDLED_ITERATIONS:,} iterations, or for about "
+        f"{config.TARGET_SECONDS:g} s where those would take under "
+        f"{config.MIN_TRUSTED_SECONDS:g} s."
     )
+    parser = command("run", prog="mpiinfer", usage=_USAGE, description=about, is_intermixed=True)
+    parser.set_defaults(parser=parser)
+    _add_job_options(parser)
 
     about = "Show the GPUs, and which rank would get which. Under mpirun, show all hosts."
-    parser = command("devices", description=about)
-    _add_gpus_option(parser)
-    add = parser.add_argument
-    add("--idle", action="store_true", help="print only the idle ones, for CUDA_VISIBLE_DEVICES")
-    add("--json", action="store_true", help="print JSON")
+    add = partial(_add, command("devices", description=about))
+    add("--gpus", _ABOUT_GPUS, "POLICY", default=config.POLICIES[0])
+    add("--idle", "print only the idle ones, for CUDA_VISIBLE_DEVICES", action="store_true")
+    add("--json", "print JSON", action="store_true")
 
     about = "Show a model's steps, size and labels, and the kernel that would run it."
     parser = command("inspect", description=about)
-    parser.add_argument("model", metavar="MODEL", type=Path, help="the model's file")
+    _add(parser, "model", "the model's file", "MODEL", type=Path)
     _add_model_options(parser)
 
     about = "Print a job's report again from its timing record, or compare several."
-    add = command("report", description=about, is_intermixed=True).add_argument
-    add("records", metavar="TIMING.json", nargs="+", type=Path, help="or a folder of them")
-    add("--baseline", metavar="OLD", type=Path, help="the record that the others are compared with")
-    add(
-        "--max-slowdown",
-        metavar="PERCENT",
-        help="exit with 1 if a device is that much slower than the median of its kind, or if a "
-        "device or the total is that much slower than in OLD",
+    add = partial(_add, command("report", description=about, is_intermixed=True))
+    add("records", "or a folder of them", "TIMING.json", nargs="+", type=Path)
+    add("--baseline", "the record that the others are compared with", "OLD", type=Path)
+    about = (
+        "exit with 1 if a device is that much slower than the median of its kind, or if a device "
+        "or the total is that much slower than in OLD"
     )
+    add("--max-slowdown", about, "PERCENT")
     about = f"also write one page with charts (default {DEFAULT_PAGE})"
-    add("--html", metavar="FILE", nargs="?", type=Path, const=DEFAULT_PAGE, help=about)
+    add("--html", about, "FILE", nargs="?", type=Path, const=DEFAULT_PAGE)
 
     about = (
         "Run a plan's commands one at a time, with no shell, and compare their timings. "
         "Run again, it skips the rows that finished."
     )
-    add = command("sweep", description=about).add_argument
-    add("plan", metavar="PLAN.csv", type=Path, help="a row of label,command for each experiment")
+    add = partial(_add, command("sweep", description=about))
+    add("plan", "a row of label,command for each experiment", "PLAN.csv", type=Path)
     about = "for the logs and timing records (default: the plan's name, ending in -runs)"
-    add("-o", dest="folder", metavar="DIR", type=Path, help=about)
-    add("--idle-gpus", metavar="K", help="wait for K idle cards, and show each command only those")
+    add("-o", about, "DIR", dest="folder", type=Path)
+    add("--idle-gpus", "wait for K idle cards, and show each command only those", "K")
     return top
 
 
 def _add_job_options(parser: _Parser) -> None:
-    parser.set_defaults(parser=parser)
-    inputs = [
-        f"FILE{suffix}:DATASET" if each.has_datasets else suffix
-        for each in INPUT_FORMATS
-        for suffix in each.suffixes
-    ]
-    add = parser.add_argument
-    add("model", metavar="MODEL", nargs="?", type=Path, help=".onnx, .safetensors, .npz, or text")
-    add(
-        "inputs",
-        metavar="INPUTS",
-        nargs="*",
-        help=f"{either(inputs)}; several shards, or a folder or a "
-        "pattern of them; or a folder of NNout.txt. ITERATIONS over them defaults to 1",
+    add = partial(_add, parser)
+    add("model", ".onnx, .safetensors, .npz, or text", "MODEL", nargs="?", type=Path)
+    kinds = [f"FILE{s}:DATASET" if f.has_datasets else s for f in INPUT_FORMATS for s in f.suffixes]
+    about = (
+        f"{either(kinds)}; several shards, or a folder or a pattern of them; or a folder of "
+        "NNout.txt. ITERATIONS over them defaults to 1"
     )
-    add(
-        "-o",
-        dest="output",
-        metavar="FILE",
-        type=Path,
-        help=f"results, as {either(list(OUTPUT_FORMATS))} (default results.csv)",
-    )
-    add(
-        "--report",
-        metavar="FILE",
-        type=Path,
-        help="timing record, or /dev/stdout (default: the results' name, ending in .timing.json)",
-    )
-    add(
-        "--emit",
-        type=str.lower,
-        choices=("labels", "scores"),
-        help="each row's class (default for a classifier), or the model's own outputs",
-    )
-    add(
-        "--device",
-        type=str.lower,
-        choices=("auto", "gpu", "cpu"),
-        default="auto",
-        help="with no usable GPU, auto (default) takes the CPU and says why, and gpu aborts",
-    )
-    _add_gpus_option(parser)
-    add(
-        "--wait",
-        metavar="TIME",
-        help="how long to keep trying for a taken or busy GPU: 90, 5m, 1h "
-        f"(default {RETRY_SECONDS:g} s)",
-    )
-    add(
-        "--precision",
-        type=str.lower,
-        choices=PRECISIONS,
-        default="fp32",
-        help="fp32 (default); or 16-bit products on a GPU's tensor cores: faster, and less exact",
-    )
-    add("--threads", metavar="N", help="CPU threads a rank (default: its share of the cores)")
-    add(
-        "--seconds",
-        metavar="S",
-        help="in place of ITERATIONS: as many as make the timed pass last about this long: 2, 10m",
-    )
-    add("--repeat", metavar="N", default="1", help="time the job N times: a median and a spread")
-    add("--labels", metavar="FILE", type=Path, help="class names, one a line")
-    add("--truth", metavar="FILE", type=Path, help="true labels, or their column: report accuracy")
-    add("--resume", action="store_true", help="go on with an interrupted job")
-    add(
-        "--verify",
-        type=str.lower,
-        choices=("sample", "all"),
-        default="sample",
-        help="in one iteration, compute 1 row in 64 a second time (default), or all",
-    )
-    add("--version", action="store_true", help="show the version")
-    add("-h", "--help", action="store_true", help="show this text")
-    _add_table_options(parser)
+    add("inputs", about, "INPUTS", nargs="*")
+    about = f"results, as {either(list(OUTPUT_FORMATS))} (default results.csv)"
+    add("-o", about, "FILE", dest="output", type=Path)
+    about = "timing record, or /dev/stdout (default: the results' name, ending in .timing.json)"
+    add("--report", about, "FILE", type=Path)
+    about = "each row's class (default for a classifier), or the model's own outputs"
+    add("--emit", about, choices=("labels", "scores"))
+    about = "with no usable GPU, auto (default) takes the CPU and says why, and gpu aborts"
+    add("--device", about, choices=("auto", "gpu", "cpu"), default="auto")
+    add("--gpus", _ABOUT_GPUS, "POLICY", default=config.POLICIES[0])
+    about = "how long to keep trying for a taken or busy GPU: 90, 5m, 1h (default %(default)s)"
+    add("--wait", about, "TIME", default=f"{config.RETRY_SECONDS:g} s")
+    about = "fp32 (default); or 16-bit products on a GPU's tensor cores: faster, and less exact"
+    add("--precision", about, choices=config.PRECISIONS, default="fp32")
+    add("--threads", "CPU threads a rank (default: its share of the cores)", "N")
+    about = "in place of ITERATIONS: as many as make the timed pass last about this long: 2, 10m"
+    add("--seconds", about, "S")
+    add("--repeat", "time the job N times: a median and a spread", "N", default="1")
+    add("--labels", "class names, one a line", "FILE", type=Path)
+    add("--truth", "true labels, or their column: report accuracy", "FILE", type=Path)
+    add("--resume", "go on with an interrupted job", action="store_true")
+    about = "in one iteration, compute 1 row in 64 a second time (default), or all"
+    add("--verify", about, choices=("sample", "all"), default="sample")
+    add("--version", "show the version", action="store_true")
+    parser.add_argument("-h", "--help", action="store_true", help="show this text")
+
+    add = partial(_add, parser.add_argument_group("for CSV and Parquet inputs"))
+    add_names = partial(add, metavar="LIST", type=parse_names, action="extend", default=[])
+    about = "the features in the model's order, such as age,px* (default: all not kept)"
+    add_names("--columns", about)
+    add_names("--keep", "columns to carry into the results, such as an id")
+    add("--header", "whether a CSV has one, where its names are numbers", choices=("yes", "no"))
+    about = "what a CSV line of empty cells is: a gap, or a row of missing values"
+    add("--empty-rows", about, choices=("skip", "invalid"))
     _add_model_options(parser)
 
 
-def _add_table_options(parser: _Parser) -> None:
-    add = parser.add_argument_group("for CSV and Parquet inputs").add_argument
-    for option, text in (
-        ("--columns", "the features in the model's order, such as age,px* (default: all not kept)"),
-        ("--keep", "columns to carry into the results, such as an id"),
-    ):
-        add(option, metavar="LIST", type=parse_names, action="extend", default=[], help=text)
-    add(
-        "--header",
-        type=str.lower,
-        choices=("yes", "no"),
-        help="whether a CSV has one, where its names are numbers",
-    )
-    add(
-        "--empty-rows",
-        type=str.lower,
-        choices=("skip", "invalid"),
-        help="what a CSV line of empty cells is: a gap, or a row of missing values",
-    )
-
-
-def _add_gpus_option(parser: _Parser) -> None:
-    parser.add_argument(
-        "--gpus",
-        metavar="POLICY",
-        default=POLICIES[0],
-        help="how a host's ranks get cards: local-rank (default), idle, most-free, "
-        "or a list such as 0,0,2",
-    )
-
-
 def _add_model_options(parser: _Parser) -> None:
-    add = parser.add_argument_group("for .safetensors and .npz, which hold no graph").add_argument
-    add("--activation", metavar="NAME", help="the function between layers: relu, tanh, gelu, ...")
-    add("--layers", metavar="LIST", help="the layers in running order, such as fc1,bn1,fc2,softmax")
-    add(
-        "--layout",
-        type=str.lower,
-        choices=("out-in", "in-out"),
-        help="the axes of a weight: PyTorch has out-in, scikit-learn and Keras in-out",
-    )
+    add = partial(_add, parser.add_argument_group("for .safetensors and .npz, which hold no graph"))
+    add("--activation", "the function between layers: relu, tanh, gelu, ...", "NAME")
+    add("--layers", "the layers in running order, such as fc1,bn1,fc2,softmax", "LIST")
+    about = "the axes of a weight: PyTorch has out-in, scikit-learn and Keras in-out"
+    add("--layout", about, choices=("out-in", "in-out"))
 
 
-def _job_config(given: argparse.Namespace) -> JobConfig:
+def _job_config(given: argparse.Namespace) -> config.JobConfig:
     """Check and convert the values. An option that needs neither goes through under its name."""
     seconds = None if given.seconds is None else parse_duration(given.seconds)
     model, inputs, iterations = _files_and_iterations(given)
-    threads = None if given.threads is None else parse_count("--threads", given.threads)
-    if threads and threads > MAX_THREADS:
-        raise InputError(f"--threads is {threads:,}, past the limit of {MAX_THREADS:,}; use fewer")
-    repeat = parse_count("--repeat", given.repeat)
-    if repeat > MAX_REPEATS:
-        raise InputError(
-            f"--repeat is {repeat:,}, past the limit of {MAX_REPEATS:,}; use more ITERATIONS"
-        )
+    threads = given.threads
+    if threads is not None:
+        threads = parse_count("--threads", threads, config.MAX_THREADS, "use fewer")
     output = given.output or Path("results.csv")
     report = given.report or output.parent / f"{output.stem}.timing.json"
     outputs = ((output, given.output), (report, given.report))
-    values: dict[str, Any] = vars(given) | {
+    found: dict[str, Any] = vars(given) | {
         "model": model,
         "inputs": tuple(inputs),
         "iterations": iterations,
         "columns": tuple(given.columns),
         "keep": tuple(given.keep),
-        "repeat": repeat,
+        "threads": threads,
+        "repeat": parse_count("--repeat", given.repeat, config.MAX_REPEATS, "use more ITERATIONS"),
         "seconds": seconds,
         "is_calibrated": given.model is None or seconds is not None,
         "gpus": parse_policy(given.gpus),
-        "wait": RETRY_SECONDS if given.wait is None else parse_seconds("--wait", given.wait),
+        "wait": parse_seconds("--wait", given.wait),
         "output": output,
         "output_suffix": output.suffix.lower(),
         "report": report,
         "default_outputs": tuple(path for path, name in outputs if name is None),
-        "threads": threads,
     }
-    return JobConfig(
-        **{option.name: values[option.name] for option in dataclasses.fields(JobConfig)}
-    )
+    return config.JobConfig(**{each.name: found[each.name] for each in fields(config.JobConfig)})
 
 
 def _files_and_iterations(given: argparse.Namespace) -> tuple[Path, list[Path], int]:
     model, words, refuse = given.model, given.inputs, given.parser.error
     if model is None:
-        return BUNDLED_MODEL, [BUNDLED_INPUTS], BUNDLED_ITERATIONS
+        return BUNDLED_MODEL, [BUNDLED_INPUTS], config.BUNDLED_ITERATIONS
     name = str(model).lower()
     if not words and name in ("device", "devices"):
         refuse("to list the GPUs, make devices the first word: mpiinfer devices")
@@ -326,3 +249,58 @@ def _files_and_iterations(given: argparse.Namespace) -> tuple[Path, list[Path], 
     if given.seconds:
         refuse("--seconds takes the place of ITERATIONS, so give only one of them")
     return model, list(map(Path, words[:-1])), iterations
+
+
+def parse_policy(text: str) -> config.Policy:
+    name = re.sub("[_ ]", "-", text.strip().lower())
+    if name in config.POLICIES:
+        return name
+    items = re.split(r"[,;\s]+", text.strip(" ,;[]"))
+    if not all(re.fullmatch(r"-?[0-9]{1,9}", item) for item in items):
+        raise InputError(
+            f"--gpus is {text[:40]!r}; give {', '.join(config.POLICIES)}, or a list of ids such as "
+            "0,0,2 (a UUID goes in CUDA_VISIBLE_DEVICES)"
+        )
+    return tuple(map(int, items))
+
+
+def parse_seconds(name: str, text: str) -> float:
+    match = _TIME.fullmatch(text.strip().lower())
+    if not match:
+        raise InputError(f"{name} is {text[:40]!r}; give seconds, or a time such as 90s, 5m or 1h")
+    return float(match[1]) * {"m": 60, "h": 3600, "d": 86_400}.get((match[2] or "s")[0], 1)
+
+
+def parse_count(name: str, text: str, limit: float = math.inf, remedy: str = "") -> int:
+    """100000, 100,000, 100_000 and 1e5 are all the same count."""
+    is_count = _COUNT.fullmatch(text.strip())
+    count = Fraction(re.sub("[,_]", "", text)) if is_count else Fraction(0)
+    if count < 1 or count.denominator > 1:
+        raise InputError(f"{name} is {text[:40]!r}; give a whole number of at least 1")
+    if count > limit:
+        raise InputError(f"{name} is {int(count):,}, past the limit of {limit:,}; {remedy}")
+    return int(count)
+
+
+def parse_percent(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,2}(?:\.[0-9]{1,9})?) ?%?", text.strip())
+    if not match:
+        raise InputError(
+            f"--max-slowdown is {text[:40]!r}; give a percentage below 100, such as 10 or 2.5"
+        )
+    return float(match[1])
+
+
+def parse_names(text: str) -> list[str]:
+    """Split a list of columns. A name that holds a comma goes in double quotes."""
+    cells = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True))
+    if not (names := [name for name in cells if name.strip()]):
+        raise argparse.ArgumentTypeError("give column names, with commas between them")
+    return names
+
+
+def parse_duration(text: str) -> float:
+    seconds = parse_seconds("--seconds", text)
+    if not 0 < seconds <= config.MAX_SECONDS:
+        raise InputError(f"--seconds is {text!r}; give more than 0, and at most 30 days")
+    return seconds

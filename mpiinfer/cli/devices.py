@@ -3,14 +3,19 @@
 from typing import Any
 
 from mpiinfer.config import Policy
-from mpiinfer.devices.assignment import HostAssignment
+from mpiinfer.devices.assignment import (
+    HostAssignment,
+    idle_ids,
+    why_none_is_idle,
+    why_too_few_are_idle,
+)
 from mpiinfer.devices.discovery import discover_gpus
-from mpiinfer.devices.idle import idle_ids, why_none_is_idle, why_too_few_are_idle
 from mpiinfer.errors import DeviceError
-from mpiinfer.formatting import counted, grouped, labelled_all, named_ranks, printable
+from mpiinfer.formatting import counted, named_ranks, printable
 from mpiinfer.job.assign_gpus import gather_hosts
 from mpiinfer.mpi.world import World
 from mpiinfer.report.gpus import by_host, gpu_counts, gpu_remarks, gpu_tables, host_record
+from mpiinfer.report.layout import grouped, labelled_all
 from mpiinfer.report.record import to_json
 
 _SCHEMA = 1

@@ -6,9 +6,10 @@ from mpiinfer.activations import ACTIVATIONS
 from mpiinfer.backends import preview_backend
 from mpiinfer.backends.program import operation_name
 from mpiinfer.devices.discovery import discover_gpus
-from mpiinfer.formatting import Column, counted, first_few, labelled_all, table
+from mpiinfer.formatting import counted, first_few
 from mpiinfer.models import read_model
 from mpiinfer.network import Network, multiply_adds
+from mpiinfer.report.layout import Column, labelled_all, table
 from mpiinfer.steps import Activate, Dense, Scale, Step
 
 _MAX_NAMES = 60
@@ -27,7 +28,7 @@ def inspect_model(
         ("Scores", f"{network.outputs:,}: {first_few(network.output_names, _MAX_NAMES)}"),
         ("Labels", _labels(network)),
         ("Size", f"{parameters}, {counted(multiply_adds(network), 'multiply-add')} a row"),
-        *preview_backend(network, discover_gpus()),
+        *preview_backend(network, discover_gpus()).items(),
         *(("Note", note) for note in network.notes),
     ]
     columns = [

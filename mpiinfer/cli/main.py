@@ -10,8 +10,7 @@ import time
 from pathlib import Path
 
 from mpiinfer.cli import signals
-from mpiinfer.cli.arguments import ShowText, parse
-from mpiinfer.cli.values import parse_count, parse_percent, parse_policy
+from mpiinfer.cli.arguments import ShowText, parse, parse_count, parse_percent, parse_policy
 from mpiinfer.config import JobConfig
 from mpiinfer.console import say
 from mpiinfer.errors import FAILED, InputError, describe, exit_status

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from mpiinfer.cli.arguments import DEFAULT_PAGE
 from mpiinfer.errors import FAILED, InputError
-from mpiinfer.formatting import Remark, labelled, labelled_all, natural_order
+from mpiinfer.formatting import natural_order
 from mpiinfer.report.comparison import Run, render_comparison, what_was_asked_differently
+from mpiinfer.report.layout import Remark, labelled, labelled_all
 from mpiinfer.report.page import render_page
 from mpiinfer.report.record import JobRecord
 from mpiinfer.report.slowdown import check_slowdown

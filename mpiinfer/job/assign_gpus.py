@@ -9,9 +9,8 @@ from typing import Any
 from mpiinfer.backends import no_usable_gpu
 from mpiinfer.config import RETRY_SECONDS, JobConfig, Policy
 from mpiinfer.console import say
-from mpiinfer.devices.assignment import Binding, HostAssignment
+from mpiinfer.devices.assignment import Binding, HostAssignment, why_too_few_are_idle
 from mpiinfer.devices.discovery import Discovery, discover_gpus, try_claim
-from mpiinfer.devices.idle import why_too_few_are_idle
 from mpiinfer.errors import DeviceError
 from mpiinfer.mpi.world import Machine, World
 from mpiinfer.timing import Stopwatch
@@ -91,11 +90,9 @@ def _assign(
         say(f"waiting up to {timeout:,.0f} s for a GPU on {waiting[0].host}")
     while waiting and (left := deadline - time.monotonic()) > 0:
         world.sleep(min(RETRY_SECONDS, left))
-        discoveries = run_on_ranks(
-            {rank: discover_gpus for host in waiting for rank in host.unassigned}
-        )
+        found = run_on_ranks({rank: discover_gpus for host in waiting for rank in host.unassigned})
         for host in waiting:
-            host.refresh({rank: discoveries[rank] for rank in host.unassigned})
+            host.refresh({rank: found[rank] for rank in host.unassigned})
         waiting = claim_what_is_free()
     for host in waiting:
         _require_gpus(host, host.unassigned, devices)

@@ -7,21 +7,24 @@ import time
 from statistics import median_high
 from typing import Any, NamedTuple
 
-from mpiinfer.arrays import Results, empty_results
+import numpy as np
+
+from mpiinfer.arrays import Results, empty_results, spans
 from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.backends.checksum import MODULUS, expected_checksum
 from mpiinfer.backends.precision import measure_loss
 from mpiinfer.console import Progress
-from mpiinfer.errors import DeviceError
+from mpiinfer.devices.host import memory_bytes
+from mpiinfer.errors import DeviceError, InputError
 from mpiinfer.job.agreement import check_same_answers
 from mpiinfer.job.calibration import calibrate, slices, trial_share
-from mpiinfer.job.partition import Share, even_shares
+from mpiinfer.job.partition import MAX_INFERENCES, Share, even_shares
 from mpiinfer.job.records import Measurement
-from mpiinfer.job.resident_rows import check_size, read_share
 from mpiinfer.job.setup import Job
 from mpiinfer.job.sink import Sink, make_batch
-from mpiinfer.mpi.world import World
-from mpiinfer.readers.base import spans
+from mpiinfer.mpi.world import MESSAGE_BYTES, World
+from mpiinfer.network import Floats
+from mpiinfer.readers.base import Chunk
 
 _POLL_SECONDS = 0.001
 _PROGRESS_SECONDS_PER_RANK = 0.002  # between a rank's messages: the root gets about 500 a second
@@ -38,9 +41,9 @@ class Benchmark:
 
     def __init__(self, job: Job) -> None:
         self._job, self._iterations = job, job.config.iterations
-        check_size(job, self._iterations)
+        _check_size(job, self._iterations)
         if job.config.is_calibrated:  # its share is not known until the trial has run
-            self._rows = read_share(job, trial_share(job))
+            self._rows = _read_share(job, trial_share(job))
         else:
             self._read_own_rows()
 
@@ -49,7 +52,7 @@ class Benchmark:
         if job.config.is_calibrated:
             self._iterations = calibrate(job, backend, self._rows.rows)
             del self._rows  # so that the trial's rows and the share's are not in memory at once
-            check_size(job, self._iterations)
+            _check_size(job, self._iterations)
             self._read_own_rows()
         share, rows = self._share, self._rows.rows
         measured = Measurement(share.count, self._iterations, verified_inferences=share.count)
@@ -81,7 +84,7 @@ class Benchmark:
         job = self._job
         self._shares = even_shares(job.world.size, job.inputs.count, self._iterations)
         self._share = share = self._shares[job.world.rank]
-        self._rows = read_share(job, share)
+        self._rows = _read_share(job, share)
         with job.clock.phase("read"):
             self._truth = job.true_labels([(share.start, share.start + share.reported_rows)])
 
@@ -131,7 +134,7 @@ class Benchmark:
                     job, self._truth, row, chunk, results[start:stop], backend.predict
                 )
             sink.put(batch)
-        sink.finish()
+        sink.await_the_rest()
 
 
 class _JobProgress:
@@ -166,3 +169,54 @@ class _JobProgress:
         while self._done != self._goals:
             time.sleep(_POLL_SECONDS)
             self.update(goal)
+
+
+def _check_size(job: Job, iterations: int) -> None:
+    """Refuse too many inferences, or more rows than the host has memory for."""
+    config, world, inputs, network = job.config, job.world, job.inputs, job.network
+    if inputs.count * iterations > MAX_INFERENCES:
+        raise InputError(
+            f"{iterations:,} iterations of {inputs.count:,} rows is past the limit of "
+            f"{MAX_INFERENCES:,} inferences; use fewer iterations"
+        )
+    share = even_shares(world.size, inputs.count, iterations)[world.rank]
+    row_values = network.outputs if job.emit == "scores" else 1
+    if not inputs.can_be_mapped or len(share.row_ranges) > 1:
+        row_values += network.inputs
+    needed = 4 * row_values * share.distinct_rows * len(world.cores_by_local_rank)
+    if world.is_root and _is_read_by_the_root(job):
+        needed += 4 * network.inputs * inputs.count
+    if needed > memory_bytes():
+        given = {"--repeat": config.repeat > 1, "--seconds": config.seconds}
+        without = " and".join(f" with no {name}" for name, is_given in given.items() if is_given)
+        raise InputError(
+            f"{inputs.name}: the ranks on {world.host} need {needed / 2**30:,.1f} GiB for rows "
+            f"and results, but it has {memory_bytes() / 2**30:,.1f} GiB; "
+            f"split the inputs, or run one iteration{without}, which holds no rows"
+        )
+
+
+def _read_share(job: Job, share: Share) -> Chunk:
+    """Read a share's distinct rows, as float32. Every rank calls this."""
+    with job.clock.phase("read"):
+        if _is_read_by_the_root(job):
+            return Chunk(_broadcast_rows(job, share), [])
+        return job.inputs.read_all(share.row_ranges, job.network.inputs, job.world.check)
+
+
+def _is_read_by_the_root(job: Job) -> bool:
+    """A file for each row is parsed only once. Several hosts' copies could hide a stale one."""
+    return job.inputs.numbers is not None and job.world.size > 1
+
+
+def _broadcast_rows(job: Job, share: Share) -> Floats:
+    world, count, width = job.world, job.inputs.count, job.network.inputs
+    whole = job.inputs.read_all([(0, count)] if world.is_root else [], width, world.check).rows
+    blocks = [whole[a:b] for a, b in spans(0, len(whole), max(1, MESSAGE_BYTES // (4 * width)))]
+    rows, start = np.empty((share.distinct_rows, width), np.float32), 0
+    with job.clock.phase("wait"):
+        for block in world.broadcast_each(blocks):
+            places = (np.arange(start, start + len(block)) - share.first_row) % count
+            rows[places[places < len(rows)]] = block[places < len(rows)]
+            start += len(block)
+    return rows

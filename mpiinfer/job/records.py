@@ -16,19 +16,11 @@ from mpiinfer.job.setup import Job
 from mpiinfer.network import layer_widths, multiply_adds
 from mpiinfer.report.analysis import add_findings
 from mpiinfer.report.gpus import host_record
-from mpiinfer.report.record import (
-    SCHEMA,
-    JobRecord,
-    RankGpu,
-    RankRecord,
-    Truth,
-    imbalance,
-    per_second,
-)
+from mpiinfer.report.record import SCHEMA, JobRecord, RankGpu, RankRecord, Truth, imbalance
 from mpiinfer.resume.identity import digest_of
 from mpiinfer.resume.output import ResumableOutput
 from mpiinfer.steps import Softmax
-from mpiinfer.timing import Seconds
+from mpiinfer.timing import Seconds, per_second
 
 _ONE_OUTPUT = (
     "the model has one output, which softmax makes 1 for every row; "

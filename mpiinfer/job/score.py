@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results, as_kernel_rows, empty_results
+from mpiinfer.arrays import Ranges, Results, as_kernel_rows, empty_results, joined_columns, rows_in
 from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.backends.precision import SAMPLE_ROWS, measure_loss
 from mpiinfer.config import Emit
@@ -26,7 +26,7 @@ from mpiinfer.job.records import Measurement
 from mpiinfer.job.setup import Job
 from mpiinfer.job.sink import Mismatch, Sink, make_batch
 from mpiinfer.network import Floats
-from mpiinfer.readers.base import Chunk, ChunkLimits, Ranges, joined_columns, rows_in
+from mpiinfer.readers.base import Chunk, ChunkLimits
 from mpiinfer.readers.truth import TrueLabels
 from mpiinfer.results.base import Batch
 from mpiinfer.threads import Prefetcher, abandon
@@ -63,7 +63,7 @@ class Scoring:
         reading = Prefetcher(_timed_reads(job.inputs.read(self._ranges, limits), read_clock))
         computing = Prefetcher(scorer.batches(reading))
         try:
-            sink.finish(computing)
+            sink.put_all(computing)
         finally:
             for thread in (reading, computing):
                 thread.stop()
@@ -71,10 +71,8 @@ class Scoring:
                 thread.join(_JOIN_SECONDS)
         job.clock.add(read_clock.seconds)
         job.clock.add(scorer.clock.seconds)
-        measured.stalled_seconds = {
-            "read": reading.seconds_awaited,
-            "write": computing.seconds_blocked,
-        }
+        measured.stalled_seconds["read"] = reading.seconds_awaited
+        measured.stalled_seconds["write"] = computing.seconds_blocked
         return measured
 
 
@@ -98,6 +96,9 @@ class _Pending:
     sample_again: Results
     timed: list[Future[RunStats]]
     checks: list[Future[RunStats]] = field(default_factory=list)
+
+    def is_done(self) -> bool:
+        return all(future.done() for future in self.timed + self.checks)
 
 
 class Scorer:
@@ -140,7 +141,7 @@ class Scorer:
             for start, chunk in chunks:
                 pending.append(self._submit(start, chunk))
                 self._submit_checks(pending[-1], chunk)
-                while pending and (_is_done(pending[0]) or len(pending) > _MAX_PENDING):
+                while pending and (pending[0].is_done() or len(pending) > _MAX_PENDING):
                     yield self._finish(pending[0])
                     pending.popleft()
             for each in pending:
@@ -224,10 +225,6 @@ class Scorer:
         if count := total * (seen + len(rows)) // share - total * seen // share:
             chosen = self._random.choice(len(rows), count, replace=False)
             self._loss_sample.append(as_kernel_rows(rows[np.sort(chosen)]))
-
-
-def _is_done(pending: _Pending) -> bool:
-    return all(future.done() for future in pending.timed + pending.checks)
 
 
 def _joined(parts: list[Batch]) -> Batch:

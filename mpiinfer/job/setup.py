@@ -11,6 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from mpiinfer.arrays import Ranges
 from mpiinfer.config import Emit, JobConfig
 from mpiinfer.console import Progress
 from mpiinfer.devices.host import fair_threads
@@ -23,7 +24,7 @@ from mpiinfer.mpi.launcher import was_launched
 from mpiinfer.mpi.world import World
 from mpiinfer.network import Network, require_classes
 from mpiinfer.readers import CSV, TENSOR_FOLDER
-from mpiinfer.readers.base import Ranges, ReadSpec
+from mpiinfer.readers.base import ReadSpec
 from mpiinfer.readers.inputs import Inputs, open_shards, sample_digest
 from mpiinfer.readers.locate import has_known_suffix, locate, would_take
 from mpiinfer.readers.truth import TrueLabels, TruthColumn, TruthFile, open_truth
@@ -139,10 +140,8 @@ def _open_inputs(
             f"{config.output}: in {name} it would be one of the job's inputs; "
             "name a file elsewhere with -o"
         )
-    is_column = (
-        truth and kind.has_columns and not (os.path.lexists(truth) or has_known_suffix(truth))
-    )
-    labels = locate([truth], CSV)[0] if truth and not is_column else []
+    is_file = truth and (os.path.lexists(truth) or has_known_suffix(truth) or not kind.has_columns)
+    labels = locate([truth], CSV)[0] if truth and is_file else []
     samples = sample_digest(rows), sample_digest(labels) if labels else 0
     with clock.phase("wait"):
         check_same_job(config, world, network, *samples)
@@ -153,7 +152,7 @@ def _open_inputs(
         keep=config.keep,
         header=config.header,
         empty_rows=config.empty_rows,
-        truth=str(truth) if is_column else None,
+        truth=str(truth) if truth and not is_file else None,
         input_names=network.input_names,
     )
     share_out = partial(_share_out, world, clock)

@@ -10,7 +10,7 @@ from typing import Any, Self, cast
 
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results, count_invalid, empty_results
+from mpiinfer.arrays import Ranges, Results, count_invalid, empty_results
 from mpiinfer.backends.base import Backend
 from mpiinfer.config import RECORD_COPY, Emit
 from mpiinfer.console import Progress
@@ -19,7 +19,7 @@ from mpiinfer.errors import DeviceError, InputError, OutputError
 from mpiinfer.job.records import Measurement, job_record
 from mpiinfer.job.setup import Job
 from mpiinfer.mpi.world import MESSAGE_BYTES
-from mpiinfer.readers.base import Chunk, Ranges
+from mpiinfer.readers.base import Chunk
 from mpiinfer.readers.truth import UNLABELLED, TrueLabels
 from mpiinfer.report.record import JobRecord, RankRecord, to_json
 from mpiinfer.results.base import Batch
@@ -28,6 +28,7 @@ from mpiinfer.resume.identity import device_kind, inputs_digest
 from mpiinfer.resume.journal import Payload, Piece, PieceFile
 from mpiinfer.resume.output import ResumableOutput
 from mpiinfer.threads import Prefetcher
+from mpiinfer.timing import Phase
 
 _LISTEN_SECONDS = 0.05  # between looks for a failure on another rank
 _POLL_SECONDS = 0.001
@@ -102,8 +103,12 @@ class Sink(ABC):
         """Note the devices for --resume, and open the file of pieces. This is a barrier too."""
 
     @abstractmethod
-    def finish(self, own: Prefetcher[Batch] | None = None) -> None:
-        """Store this rank's batches as they come. The root also waits for all the others'."""
+    def put_all(self, own: Prefetcher[Batch]) -> None:
+        """Store this rank's batches as they come. The root stores the others' meanwhile."""
+
+    def await_the_rest(self) -> None:
+        """On the root, store the other ranks' pieces until no row is missing."""
+        return None
 
     def commit(
         self, measured: Measurement, ranks: list[RankRecord], hosts: list[HostAssignment]
@@ -135,9 +140,9 @@ class WorkerSink(Sink):
             with suppress(OSError):  # a container may not show the file
                 self._file = PieceFile(path, not self._job.writer.writes_in_place, create=False)
 
-    def finish(self, own: Prefetcher[Batch] | None = None) -> None:
+    def put_all(self, own: Prefetcher[Batch]) -> None:
         try:
-            while own and not own.is_done:
+            while not own.is_done:
                 self._put_next(own, _LISTEN_SECONDS)
         except Mismatch as error:  # the root must drop this rank's pieces, and then stop the job
             self._world.post(error)
@@ -172,12 +177,26 @@ class RootSink(Sink):
         self._output.use_devices(set(self._world.gather(_device(backend))))
         self._world.broadcast(self._output.journal.pieces_path)
 
-    def finish(self, own: Prefetcher[Batch] | None = None) -> None:
+    def put_all(self, own: Prefetcher[Batch]) -> None:
+        journal, count = self._output.journal, self._job.inputs.count
         try:
-            self._collect_all(own)
+            with Progress(count, "rows", self._output.resumed_rows) as bar:
+                while journal.rows < count or not own.is_done:
+                    if self._collect():
+                        self._put_next(own, 0)
+                    elif own.is_done:
+                        self._pause("wait")
+                    else:
+                        self._put_next(own, self._timeout)
+                    bar.show(journal.rows)
         except BaseException as error:
             self._salvage(error)
             raise
+
+    def await_the_rest(self) -> None:
+        while self._output.journal.rows < self._job.inputs.count:
+            if not self._collect():
+                self._pause("gather")
 
     def commit(
         self, measured: Measurement, ranks: list[RankRecord], hosts: list[HostAssignment]
@@ -205,21 +224,10 @@ class RootSink(Sink):
     def _store(self, piece: Piece, payload: Payload) -> None:
         self._output.add(piece, payload)
 
-    def _collect_all(self, own: Prefetcher[Batch] | None) -> None:
-        journal, count = self._output.journal, self._job.inputs.count
-        with Progress(count, "rows", self._output.resumed_rows) as bar:
-            while journal.rows < count:
-                has_collected = self._collect()
-                if own and not own.is_done:
-                    self._put_next(own, 0 if has_collected else self._timeout)
-                else:
-                    self._world.check()
-                    with self._clock.phase("wait" if own else "gather"):
-                        time.sleep(0 if has_collected else _POLL_SECONDS)
-                if own:  # a benchmark has shown its progress already
-                    bar.show(journal.rows)
-        while own and not own.is_done:
-            self._put_next(own, _LISTEN_SECONDS)
+    def _pause(self, phase: Phase) -> None:
+        self._world.check()
+        with self._clock.phase(phase):
+            time.sleep(_POLL_SECONDS)
 
     def _collect(self) -> bool:
         """Write another rank's piece if one has come, or raise what it posted instead."""
@@ -239,17 +247,14 @@ class RootSink(Sink):
     def _salvage(self, error: BaseException) -> None:
         """After a failure, keep what other ranks have finished, but nothing of a faulty device."""
         suspect = list(error.ranges) if isinstance(error, Mismatch) else []
-        try:
+        with suppress(OutputError):
             for _ in range(_LAST_POSTS_PER_RANK * self._world.size):
                 try:
                     self._collect()
                 except Mismatch as another:
                     suspect += another.ranges
-        except OutputError:
-            pass
-        finally:
-            if suspect:
-                self._output.journal.forget(suspect)
+        if suspect:
+            self._output.journal.forget(suspect)
 
 
 def _device(backend: Backend) -> tuple[str, int | None]:

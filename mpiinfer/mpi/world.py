@@ -12,14 +12,15 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from mpiinfer.console import say
 from mpiinfer.errors import FAILED, DeviceError, JobStopped
 from mpiinfer.mpi import launcher
-from mpiinfer.mpi.neighbour import Neighbour, Process
 
+_LOOK_SECONDS = 1.0
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
@@ -27,6 +28,37 @@ MESSAGE_BYTES = 2**24  # the size to cut arrays to: far below MPI's 2 GiB, and l
 _ROOT = 0
 _DATA, _ALARM, _CLAIM, _POST = 1, 2, 3, 4  # message tags; a rank sends no data after its alarm
 _GRACE_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Process:
+    rank: int
+    pid: int
+    namespace: str  # in which that pid means something
+
+    @classmethod
+    def own(cls, rank: int) -> "Process":
+        return cls(rank, os.getpid(), os.path.realpath("/proc/self/ns/pid").rpartition("/")[2])
+
+
+class Neighbour:
+    """The next rank on this host. If that is killed, srun leaves the others to wait for ever."""
+
+    def __init__(self, own: Process, host: list[Process]) -> None:
+        peers = [process for process in host if process.namespace == own.namespace]
+        watched = peers[(peers.index(own) + 1) % len(peers)]
+        self.rank = watched.rank
+        self._entry = Path(f"/proc/{watched.pid}")
+        self._is_watchable = self._entry.exists()
+        self.is_lost = False
+
+    def watch(self, is_over: threading.Event) -> None:
+        """Block until the neighbour is lost or the job is over."""
+        misses = 0
+        while self._is_watchable and not self.is_lost and not is_over.wait(_LOOK_SECONDS):
+            misses += not self._entry.exists()
+            # Not at the first miss: at the end of a job a rank may leave just before this one.
+            self.is_lost = misses > 1
 
 
 class Machine(NamedTuple):

@@ -16,7 +16,6 @@ from mpiinfer.network import Floats
 if TYPE_CHECKING:
     from mpiinfer.readers.table import Selection
 
-Ranges = list[tuple[int, int]]  # of rows, in order
 ShareOut = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # runs tasks, spread over the ranks
 
 
@@ -99,23 +98,6 @@ class Shard(ABC):
             self.notes.append(f"{dtype.name} values were rounded to fp32")
         elif dtype.name == "float16":
             self.notes.append("float16 values were converted to fp32")
-
-
-def joined_columns(parts: Sequence[list[Any]]) -> list[Any]:
-    """Join the Arrow arrays of several chunks, column by column."""
-    if not parts or not parts[0]:
-        return []
-    import pyarrow
-
-    return [pyarrow.concat_arrays(arrays) for arrays in zip(*parts, strict=True)]
-
-
-def spans(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
-    return ((first, min(first + size, stop)) for first in range(start, stop, size))
-
-
-def rows_in(ranges: Ranges) -> int:
-    return sum(stop - start for start, stop in ranges)
 
 
 def cut_short(path: Path) -> InputError:

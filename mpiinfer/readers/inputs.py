@@ -11,21 +11,11 @@ from itertools import accumulate
 
 import numpy as np
 
+from mpiinfer.arrays import Ranges, joined_columns, rows_in, spans
 from mpiinfer.errors import InputError, ReadError, unreadable
 from mpiinfer.formatting import some_of
 from mpiinfer.readers import TENSOR_FOLDER
-from mpiinfer.readers.base import (
-    Chunk,
-    ChunkLimits,
-    Ranges,
-    ReadSpec,
-    Shard,
-    ShareOut,
-    cut_short,
-    joined_columns,
-    rows_in,
-    spans,
-)
+from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard, ShareOut, cut_short
 from mpiinfer.readers.locate import Location
 
 _SAMPLE_FILES, _SAMPLE_PLACES, _SAMPLE_BYTES = 16, 16, 2**12

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mpiinfer.arrays import spans
 from mpiinfer.errors import InputError
 from mpiinfer.network import Floats
-from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard, cut_short, spans
+from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard, cut_short
 from mpiinfer.threads import in_order
 
 _MAX_THREADS = 3  # each holds a whole chunk

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from mpiinfer.arrays import spans
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import either, first_few
 from mpiinfer.network import Floats
 from mpiinfer.readers import INPUT_FORMATS
-from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard, spans
+from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard
 from mpiinfer.readers.locate import TENSOR_NAME
 from mpiinfer.textfiles import is_title, parse_values, read_lines
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mpiinfer.arrays import Ranges
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import some_of
-from mpiinfer.readers.base import Chunk, ChunkLimits, Ranges, ReadSpec, ShareOut
+from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, ShareOut
 from mpiinfer.readers.inputs import Inputs, open_shards
 from mpiinfer.readers.locate import Location
 from mpiinfer.textfiles import MISSING

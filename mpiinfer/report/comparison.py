@@ -4,17 +4,9 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import NamedTuple
 
-from mpiinfer.formatting import (
-    Column,
-    Remark,
-    and_more,
-    duration,
-    labelled_all,
-    rate,
-    shortened,
-    table,
-)
+from mpiinfer.formatting import and_more, duration, rate, shortened
 from mpiinfer.report import analysis
+from mpiinfer.report.layout import Column, Remark, group_by, labelled_all, table
 from mpiinfer.report.record import JobRecord
 from mpiinfer.report.text import describe_start
 
@@ -42,16 +34,14 @@ def baseline(runs: list[Run]) -> Run:
 
 def what_was_asked_differently(one: JobRecord, other: JobRecord) -> list[str]:
     """What makes two jobs other work, on any devices."""
-    has_other_precision = one.precision_asked != other.precision_asked
-    return _other_jobs(one, other) + _named({"another --precision": has_other_precision})
+    is_same = one.precision_asked == other.precision_asked
+    return _other_jobs(one, other) + ([] if is_same else ["another --precision"])
 
 
 def does_the_same_work(run: Run, base: Run) -> bool:
     """Whether ranks do the same arithmetic and reading, without which efficiency has no meaning."""
-    one, other = (
-        (_shape(r), _backends(r), r.precision, _reading(r)) for r in (run.record, base.record)
-    )
-    return one == other
+    aspects = (_shape, _backends, _reading, lambda record: record.precision)
+    return all(aspect(run.record) == aspect(base.record) for aspect in aspects)
 
 
 def columns(runs: list[Run]) -> list[Column]:
@@ -100,12 +90,10 @@ def remarks(runs: list[Run]) -> list[Remark]:
             found.append(("Straggler", f"{run.label}: {who} took {worst.factor:.2f} times as long"))
     if unsteady := [run.label for run in runs if analysis.is_unsteady(run.record)]:
         found.append(("Unsteady", f"{and_more(unsteady)}: look for other work on the hosts"))
-    short: dict[int, list[str]] = {}
-    for run in runs:
-        if count := analysis.enough_iterations(run.record):
-            short.setdefault(count, []).append(run.label)
-    for count, labels in short.items():
-        found.append(("Too short", f"{and_more(labels)}: {count:,} iterations would do"))
+    for count, short in group_by(runs, lambda run: analysis.enough_iterations(run.record)).items():
+        if count:
+            labels = and_more([run.label for run in short])
+            found.append(("Too short", f"{labels}: {count:,} iterations would do"))
     return found
 
 
@@ -130,15 +118,14 @@ def _describe_baseline(base: Run, runs: list[Run]) -> str:
 def _other_jobs(one: JobRecord, other: JobRecord) -> list[str]:
     is_same_shape = _shape(one) == _shape(other)
     has_other_model, has_other_inputs = map(_are_other_files, _files(one), _files(other))
-    return _named(
-        {
-            "another network": not is_same_shape,
-            "another model": is_same_shape and has_other_model,
-            "other inputs": has_other_inputs or one.inputs != other.inputs,
-            "another --emit": len({one.emit, other.emit} - {None}) > 1,
-            "other reading, which is timed in one iteration only": _reading(one) != _reading(other),
-        }
-    )
+    differences = {
+        "another network": not is_same_shape,
+        "another model": is_same_shape and has_other_model,
+        "other inputs": has_other_inputs or one.inputs != other.inputs,
+        "another --emit": len({one.emit, other.emit} - {None}) > 1,
+        "other reading, which is timed in one iteration only": _reading(one) != _reading(other),
+    }
+    return [name for name, differs in differences.items() if differs]
 
 
 class _File(NamedTuple):
@@ -163,19 +150,14 @@ def _may_have_other_files(one: JobRecord, other: JobRecord) -> bool:
 
 def _other_devices(one: JobRecord, other: JobRecord) -> list[str]:
     is_same_kind = _backends(one) == _backends(other)
-    return _named(
-        {
-            "another kind of device": not is_same_kind,
-            "another precision": one.precision != other.precision,
-            "other hardware": is_same_kind and _hardware(one) != _hardware(other),
-            "another count of threads a rank (see --threads)": (
-                is_same_kind and _cpu_shares(one) != _cpu_shares(other)
-            ),
-        }
-    )
-
-
-def _named(differences: dict[str, bool]) -> list[str]:
+    differences = {
+        "another kind of device": not is_same_kind,
+        "another precision": one.precision != other.precision,
+        "other hardware": is_same_kind and _hardware(one) != _hardware(other),
+        "another count of threads a rank (see --threads)": (
+            is_same_kind and _cpu_shares(one) != _cpu_shares(other)
+        ),
+    }
     return [name for name, differs in differences.items() if differs]
 
 

@@ -3,20 +3,9 @@
 from collections.abc import Callable, Container
 from functools import partial
 
-from mpiinfer.devices.assignment import SEEMS_TAKEN, HostAssignment
-from mpiinfer.devices.idle import idle_ids, obstacle
-from mpiinfer.formatting import (
-    Column,
-    Remark,
-    and_more,
-    counted,
-    group_by,
-    grouped,
-    labelled,
-    named_ranks,
-    number_ranges,
-    table,
-)
+from mpiinfer.devices.assignment import SEEMS_TAKEN, HostAssignment, idle_ids, obstacle
+from mpiinfer.formatting import and_more, counted, named_ranks, number_ranges
+from mpiinfer.report.layout import Column, Remark, group_by, grouped, labelled, table
 from mpiinfer.report.record import GpuRecord, HostRecord
 
 _UNKNOWN = "unknown"
@@ -46,11 +35,7 @@ def host_record(host: HostAssignment, moved_to_cpu: Container[int] = ()) -> Host
 
 
 def _gpu_record(host: HostAssignment, identity: str, moved_to_cpu: Container[int]) -> GpuRecord:
-    status, gpu, holders = (
-        host.statuses[identity],
-        host.gpus.get(identity),
-        host.holders,
-    )
+    status, gpu, holders = (host.statuses[identity], host.gpus.get(identity), host.holders)
     ranks = [rank for rank in holders(identity) if rank not in moved_to_cpu]
     skipped = None
     if holders(identity) and not ranks:

@@ -2,7 +2,8 @@
 
 from statistics import median_low
 
-from mpiinfer.formatting import Column, counted, group_by, rate, shortened, table
+from mpiinfer.formatting import counted, rate, shortened
+from mpiinfer.report.layout import Column, group_by, table
 from mpiinfer.report.record import RankRecord
 from mpiinfer.timing import PHASES, Phase
 

@@ -15,7 +15,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from mpiinfer.backends.precision import PrecisionLoss
 from mpiinfer.config import Emit
 from mpiinfer.errors import InputError
-from mpiinfer.timing import PHASES, Seconds
+from mpiinfer.timing import PHASES, Seconds, per_second
 
 SCHEMA = 1
 
@@ -180,10 +180,6 @@ class JobRecord:
         return is_once and self.ranks[0].stalled_seconds is not None
 
 
-def per_second(count: int, seconds: float) -> float:
-    return count / seconds if seconds else 0.0
-
-
 def imbalance(ranks: list[RankRecord]) -> float:
     """How much longer the slowest rank computed than the mean of those with work."""
     busy = [rank.seconds["inference"] for rank in ranks if rank.inferences]
@@ -242,6 +238,7 @@ _JSON_TYPES: dict[type, tuple[type | UnionType, str]] = {
     list: (list, "a list"),
     dict: (dict, "an object"),
 }
+_EMPTY: dict[Any, Any] = {list: [], dict: {}}
 _ANY_SIZE = re.compile("imbalance|gap_from_fp32|policy")  # these may be tiny, huge or negative
 
 
@@ -268,16 +265,9 @@ def _typed(value: Any, kind: Any, place: str, defaults: dict[type, dict[str, Any
     elif isinstance(value, dict):
         value, found = defaults.get(kind, {}) | value, {}
         for each in dataclasses.fields(kind):
-            inner = f"{place}.{each.name}".lstrip(".")
-            given = value[each.name] if each.name in value else _absent(each.type, inner)
-            found[each.name] = _typed(given, each.type, inner, defaults)
+            inner, empty = f"{place}.{each.name}".lstrip("."), _EMPTY.get(get_origin(each.type))
+            if each.name not in value and empty is None and NoneType not in get_args(each.type):
+                raise KeyError(inner)
+            found[each.name] = _typed(value.get(each.name, empty), each.type, inner, defaults)
         return kind(**found)
     return value
-
-
-def _absent(kind: Any, place: str) -> Any:
-    if NoneType in get_args(kind):
-        return None
-    if (origin := get_origin(kind)) in (list, dict):
-        return origin()
-    raise KeyError(place)

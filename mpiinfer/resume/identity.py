@@ -16,11 +16,7 @@ Identity = dict[str, Any]  # by the words that a message uses for each part
 
 
 def identify(
-    config: JobConfig,
-    network: Network,
-    labels: Sequence[str],
-    inputs: Inputs,
-    truth: Inputs | None,
+    config: JobConfig, network: Network, labels: Sequence[str], inputs: Inputs, truth: Inputs | None
 ) -> Identity:
     identity = {
         "the model": _model_digest(config.model, network),

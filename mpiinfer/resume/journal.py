@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpiinfer.readers.base import Ranges
+from mpiinfer.arrays import Ranges
 
 Payload = bytes | memoryview
 _WORTH_FLUSHING = 2**20

@@ -8,21 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mpiinfer.arrays import Ranges
 from mpiinfer.config import JobConfig
 from mpiinfer.console import say
 from mpiinfer.errors import BAD_INPUT, InputError, OutputError, exit_status
-from mpiinfer.readers.base import Ranges
+from mpiinfer.results import files
 from mpiinfer.results.base import Writer
-from mpiinfer.results.files import (
-    ForeignFile,
-    Signature,
-    descriptor_of,
-    move_into_place,
-    synced_file,
-    temporary_beside,
-    write_whole,
-    writing,
-)
 from mpiinfer.resume.identity import Identity, differences, digest_of, stamp
 from mpiinfer.resume.journal import FORMAT, Journal, Payload, Piece, PieceFile
 
@@ -39,9 +30,9 @@ class ResumableOutput:
         self._journal: Journal | None = None
         self._file: PieceFile | None = None
         self._is_resumable = config.is_streamed
-        self._is_report_a_stream = descriptor_of(config.report) is not None
+        self._is_report_a_stream = files.descriptor_of(config.report) is not None
         self._began = time.monotonic()
-        self._foreign_files: list[ForeignFile] = []
+        self._foreign_files: list[files.ForeignFile] = []
         self.resumed_rows = 0
         self.notes: list[str] = []
         self.digest = ""  # of the joined file, to tell it from any other job's
@@ -50,7 +41,7 @@ class ResumableOutput:
     def journal(self) -> Journal:
         """Created on first use, so that a job that never gets far leaves nothing."""
         if self._journal is None:
-            with writing(self._config.output):
+            with files.writing(self._config.output):
                 self._journal = Journal.begin(self._results, self._identity)
                 self._open_pieces(self._journal)
         return self._journal
@@ -91,13 +82,13 @@ class ResumableOutput:
                 self.notes.append(
                     "the resumed rows came from another device or release, whose last bits differ"
                 )
-        with writing(self._config.output):
+        with files.writing(self._config.output):
             self.journal.add_devices(sorted(devices - earlier))
 
     def add(self, piece: Piece, payload: Payload | None) -> None:
         """Add a finished piece. It has no payload if its rank has written that itself."""
         journal = self.journal
-        with writing(self._config.output):
+        with files.writing(self._config.output):
             if payload is not None:
                 assert self._file
                 piece = self._file.write(piece, payload, self._writer.offset(piece.start))
@@ -107,11 +98,13 @@ class ResumableOutput:
         """Put the pieces together, still under a hidden name."""
         journal, path = self.journal, self._joined
         assert not journal.missing(self._count), "rows are missing, or there twice"
-        with synced_file(path, self._config.output, keep=self._writer.writes_in_place) as file:
+        with files.synced_file(
+            path, self._config.output, keep=self._writer.writes_in_place
+        ) as file:
             self._writer.join(file, map(self._payload, journal.pieces()))
         self.digest = self._finished_digest(path)
         for name in self._config.default_outputs:
-            if foreign := ForeignFile.at(name, Signature(self._our_pattern(name))):
+            if foreign := files.ForeignFile.at(name, files.Signature(self._our_pattern(name))):
                 self._foreign_files.append(foreign)
                 self.notes.append(foreign.note)
 
@@ -120,18 +113,18 @@ class ResumableOutput:
         output, report = self._config.output, self._config.report
         staged = self._staged_record(self.journal)
         try:
-            with synced_file(staged, report) as file:
+            with files.synced_file(staged, report) as file:
                 file.write(record)
             for foreign in self._foreign_files:
                 foreign.move_aside()
-            move_into_place(self._joined, output)
+            files.move_into_place(self._joined, output)
         except Exception:
             staged.unlink(missing_ok=True)
             raise
         if self._is_report_a_stream:
-            write_whole(report, record)
+            files.write_whole(report, record)
         else:
-            move_into_place(staged, report)
+            files.move_into_place(staged, report)
         self._remove(self.journal)
         self._journal = None
         for other in Journal.beside(self._results) if self._is_resumable else ():
@@ -160,7 +153,7 @@ class ResumableOutput:
 
     def _staged_record(self, journal: Journal) -> Path:
         beside = self._results if self._is_report_a_stream else self._config.report
-        return temporary_beside(beside, journal.token)
+        return files.temporary_beside(beside, journal.token)
 
     def _our_pattern(self, output: Path) -> bytes:
         """How a file of that name begins if an earlier job wrote it."""
@@ -169,7 +162,7 @@ class ResumableOutput:
         if output.with_suffix(".timing.json").exists():
             return _CSV_BEGINNING
         # Many tables begin with "row,", so with no record beside it ask for this job's header.
-        with writing(output), self._joined.open("rb") as file:
+        with files.writing(output), self._joined.open("rb") as file:
             return re.escape(file.readline(256))
 
     def _open_pieces(self, journal: Journal) -> PieceFile:
@@ -223,7 +216,7 @@ class ResumableOutput:
             return False
         for other in same:
             if _digest_in(staged := self._staged_record(other)) == digest:
-                move_into_place(staged, report)
+                files.move_into_place(staged, report)
         is_done = not same or any(other.rows == self._count for other in same)
         if not is_done or _digest_in(report) != digest:
             return False
@@ -249,7 +242,7 @@ class ResumableOutput:
                 f"{name}: {' and '.join(changed)} changed since the job was interrupted{dated}; "
                 "resume with what it had, or leave --resume out to start over"
             )
-        with writing(name):
+        with files.writing(name):
             best.take_over(self._open_pieces(best))
         self._journal, self.resumed_rows = best, best.rows
 

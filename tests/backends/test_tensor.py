@@ -9,7 +9,7 @@ import mpiinfer
 from mpiinfer.arrays import empty_results
 from mpiinfer.backends.checksum import expected_checksum
 from mpiinfer.backends.cuda import tensor_plan
-from mpiinfer.backends.cuda.shapes import Shape
+from mpiinfer.backends.cuda.plan import Shape
 from mpiinfer.backends.startup_check import startup_check
 from mpiinfer.network import Network, reference_buffers
 from tests.support.backends import (
@@ -292,6 +292,6 @@ def test_rows_on_the_card_may_start_anywhere_and_nothing_is_written_past_the_res
     expected = compute(backend, rows, emit)
     off_by_one = cupy.asarray(np.append(np.float32(0), rows))[1:].reshape(33, 64)
     results = cupy.asarray(np.full((300, *expected.shape[1:]), 77, expected.dtype))
-    backend._enqueue(off_by_one, emit, results)
+    backend._enqueue(emit, off_by_one, results)
     assert results.get()[:33].tobytes() == expected.tobytes()
     assert (results.get()[33:] == 77).all()

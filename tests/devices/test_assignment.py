@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from mpiinfer import InputError
 from mpiinfer.config import POLICIES
-from mpiinfer.devices.assignment import HostAssignment
+from mpiinfer.devices.assignment import HostAssignment, why_too_few_are_idle
 from mpiinfer.devices.discovery import ClaimFailure
-from mpiinfer.devices.idle import why_too_few_are_idle
 from tests.support.machine import discovery_of
 
 BUSY = {"utilisation": 87, "used_bytes": 50, "free_bytes": 50, "processes": 2}

@@ -5,11 +5,10 @@ import pynvml
 import pytest
 
 from mpiinfer.devices import discovery
-from mpiinfer.devices.assignment import HostAssignment
+from mpiinfer.devices.assignment import HostAssignment, idle_ids
 from mpiinfer.devices.discovery import discover_gpus
-from mpiinfer.devices.idle import idle_ids
-from mpiinfer.formatting import labelled_all
 from mpiinfer.report.gpus import gpu_remarks, gpu_tables, host_record
+from mpiinfer.report.layout import labelled_all
 from tests.support.machine import BUSY, TAKEN, pci_id
 
 GIB, MIB = 2**30, 2**20
@@ -179,4 +178,6 @@ def test_cards_on_the_bus_with_no_driver(monkeypatch, tmp_path):
         (tmp_path / name / "vendor").write_text(f"0x{vendor}\n")
         (tmp_path / name / "class").write_text(f"0x{kind}00\n")
     monkeypatch.setattr(discovery, "_PCI_DEVICES", tmp_path)
-    assert "has 1 of NVIDIA's cards; install the driver" in discovery.no_driver("Library Not Found")
+    assert "has 1 of NVIDIA's cards; install the driver" in discovery._why_no_driver(
+        "Library Not Found"
+    )

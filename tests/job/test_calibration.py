@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mpiinfer.cli.arguments import parse
 from mpiinfer.job.calibration import iterations_for
 from mpiinfer.report.record import from_json
-from mpiinfer.report.verdict import verdict
+from mpiinfer.report.text import verdict
 from tests.support import faults
 from tests.support.commands import calling
 from tests.support.networks import assert_right, exact_scores, random_network, random_rows

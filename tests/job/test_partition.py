@@ -3,10 +3,10 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mpiinfer.arrays import rows_in
 from mpiinfer.devices.host import fair_threads
 from mpiinfer.job.calibration import slices
 from mpiinfer.job.partition import even_shares, share_of
-from mpiinfer.readers.base import rows_in
 
 
 @given(st.integers(1, 20), st.integers(1, 30), st.integers(1, 9))

@@ -10,6 +10,7 @@ import itertools
 import os
 import pickle
 import random
+import re
 import resource
 import signal
 import socket
@@ -18,7 +19,7 @@ import threading
 import time
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
 
 RANK = int(os.environ.get("PMI_RANK") or os.environ.get("PMIX_RANK") or 0)
@@ -97,9 +98,9 @@ def set_cuda_driver(is_installed):
 
 
 def set_host_memory(size):
-    from mpiinfer.job import resident_rows
+    from mpiinfer.job import benchmark
 
-    _set(resident_rows, "memory_bytes", lambda: size)
+    _set(benchmark, "memory_bytes", lambda: size)
 
 
 def fill_standard_output():
@@ -134,10 +135,10 @@ def small_pieces():
 
 
 def small_messages(size):
-    from mpiinfer.job import resident_rows, sink
+    from mpiinfer.job import benchmark, sink
 
     _set(sink, "MESSAGE_BYTES", size)
-    _set(resident_rows, "MESSAGE_BYTES", size)
+    _set(benchmark, "MESSAGE_BYTES", size)
 
 
 def retry_gpus_quickly():
@@ -349,14 +350,14 @@ def grant_thread_level(level):
 def lose_a_neighbour_while_stuck(level):
     """The file `aborted` shows that MPI_Abort was called."""
     from mpiinfer.cli import main
-    from mpiinfer.mpi import neighbour, world
+    from mpiinfer.mpi import world
 
     def abort(_world):
         Path("aborted").touch()
         os._exit(1)
 
     grant_thread_level(level)
-    _set(neighbour.Neighbour, "watch", lambda it, _: setattr(it, "is_lost", True))
+    _set(world.Neighbour, "watch", lambda it, _: setattr(it, "is_lost", True))
     _set(world, "_GRACE_SECONDS", 0)
     _set(world.World, "_abort", abort)
     _set(main, "_run", lambda *_: _hang())
@@ -634,9 +635,29 @@ def hold_scoring_of_rank_1(count):
         return submit(*arguments)
 
 
-if __name__ == "__main__":
-    from mpiinfer.cli.main import main
+# Extensions
 
+
+def add_the_examples_of(page):
+    """Do as docs/architecture.md says: make each of its modules, and add each line to its table."""
+    from mpiinfer import backends, readers, results
+    from mpiinfer.models.onnx import elementwise, graph
+
+    blocks = re.findall(r"```python\n(.*?)```", Path(page).read_text(), re.DOTALL)
+    reader, input_line, writer, output_line, backend, operator = blocks
+    for source in (reader, writer, backend):
+        name = re.match(r"# (.*)\.py", source)[1].replace("/", ".")
+        sys.modules[name] = module = ModuleType(name)
+        exec(source, vars(module))
+    _set(readers, "INPUT_FORMATS", (*readers.INPUT_FORMATS, eval(input_line, vars(readers))))
+    results.OUTPUT_FORMATS[".jsonl"] = eval(output_line, vars(results))
+    backends.BACKENDS.insert(-1, module)
+    graph._OPERATORS["Tan"] = eval(operator, vars(elementwise))
+
+
+if __name__ == "__main__":
     name, arguments, options = ast.literal_eval(sys.argv.pop(1))
     globals()[name](*arguments, **options)
+    from mpiinfer.cli.main import main
+
     sys.exit(main())

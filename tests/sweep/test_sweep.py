@@ -10,7 +10,7 @@ import pytest
 
 from mpiinfer.errors import DeviceError
 from mpiinfer.sweep import run
-from mpiinfer.sweep.command import run_command
+from mpiinfer.sweep.run import run_command
 from tests.support.commands import ENDLESS, command
 from tests.support.machine import BUSY, discovery_of
 from tools.scaling_plan import rank_counts

@@ -4,7 +4,6 @@ from mpiinfer.backends.base import Backend, Request, describe_failure
 from mpiinfer.backends.startup_check import checked
 from mpiinfer.devices.discovery import Discovery, Gpu
 from mpiinfer.errors import DeviceError, describe
-from mpiinfer.formatting import Remark
 from mpiinfer.network import Network
 
 FUSED, LAYERED, TENSOR = "fused CUDA", "cuBLAS, layer by layer", "fused tensor-core CUDA"
@@ -33,20 +32,20 @@ def create(request: Request) -> Backend | None:
     return backend
 
 
-def preview(network: Network, found: Discovery) -> list[Remark]:
+def preview(network: Network, found: Discovery) -> dict[str, str]:
     if not found.gpus:
-        return []
+        return {}
     from mpiinfer.backends.cuda.plan import make_plan
     from mpiinfer.backends.cuda.tensor_plan import make_tensor_plan
 
     gpu = found.gpus[0]
-    remarks = [("Kernel", f"{FUSED if make_plan(network, gpu) else LAYERED} on {gpu}")]
+    remarks = {"Kernel": f"{FUSED if make_plan(network, gpu) else LAYERED} on {gpu}"}
     for precision in ("fp16", "bf16"):
         try:
             make_tensor_plan(network, precision, gpu)
-            remarks.append((f"In {precision}", TENSOR))
+            remarks[f"In {precision}"] = TENSOR
         except Unsupported as reason:
-            remarks.append((f"In {precision}", f"would compute in fp32: {reason}"))
+            remarks[f"In {precision}"] = f"would compute in fp32: {reason}"
     return remarks
 
 

@@ -20,7 +20,7 @@ from mpiinfer.network import Network
 def predict_on_gpu(
     network: Network,
     gpu: Gpu,
-    enqueue: Callable[[Any, Emit, Any], None],
+    enqueue: Callable[[Emit, Any, Any], None],
     rows: Any,
     emit: Emit,
     out: Any,
@@ -45,7 +45,7 @@ def predict_on_gpu(
             source = compiling(cupy.ascontiguousarray, source, np.float32).reshape(len(source), -1)
             is_direct = target.flags.c_contiguous and not cupy.may_share_memory(source, target)
             results = target if is_direct else cupy.empty(shape, dtype)
-            enqueue(source, emit, results)
+            enqueue(emit, source, results)
             if not is_direct:
                 compiling(cupy.copyto, target, results)
         # Any other library, or a second one, has a stream of its own that knows nothing of ours.

@@ -19,8 +19,9 @@ from mpiinfer.arrays import Results
 from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.backends.cuda import feed
 from mpiinfer.backends.cuda.arrays import predict_on_gpu
+from mpiinfer.backends.cuda.feed import FeedRequest
 from mpiinfer.backends.cuda.launchers import Resident, Work, make_launcher
-from mpiinfer.backends.cuda.shapes import Shape
+from mpiinfer.backends.cuda.plan import Shape
 from mpiinfer.backends.cuda.source import CHECKSUM_PARTS
 from mpiinfer.config import Emit
 from mpiinfer.devices import kernel_cache
@@ -118,24 +119,16 @@ class CudaBackend(Backend):
     def cache_problem(self) -> str | None:
         return kernel_cache.problem
 
-    def _enqueue(self, rows: Any, emit: Emit, results: Any) -> None:
-        """Queue each row once on the current stream. Both arrays are C-contiguous, on this GPU."""
-        self._launch(rows, emit, results, self._unread_tallies)
+    def _enqueue(self, emit: Emit, rows: Any, results: Any, count_redone: bool = False) -> Any:
+        """Queue each row once on the current stream. Both arrays are C-contiguous, on this GPU.
 
-    def _enqueue_chunk(self, emit: Emit, rows: Any, results: Any) -> Any:
-        """In 16 bits, returns the array on the GPU that will hold the count of redone rows."""
-        if self.precision == "fp32":
-            return self._enqueue(rows, emit, results)
-        tallies = _tallies()
-        self._launch(rows, emit, results, tallies)
-        return tallies[CHECKSUM_PARTS:]
-
-    def _launch(self, rows: Any, emit: Emit, results: Any, tallies: Any) -> None:
-        resident = Resident(rows)
+        With `count_redone`, returns the array on the GPU that will hold the count of redone rows.
+        """
+        resident, tallies = Resident(rows), _tallies() if count_redone else self._unread_tallies
+        work = _work(resident, 0, len(rows), emit, True, results, tallies)
         with self._one_caller:
-            self._launcher.launch(
-                resident, _work(resident, 0, len(rows), emit, True, results, tallies)
-            )
+            self._launcher.launch(resident, work)
+        return tallies[CHECKSUM_PARTS:] if count_redone else None
 
     def _room_for(self, rows: Floats) -> Any:
         try:
@@ -157,19 +150,16 @@ class CudaBackend(Backend):
 
     def _requests(
         self, rows: NDArray[Any], emit: Emit, out: Results, target: Any = None
-    ) -> list[feed.FeedRequest]:
-        size, launch = self._request_rows(emit), partial(self._enqueue_chunk, emit)
+    ) -> list[FeedRequest]:
+        size = self._request_rows(emit)
+        launch = partial(self._enqueue, emit, count_redone=self.precision != "fp32")
         parts = (slice(start, start + size) for start in range(0, len(rows), size))
         return [
-            feed.FeedRequest(
-                rows[part], out[part], launch, None if target is None else target[part]
-            )
-            for part in parts
+            FeedRequest(rows[p], out[p], launch, None if target is None else target[p])
+            for p in parts
         ]
 
-    def _run_requests(
-        self, requests: list[feed.FeedRequest], check: Callable[[], None]
-    ) -> RunStats:
+    def _run_requests(self, requests: list[FeedRequest], check: Callable[[], None]) -> RunStats:
         if len(requests) == 1:
             return self._feed.run(requests[0])
         total, futures = RunStats(), []

@@ -14,7 +14,7 @@ import numpy as np
 from mpiinfer.backends.cuda import FUSED, LAYERED, TENSOR, Unsupported
 from mpiinfer.backends.cuda import plan as fp32
 from mpiinfer.backends.cuda import tensor_plan as tensor
-from mpiinfer.backends.cuda.shapes import Shape
+from mpiinfer.backends.cuda.plan import Shape
 from mpiinfer.backends.cuda.source import NVRTC_OPTIONS, THREADS, read_source
 from mpiinfer.backends.cuda.tensor_plan import tensor_kernel
 from mpiinfer.backends.program import buffer_offsets, lower, tile_features

@@ -1,16 +1,20 @@
-"""Fit the fp32 kernel to a network and a GPU. kernels/cuda/dense.cuh explains the layout."""
+"""Fit the fp32 kernel to a network and a GPU. kernels/cuda/dense.cuh explains the layout.
+
+The tensor-core kernel's plan starts from the same `Shape` and `streamed_steps`.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from mpiinfer.backends.cuda.shapes import Shape, streamed_steps
 from mpiinfer.backends.cuda.source import step_list, with_settings
 from mpiinfer.backends.program import buffer_offsets, lower, tile_features
 from mpiinfer.devices.discovery import Gpu
-from mpiinfer.network import Floats, Network, deciding_buffer, dense_steps
-from mpiinfer.steps import Dense
+from mpiinfer.network import Floats, Network, deciding_buffer, dense_steps, reader_counts
+from mpiinfer.steps import Dense, Scale
 
+_RESERVED_BYTES = 1024  # the driver's own shared memory in each block
+_REGISTERS = 65_536  # a multiprocessor's
 MAX_FUSED_LAYERS = 64  # each takes about 0.3 s to compile
 MAX_FUSED_STEPS = 192
 _MAX_INLINED_LAYERS, _MAX_INLINED_STEPS = 8, 16  # in a longer network each step is a call
@@ -20,12 +24,56 @@ _SPARE_REGISTERS = 76  # a thread needs these beside its sums
 _MAX_SUMS = 128
 _LOAD_COST = 3  # of 16 bytes from shared memory, in multiply-adds
 
+
+@dataclass(frozen=True)
+class Shape:
+    threads: int
+    tile_rows: int
+    blocks: int  # on a multiprocessor
+
+    @property
+    def registers(self) -> int:
+        """The most that a thread may use."""
+        return min(_REGISTERS // (self.threads * self.blocks) // 8 * 8, 256)
+
+    def fits(self, shared_bytes: int, gpu: Gpu) -> bool:
+        has_room = _blocks_that_fit(shared_bytes, gpu) >= self.blocks
+        return has_room and shared_bytes <= gpu.shared_per_block
+
+    def resident_blocks(self, shared_bytes: int, registers: int, gpu: Gpu) -> int:
+        """The size of the persistent grid: as many blocks as the GPU runs at once."""
+        each = min(
+            _blocks_that_fit(shared_bytes, gpu),
+            _REGISTERS // (-(-registers // 8) * 8 * self.threads),
+            gpu.threads_per_multiprocessor // self.threads,
+        )
+        return gpu.multiprocessors * max(each, 1)
+
+
 # In order of preference. A second block works while the first waits at a barrier.
 SHAPES = (
     *(Shape(256, 128, 2), Shape(256, 128, 1)),
     *(Shape(256, 64, 2), Shape(256, 64, 1), Shape(256, 32, 1)),
 )
 STAGE_FLOATS = (8192, 4096, 2048, 1024)
+
+
+def streamed_steps(network: Network) -> int:
+    """How many first steps read rows straight from memory: a dense one, perhaps after a scaling.
+
+    Such rows need no room in the tile, and may have any width.
+    """
+    readers = reader_counts(network)
+    for buffer, step in enumerate(network.steps[:2]):
+        if step.sources != (buffer,) or readers[buffer] > 1:
+            break
+        if not isinstance(step, Scale):
+            return buffer + 1 if isinstance(step, Dense) else 0
+    return 0
+
+
+def _blocks_that_fit(shared_bytes: int, gpu: Gpu) -> int:
+    return gpu.shared_per_multiprocessor // (shared_bytes + _RESERVED_BYTES)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from mpiinfer.activations import Array
 from mpiinfer.backends.cuda import Unsupported
-from mpiinfer.backends.cuda.shapes import Shape, streamed_steps
+from mpiinfer.backends.cuda.plan import Shape, streamed_steps
 from mpiinfer.backends.cuda.source import CHECKSUM_PARTS, step_list, with_settings
 from mpiinfer.backends.cuda.tensor_balance import balanced
 from mpiinfer.backends.program import buffer_offsets, lower, tile_features

@@ -15,10 +15,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from mpiinfer.arrays import spans
 from mpiinfer.arrow import as_rows
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import counted
-from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, ShareOut, cut_short, spans
+from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, ShareOut, cut_short
 from mpiinfer.readers.csv.layout import FALSE, TRUE, CsvLayout, find_layout
 from mpiinfer.readers.csv.rows import BLANK, EMPTY, FILLED, MAX_ROW_BYTES, Scan, scan, split_rows
 from mpiinfer.readers.table import Selection, TableShard, select, wrong_width

@@ -72,11 +72,8 @@ def scan(path: Path, dialect: Dialect, start: int, stop: int, is_guess: bool) ->
                 before = np.count_nonzero(rows.kinds[:row] == FILLED)
                 found.first_empty = lines + int(rows.lines[row]), filled + int(before)
             found.blocks.append(block)
-            found.stop, lines, filled = (
-                found.stop + block.size,
-                lines + block.lines,
-                filled + block.filled,
-            )
+            found.stop += block.size
+            lines, filled = lines + block.lines, filled + block.filled
     return found
 
 
