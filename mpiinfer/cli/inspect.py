@@ -52,7 +52,9 @@ def _parameters(step: Step) -> int:
     if isinstance(step, Scale):
         changes = (step.centre.any(), (step.factor != 1).any(), step.shift.any())
         return step.outputs * int(sum(changes))
-    return step.weight.size + step.outputs * bool(step.bias.any()) if isinstance(step, Dense) else 0
+    if isinstance(step, Dense):
+        return step.weight.size + (step.outputs if step.bias.any() else 0)
+    return 0
 
 
 def _action(step: Step) -> str:

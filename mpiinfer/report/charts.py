@@ -112,7 +112,7 @@ def timeline(record: JobRecord) -> list[Element]:
     # Stragglers come last and are never too thin to see.
     for row in sorted(range(len(ranks)), key=lambda row: ranks[row].rank in slow):
         rank, middle = ranks[row], TOP + (row + 0.5) * pitch
-        height = max(0.8 * pitch if pitch > 4 else pitch, 2 * (rank.rank in slow))
+        height = max(0.8 * pitch if pitch > 4 else pitch, 2 if rank.rank in slow else 0)
         x, bars = LEFT + (barrier - total(befores[row])) * scale, []
         intervals = befores[row] + afters[row]
         for phase, seconds in intervals:

@@ -69,7 +69,7 @@ def test_who_gets_which(policy, cards, expected):
 def test_any_host_is_assigned_fairly(policy, cards, ranks):
     host, chosen = assign(policy, cards, ranks)
     load = Counter(index for index in chosen if index is not None)
-    closed = [TAKEN, PROHIBITED, *[BUSY, UNKNOWN] * (policy == "idle")]
+    closed = [TAKEN, PROHIBITED, *([BUSY, UNKNOWN] if policy == "idle" else [])]
     usable = {index for index, card in enumerate(cards) if card not in closed}
     assert set(load) <= usable
     assert max(load.values(), default=0) <= -(-ranks // len(cards))

@@ -18,6 +18,6 @@ def test_a_snippet(job, monkeypatch, code):
     monkeypatch.chdir(job.folder)
     exec(code, names := {})
     (model,) = (path for path in job.folder.glob("model.*") if path.suffix != ".data")
-    activation = ["--activation", "tanh"] * (model.suffix != ".onnx")
+    activation = [] if model.suffix == ".onnx" else ["--activation", "tanh"]
     job.run(model, "rows.npy", *activation, "--emit", "scores", "-o", "scores.npy")
     assert_close(np.load("scores.npy"), names["expected"])

@@ -55,7 +55,7 @@ def test_kept_ids_invalid_rows_and_true_labels_in_a_column(job, model, suffix, i
         _, ids, labels = zip(*csv.reader(job.read("out.csv").decode().split()[1:]), strict=True)
     else:
         _, ids, labels = pq.read_table(job.folder / "out.parquet").to_pydict().values()
-    assert list(ids) == ["'" * (suffix == "csv") + id for id in IDS]
+    assert list(ids) == [f"'{id}" if suffix == "csv" else id for id in IDS]
     assert not labels[200]
     assert_right(NETWORK, np.delete(ROWS, 200, 0), labels=np.delete(labels, 200).astype("i4"))
     record = job.record("out.timing.json")

@@ -19,7 +19,7 @@ def check(graph):
 
 def step_names(network):
     return " ".join(
-        operation_name(step) + f":{step.activation}" * bool(getattr(step, "activation", None))
+        operation_name(step) + f":{step.activation}"
         if isinstance(getattr(step, "activation", None), str)
         else operation_name(step)
         for step in network.steps

@@ -31,7 +31,7 @@ class Graph:
         def add(*inputs, outputs=1, **attributes):
             names = [f"v{next(self._numbers)}" for _ in range(outputs)]
             inputs = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-            attributes.setdefault("domain", "ai.onnx.ml" * (operator in _ML))
+            attributes.setdefault("domain", "ai.onnx.ml" if operator in _ML else "")
             self.nodes.append(helper.make_node(operator, inputs, names, **attributes))
             return names[0] if outputs == 1 else names
 
