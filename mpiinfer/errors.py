@@ -13,6 +13,12 @@ class DeviceError(RuntimeError):
     """A device is missing, failed, or gave wrong answers."""
 
 
+class Mismatch(DeviceError):
+    """A device gave two answers for one row, so none of its rank's results can be trusted."""
+
+    ranges: list[tuple[int, int]]  # that rank's rows
+
+
 class ReadError(Exception):
     """Sound inputs could not be read just now."""
 

@@ -29,10 +29,6 @@ class Stopwatch:
         for phase, more in seconds.items():
             self.seconds[phase] += more
 
-    def so_far(self) -> Seconds:
-        """The phases that have had any time."""
-        return {phase: seconds for phase, seconds in self.seconds.items() if seconds}
-
     @contextmanager
     def phase(self, name: Phase) -> Iterator[None]:
         start, counted = time.perf_counter(), sum(self.seconds.values())

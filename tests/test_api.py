@@ -152,7 +152,7 @@ def test_bad_settings(bad):
         mpiinfer.Engine(NETWORK, **bad)
 
 
-def test_a_failed_card_is_an_error_or_a_warned_fallback(machine):
+def test_a_failed_gpu_is_an_error_or_a_warned_fallback(machine):
     machine(cards=[{"fault": "answers"}])
     with pytest.raises(mpiinfer.DeviceError, match="failed the start-up check"):
         mpiinfer.Engine(NETWORK, "gpu")

@@ -85,7 +85,7 @@ def fake_torch(cupy, standin, monkeypatch):
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_cupy_rows_of_any_type_and_stride_stay_on_the_card(cupy, kernel):
+def test_cupy_rows_of_any_type_and_stride_stay_on_the_gpu(cupy, kernel):
     engine = mpiinfer.Engine(KERNELS[kernel], "gpu")
     expected = engine.scores(ROWS)
     for rows in (
@@ -100,7 +100,7 @@ def test_cupy_rows_of_any_type_and_stride_stay_on_the_card(cupy, kernel):
     assert engine.scores(cupy.asarray(ROWS)[:0]).shape == (0, 3)
 
 
-def test_out_on_the_card(cupy):
+def test_out_on_the_gpu(cupy):
     engine, rows = mpiinfer.Engine(NETWORK, "gpu"), cupy.asarray(ROWS)
     inside_the_rows = rows.reshape(-1)[:150].reshape(50, 3)
     for out in (cupy.empty((50, 3), "f4"), cupy.empty((3, 50), "f4").T, inside_the_rows):
@@ -127,7 +127,7 @@ def test_mistakes(cupy):
             call()
 
 
-def test_rows_on_another_card_are_refused(cupy):
+def test_rows_on_another_gpu_are_refused(cupy):
     class Elsewhere:
         shape = ROWS.shape
 

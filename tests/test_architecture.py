@@ -2,11 +2,15 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
+import mpiinfer
+from mpiinfer import backends
+from mpiinfer.backends.cpu import CpuBackend
 from mpiinfer.backends.program import FUNCTIONS, OPERATIONS
 from mpiinfer.resources import KERNELS
 from tests.support import faults
@@ -63,3 +67,18 @@ def test_the_kernels_number_the_steps_as_python_does(enum, names):
     header = re.sub("//.*", "", (KERNELS / "steps.h").read_text())
     members = re.search(rf"enum class {enum} : int {{(.*?)}}", header, re.DOTALL)[1]
     assert re.findall(r"\w+", members) == [name or "none" for name in names]
+
+
+def test_a_gpu_backend_says_what_it_does_not_offer(monkeypatch, standin):
+    class FromTheHost(CpuBackend):
+        def __init__(self, request):
+            super().__init__(request.network, threads=1)
+            self.gpu, self.kernel = request.gpu, "a library"
+
+    monkeypatch.setattr(backends, "BACKENDS", [SimpleNamespace(create=FromTheHost)])
+    with pytest.warns(UserWarning, match="computes in fp32: fp16 is not offered by a library"):
+        engine = mpiinfer.Engine(NETWORK, "gpu", "fp16")
+    import cupy
+
+    with pytest.raises(mpiinfer.InputError, match="a library cannot read them; copy them"):
+        engine.scores(cupy.asarray(ROWS))

@@ -56,7 +56,7 @@ def test_it_writes_every_table(tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(("gib", "rows"), [(79, 2**21), (15.5, 2**20), (7.5, 2**19), (2.5, 2**15)])
-def test_the_sizes_fit_the_card(gib, rows):
+def test_the_sizes_fit_the_gpu(gib, rows):
     sizes = Sizes.fitting(gib * 2**30)
     assert sizes.rows == rows < gib * 2**30 / BYTES_A_ROW
     assert all(rows % batch == 0 for batch in sizes.batches + sizes.streamed_batches)
@@ -79,7 +79,7 @@ def test_tables_that_there_is_no_time_for_are_named():
     assert (text.count("No time was left for the table of"), late.has_failed) == (8, False)
 
 
-def test_a_card_in_exclusive_mode_is_not_asked_for_a_second_process(machine):
+def test_a_gpu_in_exclusive_mode_is_not_asked_for_a_second_process(machine):
     machine(cards=[{"mode": "exclusive"}])
     assert benchmark().from_a_file().startswith("No job was timed")
 
@@ -91,7 +91,7 @@ def test_the_ratio_is_over_the_faster_peer():
     assert cells == ["fp16", "9.0", "1.0", "3.0", "3.00"]
 
 
-def test_a_card_with_no_tensor_cores_is_timed_in_fp32(machine):
+def test_a_gpu_with_no_tensor_cores_is_timed_in_fp32(machine):
     machine(cards=[{"capability": 75}])
     old = benchmark()
     assert "fp16" not in old.answers() + old.plans({"fp16": ()})

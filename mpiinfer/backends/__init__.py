@@ -4,7 +4,7 @@ from typing import Protocol
 
 from mpiinfer.backends import cpu, cuda
 from mpiinfer.backends.base import Backend, Request, describe_failure
-from mpiinfer.backends.startup_check import checked
+from mpiinfer.backends.startup_check import ensure_checked
 from mpiinfer.devices.assignment import Binding
 from mpiinfer.devices.discovery import Discovery
 from mpiinfer.errors import DeviceError
@@ -42,8 +42,6 @@ def open_backend(
         raise no_usable_gpu(reason)
     backend = _first_backend(request._replace(gpu=None))
     backend.fallback_reason = reason
-    if backend.precision != precision:
-        backend.precision_reason = f"{precision} needs a GPU's tensor cores"
     return backend
 
 
@@ -57,4 +55,9 @@ def no_usable_gpu(reason: str | None) -> DeviceError:
 
 def _first_backend(request: Request) -> Backend:
     backend = next(filter(None, (module.create(request) for module in BACKENDS)))
-    return checked(backend, request.clock)
+    if backend.precision != request.precision and not backend.precision_reason:
+        lack = (
+            f"is not offered by {backend.kernel}" if request.gpu else "needs a GPU's tensor cores"
+        )
+        backend.precision_reason = f"{request.precision} {lack}"
+    return ensure_checked(backend, request.clock)

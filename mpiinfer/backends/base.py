@@ -1,7 +1,8 @@
 """The interface of a backend. Only `predict` is required; the rest has plain defaults."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from operator import add
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from mpiinfer.activations import Array
-from mpiinfer.arrays import Results, empty_results, spans
+from mpiinfer.arrays import Results, empty_results
 from mpiinfer.backends.checksum import MODULUS, checksum_of
 from mpiinfer.config import Emit
 from mpiinfer.devices.discovery import Gpu
@@ -22,6 +23,7 @@ from mpiinfer.timing import Phase, Seconds, Stopwatch
 FP32_TOLERANCE = 2e-5
 _CHUNK_BYTES, _MAX_CHUNK_BYTES = 2**24, 2**25  # for each thread, and in all
 _CHUNK_MULTIPLY_ADDS = 2**32  # about a tenth of a second for a thread
+_SLICE_SECONDS, _MAX_GROWTH = 0.2, 32
 
 
 class Request(NamedTuple):
@@ -97,10 +99,11 @@ class Backend(ABC):
 
     def predict_on_gpu(self, rows: Any, emit: Emit, out: Any) -> Any:
         """For `Engine`: take a caller's GPU array, and return the results as another."""
-        raise InputError(
-            "rows are on a GPU, but this engine runs on the CPU; "
-            "copy them to the host, or make an engine with device='gpu'"
-        )
+        remedy = "copy them to the host"
+        if self.gpu:
+            raise InputError(f"rows are on a GPU, but {self.kernel} cannot read them; {remedy}")
+        remedy += ", or make an engine with device='gpu'"
+        raise InputError(f"rows are on a GPU, but this engine runs on the CPU; {remedy}")
 
     def upload(self, rows: Floats) -> Any:
         """Put at least one C-contiguous row where `run_resident` reads it."""
@@ -111,9 +114,9 @@ class Backend(ABC):
     ) -> tuple[Any, RunStats]:
         """Do both in one go. `check` is called between chunks, and may raise."""
         stats = RunStats()
-        for start, stop in spans(0, len(rows), self.chunk_rows(emit)):
+        for start, count in self.slices(len(rows)):
             check()
-            stats += self.predict(rows[start:stop], emit, out[start:stop])
+            stats += self.predict(rows[start : start + count], emit, out[start : start + count])
         return self.upload(rows), stats
 
     def run_resident(
@@ -135,6 +138,17 @@ class Backend(ABC):
     def rounded_reference(self, rows: Floats) -> list[Array] | None:
         """If it rounds more than fp32 does, by design: each buffer with that rounding."""
         return None
+
+    def slices(self, total: int, seconds: float = _SLICE_SECONDS) -> Iterator[tuple[int, int]]:
+        """Yield (start, count) in whole loads that take about `seconds`, so that a job can stop."""
+        start, loads = 0, 1
+        while start < total:
+            count = min(loads * self.full_load, total - start)
+            began = time.perf_counter()
+            yield start, count
+            growth = seconds / max(time.perf_counter() - began, seconds / _MAX_GROWTH)
+            loads = max(1, int(count / self.full_load * growth))
+            start += count
 
     def chunk_rows(self, emit: Emit) -> int:
         """How many rows to give it at once: whole loads, small and quick enough to stop after."""

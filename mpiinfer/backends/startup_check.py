@@ -17,7 +17,7 @@ from mpiinfer.timing import Stopwatch
 # Softmax hides errors when it saturates, and ReLU when it is off, so no one scale will do.
 _SCALES = (0.01, 1.0, 100.0)
 _PAST_FP16 = 1e6
-_ROWS_A_SCALE = 15
+_ROWS_PER_SCALE = 15
 _MAX_VALUES = 2**24
 _NEAR_OVERFLOW, _NEAR_UNDERFLOW = 1e33, 1e-33
 _CURVE_ERROR = 5e-8
@@ -26,7 +26,7 @@ _TRIALS = 16  # ways to round the fp32 reference
 _FLUSHED = 2e-38  # the kernels may take anything smaller as 0
 
 
-def checked(backend: Backend, clock: Stopwatch) -> Backend:
+def ensure_checked(backend: Backend, clock: Stopwatch) -> Backend:
     """Return the backend once it has passed the check, which runs only once."""
     if backend.startup_digest is None:
         with clock.phase("warmup"):
@@ -50,7 +50,7 @@ def startup_check(backend: Backend) -> int:
     if streamed.tobytes() != scores.tobytes():
         raise _mismatch(backend, "rows from the host gave other results than held ones")
     for index, name in enumerate(groups):
-        group = slice(index * _ROWS_A_SCALE, (index + 1) * _ROWS_A_SCALE)
+        group = slice(index * _ROWS_PER_SCALE, (index + 1) * _ROWS_PER_SCALE)
         answers = rows[group], scores[group], labels[group]
         # One fp32 reference may be exact by luck, so look at more before blaming the device.
         if not any(_agrees(backend, *answers, trials) for trials in (1, _TRIALS)):
@@ -63,7 +63,7 @@ def startup_check(backend: Backend) -> int:
 
 
 def _test_rows(network: Network, precision: str) -> dict[str, Array]:
-    rng, shape = np.random.default_rng(0), (_ROWS_A_SCALE, network.inputs)
+    rng, shape = np.random.default_rng(0), (_ROWS_PER_SCALE, network.inputs)
     scales = (*_SCALES, _PAST_FP16) if precision == "fp16" else _SCALES
     groups = {f"scale {scale:g}": rng.normal(0, scale, shape) for scale in scales}
     if precision != "fp32":  # some row must reach the tensor cores, past any root or logarithm

@@ -18,14 +18,14 @@ from mpiinfer.job.partition import Share
 from mpiinfer.mpi.world import World
 from mpiinfer.network import Network, fingerprint
 
-_STARTUP_CHECK = -1  # in place of a span's number
-_SPANS_PER_RANK = 256  # past about this many a sample, or the root would gather ranks squared
+_STARTUP_CHECK = -1  # in place of a segment's number
+_SEGMENTS_PER_RANK = 256  # in a larger job only a sample is sent, or the root would get too many
 
 
 class ResultDigests(NamedTuple):
     place: str
     kind: tuple[object, ...]
-    spans: NDArray[np.int64]  # of the input's rows, by number
+    segments: NDArray[np.int64]  # of the input's rows, by number
     digests: NDArray[np.int64]
 
 
@@ -58,23 +58,23 @@ def check_same_answers(
     """
     if world.size == 1:
         return
-    edges = span_edges(shares) if shares else [0]
-    spans, digests = [_STARTUP_CHECK], [backend.startup_digest]
+    edges = segment_edges(shares) if shares else [0]
+    segments, digests = [_STARTUP_CHECK], [backend.startup_digest]
     if results is not None and sum(share.distinct_rows for share in shares) > edges[-1]:
         share = shares[world.rank]
-        stride = 1 + len(edges) * shares[0].distinct_rows // (share.rows * _SPANS_PER_RANK)
+        stride = 1 + len(edges) * shares[0].distinct_rows // (share.rows * _SEGMENTS_PER_RANK)
         for start, stop in _covered(share):
             for number in range(*np.searchsorted(edges, (start, stop))):
                 if number % stride == 0:
-                    spans.append(number)
+                    segments.append(number)
                     digests.append(_digest(results, share, edges[number], edges[number + 1]))
     place = f"on {world.host}, {backend.device}"
-    own = ResultDigests(place, _kind(backend), np.array(spans), np.array(digests))
+    own = ResultDigests(place, _kind(backend), np.array(segments), np.array(digests))
     compare_digests(world.gather(own), edges)
 
 
-def span_edges(shares: Sequence[Share]) -> list[int]:
-    """Cut the rows so that each rank has a span either whole or not at all."""
+def segment_edges(shares: Sequence[Share]) -> list[int]:
+    """Cut the rows so that each rank has a segment either whole or not at all."""
     return sorted({0, shares[0].rows}.union(*(pair for s in shares for pair in _covered(s))))
 
 
@@ -82,11 +82,11 @@ def compare_digests(ranks: list[ResultDigests], edges: list[int]) -> None:
     first_seen: dict[object, NDArray[np.int64]] = defaultdict(lambda: np.full(len(edges), -1))
     for theirs in ranks:
         known = first_seen[theirs.kind]
-        expected = known[theirs.spans]
-        differing = theirs.spans[(expected >= 0) & (expected != theirs.digests)]
+        expected = known[theirs.segments]
+        differing = theirs.segments[(expected >= 0) & (expected != theirs.digests)]
         if differing.size:
             raise DeviceError(_disagreement(ranks, theirs.kind, int(differing[0]), edges))
-        known[theirs.spans] = theirs.digests
+        known[theirs.segments] = theirs.digests
 
 
 def _covered(share: Share) -> list[tuple[int, int]]:
@@ -108,12 +108,12 @@ def _kind(backend: Backend) -> tuple[object, ...]:
 
 
 def _disagreement(
-    ranks: list[ResultDigests], kind: tuple[object, ...], span: int, edges: list[int]
+    ranks: list[ResultDigests], kind: tuple[object, ...], segment: int, edges: list[int]
 ) -> str:
     given = {
-        rank: int(theirs.digests[theirs.spans == span][0])
+        rank: int(theirs.digests[theirs.segments == segment][0])
         for rank, theirs in enumerate(ranks)
-        if theirs.kind == kind and span in theirs.spans
+        if theirs.kind == kind and segment in theirs.segments
     }
     (usual, votes), (_, fewer), *_ = Counter(given.values()).most_common()
     odd = [rank for rank, digest in given.items() if digest != usual]
@@ -125,9 +125,9 @@ def _disagreement(
         others, remedy = f"{votes} ranks on the same kind of device", "check that device"
     else:
         others, remedy = f"rank {other} ({ranks[other].place})", "check both devices"
-    if span == _STARTUP_CHECK:
+    if segment == _STARTUP_CHECK:
         rows = "the start-up check's rows"
     else:
-        rows = f"rows {edges[span]:,} to {edges[span + 1] - 1:,}"
+        rows = f"rows {edges[segment]:,} to {edges[segment + 1] - 1:,}"
         remedy += ", and that every host has the same inputs"
     return f"{who} gave other answers than {others}, for {rows}, so nothing was written; {remedy}"

@@ -17,11 +17,11 @@ from mpiinfer.console import Progress
 from mpiinfer.devices.host import memory_bytes
 from mpiinfer.errors import DeviceError, InputError
 from mpiinfer.job.agreement import check_same_answers
-from mpiinfer.job.calibration import calibrate, slices, trial_share
+from mpiinfer.job.build_record import Measurement
+from mpiinfer.job.calibration import calibrate, trial_share
 from mpiinfer.job.partition import MAX_INFERENCES, Share, even_shares
-from mpiinfer.job.records import Measurement
 from mpiinfer.job.setup import Job
-from mpiinfer.job.sink import Sink, make_batch
+from mpiinfer.job.sink import Sink
 from mpiinfer.mpi.world import MESSAGE_BYTES, World
 from mpiinfer.network import Floats
 from mpiinfer.readers.base import Chunk
@@ -69,7 +69,7 @@ class Benchmark:
         with clock.phase("wait"):
             check_same_answers(job.world, backend, self._shares, results)
             job.world.barrier()
-        measured.seconds_to_barrier = clock.so_far()
+        measured.seconds_to_barrier = dict(clock.seconds)
 
         total, passes = job.inputs.count * self._iterations, []
         with Progress(job.config.repeat * total, "inferences") as bar:
@@ -94,7 +94,7 @@ class Benchmark:
         """Compute the whole share once. It ends at a barrier, where the next pass begins."""
         world, share, stats = self._job.world, self._share, RunStats()
         began = time.perf_counter()
-        for start, count in slices(share.count, backend.full_load):
+        for start, count in backend.slices(share.count):
             progress.update(start)
             first = start % share.distinct_rows
             stats += backend.run_resident(resident, first, count, self._job.emit, None)
@@ -128,11 +128,9 @@ class Benchmark:
         job, share = self._job, self._share
         for start, stop in spans(0, share.reported_rows, backend.chunk_rows(job.emit)):
             job.world.check()
-            row, chunk = share.start + start, self._rows.cut(start, stop)
+            row, chunk, part = share.start + start, self._rows.cut(start, stop), results[start:stop]
             with job.clock.phase("verify"):
-                batch = make_batch(
-                    job, self._truth, row, chunk, results[start:stop], backend.predict
-                )
+                batch = job.make_batch(row, chunk, part, self._truth, backend.predict)
             sink.put(batch)
         sink.await_the_rest()
 

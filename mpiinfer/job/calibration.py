@@ -1,7 +1,6 @@
-"""Size work by how fast the device is: the slices of a pass, and the iterations for --seconds."""
+"""Choose the iterations that make the timed pass last a given time, from a short trial."""
 
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from mpiinfer.backends.base import Backend
@@ -10,25 +9,10 @@ from mpiinfer.job.partition import MAX_INFERENCES, Share
 from mpiinfer.job.setup import Job
 from mpiinfer.network import Floats
 
-_SLICE_SECONDS, _MAX_GROWTH = 0.2, 32
 _TRIAL_VALUES = 2**25  # more than a cache holds, as the job's own rows may be
 _SHORTEST_TRIAL, _LONGEST_TRIAL, _TRIAL_SHARE = 0.3, 3.0, 0.05  # seconds; of the timed pass
 _TRIAL_SLICES = 12
 _MARGIN = 1.1  # the timed pass may run a little faster than the trial
-
-
-def slices(
-    total: int, full_load: int, seconds: float = _SLICE_SECONDS
-) -> Iterator[tuple[int, int]]:
-    """Yield (start, count) in whole loads that take about `seconds`, so that a job can stop."""
-    start, loads = 0, 1
-    while start < total:
-        count = min(loads * full_load, total - start)
-        began = time.perf_counter()
-        yield start, count
-        growth = seconds / max(time.perf_counter() - began, seconds / _MAX_GROWTH)
-        loads = max(1, int(count / full_load * growth))
-        start += count
 
 
 def trial_share(job: Job) -> Share:
@@ -65,7 +49,7 @@ def iterations_for(config: JobConfig, iterations_per_second: float) -> int:
 def _trial_rate(job: Job, backend: Backend, resident: Any, rows: int, seconds: float) -> float:
     """Inferences a second. Clocks rise at first, so slices within the first third do not count."""
     began, counted_from = time.perf_counter(), (0.0, 0)
-    for start, count in slices(MAX_INFERENCES, backend.full_load, seconds / _TRIAL_SLICES):
+    for start, count in backend.slices(MAX_INFERENCES, seconds / _TRIAL_SLICES):
         job.world.check()
         backend.run_resident(resident, start % rows, count, job.emit, None)
         elapsed, done = time.perf_counter() - began, start + count

@@ -4,7 +4,7 @@ from mpiinfer.backends import open_backend
 from mpiinfer.config import JobConfig
 from mpiinfer.job.assign_gpus import assign_gpus
 from mpiinfer.job.benchmark import Benchmark
-from mpiinfer.job.records import rank_record
+from mpiinfer.job.build_record import rank_record
 from mpiinfer.job.score import Scoring
 from mpiinfer.job.setup import set_up
 from mpiinfer.job.sink import open_sink

@@ -19,12 +19,12 @@ from mpiinfer.arrays import Ranges, Results, as_kernel_rows, empty_results, join
 from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.backends.precision import SAMPLE_ROWS, measure_loss
 from mpiinfer.config import Emit
-from mpiinfer.errors import DeviceError
+from mpiinfer.errors import DeviceError, Mismatch
 from mpiinfer.job.agreement import check_same_answers
+from mpiinfer.job.build_record import Measurement
 from mpiinfer.job.partition import share_of
-from mpiinfer.job.records import Measurement
 from mpiinfer.job.setup import Job
-from mpiinfer.job.sink import Mismatch, Sink, make_batch
+from mpiinfer.job.sink import Sink
 from mpiinfer.network import Floats
 from mpiinfer.readers.base import Chunk, ChunkLimits
 from mpiinfer.readers.truth import TrueLabels
@@ -58,7 +58,7 @@ class Scoring:
             sink.begin_scoring(backend)
         scorer, read_clock = Scorer(job, backend, self._ranges, self._truth), Stopwatch()
         measured = scorer.measured
-        measured.seconds_to_barrier = job.clock.so_far()
+        measured.seconds_to_barrier = dict(job.clock.seconds)
         limits = ChunkLimits(backend.chunk_rows(job.emit), min(job.threads, _MAX_READERS))
         reading = Prefetcher(_timed_reads(job.inputs.read(self._ranges, limits), read_clock))
         computing = Prefetcher(scorer.batches(reading))
@@ -163,7 +163,7 @@ class Scorer:
         with self.clock.phase("verify"):
             submit(as_kernel_rows(chunk.rows[pending.sample]), self._job.emit, pending.sample_again)
             start, results = pending.batch.start, pending.batch.results
-            pending.batch = make_batch(self._job, self._truth, start, chunk, results, submit)
+            pending.batch = self._job.make_batch(start, chunk, results, self._truth, submit)
             if self._backend.precision != "fp32":
                 self._add_to_loss_sample(chunk.rows)
             self._rows_seen += len(chunk.rows)

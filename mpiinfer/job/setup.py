@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from mpiinfer.arrays import Ranges
+from mpiinfer.arrays import Ranges, Results, empty_results
 from mpiinfer.config import Emit, JobConfig
 from mpiinfer.console import Progress
 from mpiinfer.devices.host import fair_threads
@@ -24,15 +24,17 @@ from mpiinfer.mpi.launcher import was_launched
 from mpiinfer.mpi.world import World
 from mpiinfer.network import Network, require_classes
 from mpiinfer.readers import CSV, TENSOR_FOLDER
-from mpiinfer.readers.base import ReadSpec
+from mpiinfer.readers.base import Chunk, ReadSpec
 from mpiinfer.readers.inputs import Inputs, open_shards, sample_digest
 from mpiinfer.readers.locate import has_known_suffix, locate, would_take
 from mpiinfer.readers.truth import TrueLabels, TruthColumn, TruthFile, open_truth
 from mpiinfer.results import output_format
-from mpiinfer.results.base import ResultColumns, Writer
+from mpiinfer.results.base import Batch, ResultColumns, Writer
 from mpiinfer.results.files import check_apart, check_outputs
 from mpiinfer.resume.identity import Identity, identify
 from mpiinfer.timing import Stopwatch
+
+Predict = Callable[[Any, Emit, Results], object]  # as a backend's `predict` or `submit`
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,22 @@ class Job:
             return TruthFile(self.truth_file, self.classes, ranges)
         return TruthColumn(self.classes, self.inputs.name) if self.config.truth else None
 
+    def make_batch(
+        self, start: int, chunk: Chunk, results: Results, truth: TrueLabels | None, predict: Predict
+    ) -> Batch:
+        """A chunk's results, with its kept columns and any labels to compare with --truth."""
+        kept, predicted = chunk.carried[: len(self.inputs.kept_names)], results
+        if truth is None:
+            return Batch(start, results, kept)
+        true = truth.indices(start, chunk)
+        if self.emit == "scores":  # the largest score is not always the predicted class
+            predicted = empty_results(self.network, len(results), "labels")
+            predict(chunk.rows, "labels", predicted)
+        return Batch(start, results, kept, (predicted, true))
+
 
 def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
-    kind = output_format(config.output, bool(config.keep))
+    results_format = output_format(config.output, bool(config.keep))
     if world.is_root:
         check_outputs(config.output, config.report, was_launched())
     with clock.phase("load"):
@@ -81,7 +96,7 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
         columns = ResultColumns(
             inputs.count, emit, labels, inputs.numbers, inputs.kept_names, inputs.kept_types
         )
-        writer = pkgutil.resolve_name(kind.writer)(columns)
+        writer = pkgutil.resolve_name(results_format.writer)(columns)
         threads = config.threads or fair_threads(os.sched_getaffinity(0), world.cores_by_local_rank)
     return Job(
         config, world, clock, network, emit, classes, inputs, truth, writer, threads, identity
@@ -94,11 +109,11 @@ def _load_network(config: JobConfig, world: World, clock: Stopwatch) -> Network:
     if world.size == 1:
         return read()
     digest = _text_digest(config.model)
-    own = digest and (digest, config.model_options)
-    network = read() if world.is_root or not own else None
+    source = (digest, config.model_options) if digest else None
+    network = read() if world.is_root or not source else None
     with clock.phase("wait"):
-        roots, shared = world.broadcast((own, own and network))
-    return network or (shared if roots == own else read())
+        root_source, root_network = world.broadcast((source, network if source else None))
+    return network or (root_network if source == root_source else read())
 
 
 def _text_digest(path: Path) -> bytes | None:
@@ -134,13 +149,13 @@ def _open_inputs(
 ) -> tuple[Inputs, Inputs | None]:
     """The rows, and the true labels if they have a file of their own."""
     rows, notes = locate(config.inputs)
-    kind, truth = rows[0].format, config.truth
-    if kind != TENSOR_FOLDER and (name := would_take(config.inputs, config.output)):
+    truth, is_table = config.truth, rows[0].format.has_columns
+    if rows[0].format != TENSOR_FOLDER and (name := would_take(config.inputs, config.output)):
         raise InputError(
             f"{config.output}: in {name} it would be one of the job's inputs; "
             "name a file elsewhere with -o"
         )
-    is_file = truth and (os.path.lexists(truth) or has_known_suffix(truth) or not kind.has_columns)
+    is_file = truth and (os.path.lexists(truth) or has_known_suffix(truth) or not is_table)
     labels = locate([truth], CSV)[0] if truth and is_file else []
     samples = sample_digest(rows), sample_digest(labels) if labels else 0
     with clock.phase("wait"):

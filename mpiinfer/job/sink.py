@@ -3,24 +3,20 @@
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Self, cast
 
-from numpy.typing import NDArray
-
-from mpiinfer.arrays import Ranges, Results, count_invalid, empty_results
+from mpiinfer.arrays import Ranges, count_invalid
 from mpiinfer.backends.base import Backend
-from mpiinfer.config import RECORD_COPY, Emit
+from mpiinfer.config import RECORD_COPY
 from mpiinfer.console import Progress
 from mpiinfer.devices.assignment import HostAssignment
-from mpiinfer.errors import DeviceError, InputError, OutputError
-from mpiinfer.job.records import Measurement, job_record
+from mpiinfer.errors import InputError, Mismatch, OutputError
+from mpiinfer.job.build_record import Measurement, job_record
 from mpiinfer.job.setup import Job
 from mpiinfer.mpi.world import MESSAGE_BYTES
-from mpiinfer.readers.base import Chunk
-from mpiinfer.readers.truth import UNLABELLED, TrueLabels
+from mpiinfer.readers.truth import UNLABELLED
 from mpiinfer.report.record import JobRecord, RankRecord, to_json
 from mpiinfer.results.base import Batch
 from mpiinfer.results.files import write_whole, writing
@@ -35,33 +31,8 @@ _POLL_SECONDS = 0.001
 _LAST_POSTS_PER_RANK = 16
 
 
-class Mismatch(DeviceError):
-    """A device gave two answers for one row, so none of its rank's results can be trusted."""
-
-    ranges: Ranges  # that rank's rows
-
-
 def open_sink(job: Job) -> "Sink":
     return RootSink(job) if job.world.is_root else WorkerSink(job)
-
-
-def make_batch(
-    job: Job,
-    truth: TrueLabels | None,
-    start: int,
-    chunk: Chunk,
-    results: Results,
-    predict: Callable[[NDArray[Any], Emit, Results], object],
-) -> Batch:
-    """A chunk's results, with its kept columns and any labels to compare with --truth."""
-    kept, predicted = chunk.carried[: len(job.inputs.kept_names)], results
-    if truth is None:
-        return Batch(start, results, kept)
-    true = truth.indices(start, chunk)
-    if job.emit == "scores":  # which need not show the class
-        predicted = empty_results(job.network, len(results), "labels")
-        predict(chunk.rows, "labels", predicted)
-    return Batch(start, results, kept, (predicted, true))
 
 
 class Sink(ABC):
@@ -93,10 +64,8 @@ class Sink(ABC):
 
     def missing_rows(self) -> Ranges | None:
         """The job's rows that are not on disk yet. None if it is complete. All ranks call this."""
-        with self._clock.phase("setup"):
-            missing = self._find_missing_rows()
         with self._clock.phase("wait"):
-            return cast("Ranges | None", self._world.broadcast(missing))
+            return cast("Ranges | None", self._world.broadcast(None))
 
     @abstractmethod
     def begin_scoring(self, backend: Backend) -> None:
@@ -114,9 +83,6 @@ class Sink(ABC):
         self, measured: Measurement, ranks: list[RankRecord], hosts: list[HostAssignment]
     ) -> JobRecord | None:
         """On the root, move the results and the timing record into place, and return the record."""
-        return None
-
-    def _find_missing_rows(self) -> Ranges | None:
         return None
 
     @abstractmethod
@@ -173,6 +139,13 @@ class RootSink(Sink):
             self._output.give_up(error)
         super().__exit__(kind, error, trace)
 
+    def missing_rows(self) -> Ranges | None:
+        with self._clock.phase("setup"):
+            missing = self._output.missing_rows()
+        with self._clock.phase("wait"):
+            self._world.broadcast(missing)
+        return missing
+
     def begin_scoring(self, backend: Backend) -> None:
         self._output.use_devices(set(self._world.gather(_device(backend))))
         self._world.broadcast(self._output.journal.pieces_path)
@@ -218,9 +191,6 @@ class RootSink(Sink):
             write_whole(Path(copy), text)
         return record
 
-    def _find_missing_rows(self) -> Ranges | None:
-        return self._output.missing_rows()
-
     def _store(self, piece: Piece, payload: Payload) -> None:
         self._output.add(piece, payload)
 
@@ -246,15 +216,16 @@ class RootSink(Sink):
 
     def _salvage(self, error: BaseException) -> None:
         """After a failure, keep what other ranks have finished, but nothing of a faulty device."""
-        suspect = list(error.ranges) if isinstance(error, Mismatch) else []
+        mismatches = [error] if isinstance(error, Mismatch) else []
         with suppress(OutputError):
             for _ in range(_LAST_POSTS_PER_RANK * self._world.size):
                 try:
                     self._collect()
                 except Mismatch as another:
-                    suspect += another.ranges
-        if suspect:
-            self._output.journal.forget(suspect)
+                    mismatches.append(another)
+        if mismatches:  # that matters more to the user than whatever else ended the job
+            self._output.journal.forget([rows for each in mismatches for rows in each.ranges])
+            raise mismatches[0]
 
 
 def _device(backend: Backend) -> tuple[str, int | None]:

@@ -20,14 +20,13 @@ from mpiinfer.console import say
 from mpiinfer.errors import FAILED, DeviceError, JobStopped
 from mpiinfer.mpi import launcher
 
-_LOOK_SECONDS = 1.0
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 MESSAGE_BYTES = 2**24  # the size to cut arrays to: far below MPI's 2 GiB, and light on the root
 _ROOT = 0
 _DATA, _ALARM, _CLAIM, _POST = 1, 2, 3, 4  # message tags; a rank sends no data after its alarm
-_GRACE_SECONDS = 3.0
+_LOOK_SECONDS, _GRACE_SECONDS = 1.0, 3.0
 
 
 @dataclass(frozen=True)

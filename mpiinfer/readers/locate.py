@@ -123,7 +123,7 @@ def _in_folder(folder: Path, notes: list[str]) -> list[Location]:
         path: _file(path) for path in paths if path.suffix.lower() in _BY_SUFFIX.keys() - {".txt"}
     }
     if not shards:
-        return [Location(folder, TENSOR_FOLDER)]  # which has the message
+        return [Location(folder, TENSOR_FOLDER)]  # whose reader says that it holds no inputs
     if others := [path.name for path in paths if path not in shards]:
         notes.append(f"{folder}: passed over {first_few(others)}")
     return list(shards.values())

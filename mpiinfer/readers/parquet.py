@@ -20,7 +20,7 @@ from mpiinfer.readers.table import TableShard, select, wrong_width
 
 # A column that is being read holds its dictionary and its pages: up to 3 MB, as pyarrow writes it.
 OPEN_COLUMN_BYTES = 96 * 2**20
-_COLUMNS_A_READER = 8
+_COLUMNS_PER_READER = 8
 _MAX_THREADS = 4  # each keeps memory of its own
 _BATCH_BYTES, _MAX_BATCH_ROWS = 12 * 2**20, 2**16
 _ELEMENT_BYTES = 16  # a list's, while it is decoded
@@ -191,7 +191,7 @@ def _read_group(
     facts = file.metadata.row_group(group)
     row_bytes = max(facts.total_byte_size // facts.num_rows, _decoded_bytes(facts))
     size = max(1, min(_BATCH_BYTES // row_bytes, _MAX_BATCH_ROWS))
-    step = len(names) if 3 * facts.total_byte_size < OPEN_COLUMN_BYTES else _COLUMNS_A_READER
+    step = len(names) if 3 * facts.total_byte_size < OPEN_COLUMN_BYTES else _COLUMNS_PER_READER
     readers, spill_file, used = [], None, pa.total_allocated_bytes()
     pa.set_cpu_count(min(threads, _MAX_THREADS))
     with ExitStack() as files:

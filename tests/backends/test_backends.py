@@ -196,7 +196,7 @@ def test_the_contest_shape_is_fused_and_a_wide_one_is_not():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("widths", [SMALL, TOO_WIDE_TO_FUSE])
-def test_a_full_card_takes_several_rounds_of_tiles(widths):
+def test_a_full_gpu_takes_several_rounds_of_tiles(widths):
     backend = cuda_backend(random_network(widths))
     assert_backend_right(backend, random_rows(3 * backend.full_load + 1, widths[0]))
 

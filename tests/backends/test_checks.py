@@ -1,4 +1,4 @@
-"""The start-up probe and the checksum must be able to fail, and must not fail a sound device."""
+"""The start-up check and the checksum must be able to fail, and must not fail a sound device."""
 
 import dataclasses
 
@@ -35,7 +35,7 @@ def changed(network, change):
     ],
     ids=["half precision", "a lost bias", "a lost input"],
 )
-def test_the_probe_catches_wrong_arithmetic(network, fault):
+def test_the_startup_check_catches_wrong_arithmetic(network, fault):
     backend = CpuBackend(changed(network, fault), threads=1)
     backend.network = network
     with pytest.raises(mpiinfer.DeviceError, match="differ from the float64 reference"):
@@ -49,7 +49,7 @@ def test_the_probe_catches_wrong_arithmetic(network, fault):
         (lambda out: None, "checksum does not match"),
     ],
 )
-def test_the_probe_catches_a_device_that_contradicts_itself(spoil, complaint):
+def test_the_startup_check_catches_a_device_that_contradicts_itself(spoil, complaint):
     class Faulty(CpuBackend):
         def run_resident(self, held, first, count, emit, out):
             done = super().run_resident(held, first, count, emit, out)
@@ -61,7 +61,7 @@ def test_the_probe_catches_a_device_that_contradicts_itself(spoil, complaint):
 
 
 @pytest.mark.parametrize("spoilt", ["labels", "scores"])
-def test_the_probe_catches_an_answer_to_a_row_that_holds_nan(spoilt):
+def test_the_startup_check_catches_an_answer_to_a_row_that_holds_nan(spoilt):
     class Faulty(CpuBackend):
         def run_resident(self, held, first, count, emit, out):
             rows = np.nan_to_num(held) if emit == spoilt else held
@@ -71,7 +71,7 @@ def test_the_probe_catches_an_answer_to_a_row_that_holds_nan(spoilt):
         startup_check(Faulty(NETWORKS["random"], threads=1))
 
 
-def test_the_probe_catches_one_bit_of_a_row_from_the_host():
+def test_the_startup_check_catches_one_bit_of_a_row_from_the_host():
     class Faulty(CpuBackend):
         def predict(self, rows, emit, out):
             super().predict(rows, emit, out)
@@ -81,7 +81,7 @@ def test_the_probe_catches_one_bit_of_a_row_from_the_host():
         startup_check(Faulty(NETWORKS["random"], threads=1))
 
 
-def test_the_probe_catches_wrong_labels_beside_right_scores():
+def test_the_startup_check_catches_wrong_labels_beside_right_scores():
     network = NETWORKS["random"]
     shifted = changed(network, lambda n, *layer: [np.roll(a, n == 6, axis=0) for a in layer])
 
@@ -100,21 +100,21 @@ def normalised_exp(width, factor, epsilon=1e-5):
     return g.gives(g.LayerNormalization(values, np.ones(width), epsilon=epsilon)).network()
 
 
-def test_the_probe_passes_a_model_whose_variance_overflows(make_backend):
+def test_the_startup_check_passes_a_model_whose_variance_overflows(make_backend):
     backend = make_backend(normalised_exp(16, 0.25))
     assert startup_check(backend) == startup_check(backend)
 
 
 @settings(max_examples=40)
 @given(st.integers(2, 40), st.floats(0.05, 2), st.sampled_from([1e-5, 1e-12, 0.0]))
-def test_the_probe_passes_any_variance(width, factor, epsilon):
+def test_the_startup_check_passes_any_variance(width, factor, epsilon):
     assert mpiinfer.Engine(normalised_exp(width, factor, epsilon), "cpu").backend == "cpu"
 
 
 @pytest.mark.parametrize(
     ("width", "function"), [(36, "Cos"), (24, "Abs"), (28, "Sigmoid"), (31, "Exp")]
 )
-def test_the_probe_passes_a_model_that_divides_by_its_own_rounding(width, function):
+def test_the_startup_check_passes_a_model_that_divides_by_its_own_rounding(width, function):
     """For large rows all the values are equal, so their variance is 0 or next to it."""
     g = Graph(width)
     values = getattr(g, function)(g.Erf(g.Abs("x")))
@@ -122,7 +122,7 @@ def test_the_probe_passes_a_model_that_divides_by_its_own_rounding(width, functi
     assert mpiinfer.Engine(network, "cpu").backend == "cpu"
 
 
-def test_the_probe_still_checks_a_model_whose_variance_overflows():
+def test_the_startup_check_still_checks_a_model_whose_variance_overflows():
     backend = CpuBackend(normalised_exp(16, 0.251), threads=1)
     backend.network = normalised_exp(16, 0.25)
     with pytest.raises(mpiinfer.DeviceError, match="differ from the float64 reference"):
@@ -130,12 +130,12 @@ def test_the_probe_still_checks_a_model_whose_variance_overflows():
 
 
 @pytest.mark.parametrize("scale", [0, 1e-20, 1e-3, 30, 1e4, 1e20])
-def test_the_probe_passes_a_sound_device_whatever_the_size_of_the_weights(scale):
+def test_the_startup_check_passes_a_sound_device_whatever_the_size_of_the_weights(scale):
     network = changed(NETWORKS["random"], lambda _, weight, bias: (weight * scale, bias * scale))
     assert mpiinfer.Engine(network, "cpu").backend == "cpu"
 
 
-def test_the_probe_passes_a_model_whose_large_terms_cancel():
+def test_the_startup_check_passes_a_model_whose_large_terms_cancel():
     rng = np.random.default_rng(0)
     weight = rng.normal(size=(5, 40))
     network = network_of(

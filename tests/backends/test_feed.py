@@ -77,7 +77,7 @@ def test_short_rows_cross_the_bus_in_their_own_type(monkeypatch, standin, dtype)
     assert types == {np.dtype(dtype)}
 
 
-def test_rows_stay_on_the_card_and_the_streams_are_timed():
+def test_rows_stay_on_the_gpu_and_the_streams_are_timed():
     backend, labels = cuda_backend(NETWORK, "fp16"), np.empty(90, np.int32)
     held, busy = backend.upload_and_predict(ROWS[:90], "labels", labels, lambda: None)
     assert held.rows.get().tobytes() == ROWS[:90].tobytes()
@@ -137,7 +137,7 @@ def test_later_chunks_are_queued_while_the_first_is_waited_for(standin, monkeypa
     assert [event for event, _ in standin.journal] == ["launch"] * 3 + ["sleep"] * 3
 
 
-def test_a_timed_pass_sleeps_while_the_card_works(standin):
+def test_a_timed_pass_sleeps_while_the_gpu_works(standin):
     backend = cuda_backend(NETWORK)
     held = backend.upload(ROWS)
     gc.collect()

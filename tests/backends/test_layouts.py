@@ -34,12 +34,12 @@ def test_no_buffer_is_overwritten_before_its_last_reader(seed, dense_in_place):
 
 
 @given(WIDTHS, st.sampled_from([48, 64, 99, 163, 227]))
-def test_a_plan_fits_its_card(widths, kib):
+def test_a_plan_fits_its_gpu(widths, kib):
     plan = make_plan(random_network(widths), card_with(kib))
     assert plan.shared_bytes <= kib * 1024 if plan else max(widths[1:]) > 128
 
 
-def test_the_persistent_grid_is_what_the_card_holds_at_once():
+def test_the_persistent_grid_is_what_the_gpu_holds_at_once():
     card = card_with(227)
     plan = make_plan(random_network(CONTEST_WIDTHS), card)
     grids = [plan.shape.resident_blocks(plan.shared_bytes, each, card) for each in (64, 128, 129)]

@@ -111,11 +111,11 @@ def test_labels_may_leave_a_dense_step_undone(make_backend):
     assert_close(compute(backend, rows, "scores"), exact[:, 1:])
 
 
-def random_graphs(sizes, combine_losses):
+def random_graphs(sizes, widest):
     return given(
         seed=st.integers(0, 10**6),
         size=sizes,
-        combine_losses=combine_losses,
+        widest=widest,
         count=st.integers(2, 300),
     )
 
@@ -123,8 +123,8 @@ def random_graphs(sizes, combine_losses):
 @pytest.mark.parametrize("variant", _mpiinfer_cpu.variants())
 @settings(max_examples=120)
 @random_graphs(st.integers(1, 14), st.sampled_from([3, 40]))
-def test_random_graphs_on_the_cpu(variant, seed, size, combine_losses, count):
-    graph = random_graph(seed, size, combine_losses)
+def test_random_graphs_on_the_cpu(variant, seed, size, widest, count):
+    graph = random_graph(seed, size, widest)
     backend = CpuBackend(graph.network(), threads=2, variant=variant)
     assert_graph_right(backend, graph, count)
     startup_check(backend)
@@ -137,7 +137,7 @@ def test_random_graphs_on_cuda(pytestconfig, request, kernel, seed):
     if kernel == "cuBLAS":
         request.getfixturevalue("unfused")
     is_real = pytestconfig.getoption("--gpu")
-    graph = random_graph(seed, size=16, combine_losses=(40, 5, 90)[seed % 3])
+    graph = random_graph(seed, size=16, widest=(40, 5, 90)[seed % 3])
     backend = cuda_backend(graph.network())
     assert backend.kernel.startswith(kernel)
     assert_graph_right(backend, graph, 3001 if is_real else 270)

@@ -98,7 +98,7 @@ def test_random_networks(seed):
 
 @pytest.mark.seeds(on_a_card=20, on_the_shim=2)
 def test_random_graphs(seed):
-    graph = random_graph(seed, size=12, combine_losses=(20, 5)[seed % 2])
+    graph = random_graph(seed, size=12, widest=(20, 5)[seed % 2])
     graph.gives(*graph.outputs, graph.dense("x", graph.shape[1], 2))
     backend = cuda_backend(graph.network(), "fp16")
     assert_near_float64(backend, graph.rows(270))
@@ -185,14 +185,14 @@ def test_a_sine_keeps_its_digits_after_many_turns():
     startup_check(backend)
 
 
-def test_the_probe_passes_a_model_that_takes_only_positive_rows():
+def test_the_startup_check_passes_a_model_that_takes_only_positive_rows():
     g = Graph(20)
     backend = cuda_backend(g.gives(g.dense(g.Log("x"), 20, 2)).network(), "bf16")
     startup_check(backend)
     assert_near_float64(backend, np.abs(g.rows(40)))
 
 
-def test_the_probe_reaches_the_tensor_cores_of_a_model_with_far_scaled_inputs(monkeypatch):
+def test_the_startup_check_reaches_the_tensor_cores_of_a_model_with_far_scaled_inputs(monkeypatch):
     layers = [(step.weight, step.bias) for step in SMALL.steps[:2]]
     network = network_of((layers[0][0] * np.geomspace(1, 1e12, 33), layers[0][1]), layers[1])
     startup_check(cuda_backend(network, "fp16"))
@@ -284,7 +284,7 @@ def test_a_tie_goes_to_the_first_class_and_padding_never_wins():
 
 
 @pytest.mark.parametrize("emit", ["labels", "scores"])
-def test_rows_on_the_card_may_start_anywhere_and_nothing_is_written_past_the_results(emit):
+def test_rows_on_the_gpu_may_start_anywhere_and_nothing_is_written_past_the_results(emit):
     import cupy
 
     backend, rows = cuda_backend(random_network((64, 128, 64)), "fp16"), random_rows(33, 64)

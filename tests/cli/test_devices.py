@@ -53,7 +53,7 @@ def test_json_keeps_its_released_fields(job, machine):
     assert host["gpus"][1]["uuid"].startswith("GPU-")
 
 
-def test_idle_ids_choose_the_idle_cards(job, machine):
+def test_idle_ids_choose_the_idle_gpus(job, machine):
     settings = {"cards": [{}, BUSY, {}, BUSY], "cuda_order": [3, 2, 1, 0]}
     machine(**settings)
     machine(job.run("devices", "--idle", gpus="stand-in").strip(), **settings)
@@ -62,12 +62,12 @@ def test_idle_ids_choose_the_idle_cards(job, machine):
     assert visible == {pci_id(0), pci_id(2)}
 
 
-def test_no_idle_card_is_an_error(job, machine):
+def test_no_idle_gpu_is_an_error(job, machine):
     machine(cards=[BUSY])
     assert "has 87% utilisation" in job.fail("devices", "--idle", status=1, gpus="stand-in")
 
 
-def test_without_cupy_the_cards_are_still_shown(job, machine):
+def test_without_cupy_the_gpus_are_still_shown(job, machine):
     machine(cards=[{}, BUSY], driver="550.54")
     without_cupy = calling(faults.hide_cupy)
     log = words_of(job.run("devices", gpus="stand-in", program=without_cupy))
@@ -83,3 +83,11 @@ def test_without_a_driver_it_says_what_to_install(job, machine):
     log = words_of(job.run("devices", gpus="stand-in", program=no_cuda))
     assert "0 detected" in log
     assert "NVIDIA's driver and then pip install" in log
+
+
+def test_its_policy_is_read_as_a_jobs_is(job):
+    assert (
+        json.loads(job.run("devices", "--gpus", "Most_Free", "--json"))["hosts"][0]["policy"]
+        == "most-free"
+    )
+    assert "a UUID goes in" in job.fail("devices", "--gpus", "GPU-8f3a", status=2)

@@ -27,7 +27,7 @@ def on_node2(fault, *arguments):
     return calling(faults.on_host, "node2", fault.__name__, *arguments)
 
 
-def test_local_ranks_shares_cards_and_results(job, machine, launcher):
+def test_local_ranks_shares_gpus_and_results(job, machine, launcher):
     machine(cards=[{}, {}])
     words = (*job.files(NETWORK, ROWS), 2, "--emit", "scores", "-o", "results.npy")
     report = job.run(*words, "--device", "gpu", launcher=launcher, gpus="stand-in")

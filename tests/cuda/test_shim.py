@@ -45,7 +45,7 @@ def test_any_order_of_threads(machine, order):
     ("kib", "widths", "kernel"),
     [(48, (40, 98, 9), "fused"), (64, CONTEST_WIDTHS, "fused"), (64, (40, 512, 9), "cuBLAS")],
 )
-def test_cards_with_little_shared_memory(machine, kib, widths, kernel):
+def test_gpus_with_little_shared_memory(machine, kib, widths, kernel):
     machine(cards=[{"shared_per_block": kib * 1024}])
     assert check_scores(widths).startswith(kernel)
 

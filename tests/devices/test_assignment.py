@@ -96,7 +96,7 @@ def test_a_bad_id_names_the_range(bad):
         assign((0, bad), [{}] * 3, 1)
 
 
-def test_too_few_idle_cards_says_what_the_others_are_doing():
+def test_too_few_idle_gpus_says_what_the_others_are_doing():
     host, _ = assign("idle", [{}, BUSY, UNKNOWN, PROHIBITED], 2)
     assert why_too_few_are_idle(host).split("; ") == [
         "--gpus idle needs 2 idle GPUs on node, one for each rank, but 1 of 4 is idle",
@@ -107,7 +107,7 @@ def test_too_few_idle_cards_says_what_the_others_are_doing():
     ]
 
 
-def test_no_policy_is_offered_for_cards_that_none_can_use():
+def test_no_policy_is_offered_for_gpus_that_none_can_use():
     assert why_too_few_are_idle(assign("idle", [PROHIBITED], 1)[0]).endswith("or --device cpu")
 
 

@@ -75,7 +75,7 @@ def test_a_mig_slice_has_its_own_readings(machine, form):
 
 
 @pytest.mark.parametrize("errors", [{}, {"nvmlInit": "Library Not Found"}])
-def test_slices_of_one_card_are_not_taken_for_sharing(machine, monkeypatch, errors):
+def test_slices_of_one_gpu_are_not_taken_for_sharing(machine, monkeypatch, errors):
     monkeypatch.setattr("mpiinfer.devices.discovery._has_cuda_driver", lambda: True)
     settings, discoveries = {"cards": [{"slices": 2}], "nvml_errors": errors}, {}
     machine(**settings)
@@ -94,7 +94,7 @@ def test_hidden_slices_come_with_a_remedy(machine):
     assert "give each rank its own MIG slice" in log(assigned())
 
 
-def test_a_taken_card_is_not_offered_as_unused(machine):
+def test_a_taken_gpu_is_not_offered_as_unused(machine):
     machine(cards=[{}, TAKEN])
     assert log(assigned()).startswith("Skipped GPU 1 seems taken by another process GPU")
 
@@ -168,7 +168,7 @@ def test_a_driver_that_is_installed_but_does_not_start(machine, monkeypatch):
     assert "driver does not start (Driver Not Loaded)" in discover_gpus().problem
 
 
-def test_cards_on_the_bus_with_no_driver(monkeypatch, tmp_path):
+def test_gpus_on_the_bus_with_no_driver(monkeypatch, tmp_path):
     for name, vendor, kind in (
         ("gpu", "10de", "0302"),
         ("audio", "10de", "04"),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpiinfer import DeviceError
-from mpiinfer.job.agreement import ResultDigests, compare_digests, span_edges
+from mpiinfer.job.agreement import ResultDigests, compare_digests, segment_edges
 from mpiinfer.job.partition import even_shares
 from tests.support import faults
 from tests.support.commands import calling
@@ -65,11 +65,11 @@ def test_two_ranks_that_differ_are_both_named_unless_their_devices_differ_too():
 
 
 @given(st.integers(1, 9), st.integers(1, 20), st.integers(1, 12))
-def test_a_rank_has_a_stretch_whole_or_not_at_all(ranks, rows, iterations):
+def test_a_rank_has_a_segment_whole_or_not_at_all(ranks, rows, iterations):
     shares = even_shares(ranks, rows, iterations)
-    edges = span_edges(shares)
+    edges = segment_edges(shares)
     assert (edges[0], edges[-1]) == (0, rows)
     for share in shares:
         own = {row for start, stop in share.row_ranges for row in range(start, stop)}
-        for stretch in map(range, edges, edges[1:]):
-            assert own.issuperset(stretch) or own.isdisjoint(stretch)
+        for segment in map(range, edges, edges[1:]):
+            assert own.issuperset(segment) or own.isdisjoint(segment)

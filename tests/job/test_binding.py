@@ -19,7 +19,7 @@ def cards_of(job):
     return [rank["gpu"] and rank["gpu"]["pci_id"] for rank in job.record()["ranks"]]
 
 
-def test_ranks_take_cards_by_local_rank_and_touch_no_other(job, machine):
+def test_ranks_take_gpus_by_local_rank_and_touch_no_other(job, machine):
     machine(cards=[{"name": "First"}, {"name": "Second"}])
     words = (*job.files(NETWORK, ROWS), "--device", "gpu", "-o", "results.npy")
     report = job.run(*words, ranks=3, gpus="stand-in")
@@ -41,7 +41,7 @@ def test_a_host_that_mpi_takes_for_several_is_still_one(job, machine, setting):
 
 
 @pytest.mark.parametrize(("places", "used"), [(range(4), 4), ([7] * 4, 1)])
-def test_a_scheduler_that_shows_each_rank_only_its_own_card(job, places, used):
+def test_a_scheduler_that_shows_each_rank_only_its_own_gpu(job, places, used):
     machines = [json.dumps({"cards": [{"pci_id": f"0:{place}:0.0"}]}) for place in places]
     own_card = calling(faults.set_machines, machines)
     report = job.run(*job.files(NETWORK, ROWS), ranks=4, gpus="stand-in", program=own_card)
@@ -75,7 +75,7 @@ def test_a_policy_that_cannot_be_met_claims_nothing(job, machine, words, status,
     assert machine.attempts() == []
 
 
-def test_a_taken_exclusive_card_is_passed_over(job, machine):
+def test_a_taken_exclusive_gpu_is_passed_over(job, machine):
     machine(cards=[TAKEN, EXCLUSIVE, EXCLUSIVE])
     report = job.run(*job.files(NETWORK, ROWS), "--device", "gpu", ranks=2, gpus="stand-in")
     assert (machine.refusals(), machine.contexts()) == ([(0, 0)], {(0, 2), (1, 1)})
@@ -83,7 +83,7 @@ def test_a_taken_exclusive_card_is_passed_over(job, machine):
 
 
 @pytest.mark.parametrize(("policy", "card"), [("local-rank", TAKEN), ("idle", BUSY)])
-def test_a_card_that_comes_free_during_the_wait(job, machine, policy, card):
+def test_a_gpu_that_comes_free_during_the_wait(job, machine, policy, card):
     machine(cards=[{}, card | {"until": str(machine.folder / "free")}])
     words = (*job.files(NETWORK, ROWS), "--gpus", policy, "--wait", "1h", "--device", "gpu")
     process = job.start(*words, ranks=2, gpus="stand-in", program=QUICK_RETRIES)
@@ -93,7 +93,7 @@ def test_a_card_that_comes_free_during_the_wait(job, machine, policy, card):
     assert cards_of(job) == [pci_id(0), pci_id(1)]
 
 
-def test_with_no_card_free_a_rank_retries_once_and_takes_the_cpu(job, machine):
+def test_with_no_gpu_free_a_rank_retries_once_and_takes_the_cpu(job, machine):
     machine(cards=[EXCLUSIVE, TAKEN])
     report = job.run(*job.files(NETWORK, ROWS), ranks=2, gpus="stand-in")
     assert (machine.refusals(), machine.contexts()) == ([(1, 1)] * 2, {(0, 0)})
@@ -102,7 +102,7 @@ def test_with_no_card_free_a_rank_retries_once_and_takes_the_cpu(job, machine):
     assert "Held back rank 1: running on the CPU: GPU 1 (Stand-in GPU) is taken" in summary
 
 
-def test_with_no_card_free_device_gpu_gives_up_on_time(job, machine):
+def test_with_no_gpu_free_device_gpu_gives_up_on_time(job, machine):
     machine(cards=[EXCLUSIVE, TAKEN])
     words = (*job.files(NETWORK, ROWS), "--device", "gpu", "--wait", "0.5")
     message = job.fail(*words, status=1, ranks=2, gpus="stand-in", program=QUICK_RETRIES)
@@ -123,7 +123,7 @@ def test_a_job_that_no_wait_can_help_ends_at_once(job, machine):
     ("fault", "reason"),
     [("claim", "CUDARuntimeError"), ("compile", "NVRTC_ERROR"), ("answers", "start-up check")],
 )
-def test_one_failed_card_falls_back_or_aborts(job, machine, fault, reason):
+def test_one_failed_gpu_falls_back_or_aborts(job, machine, fault, reason):
     machine(cards=[{}, {"fault": fault}])
     words = (*job.files(NETWORK, ROWS), "-o", "results.npy")
     report = job.run(*words, ranks=2, gpus="stand-in")
@@ -136,7 +136,7 @@ def test_one_failed_card_falls_back_or_aborts(job, machine, fault, reason):
     assert reason in job.fail(*words, "--device", "gpu", status=1, ranks=2, gpus="stand-in")
 
 
-def test_a_card_without_cupy_says_what_to_install(job):
+def test_a_gpu_without_cupy_says_what_to_install(job):
     without_cupy = calling(faults.hide_cupy)
     report = job.run(*job.files(NETWORK, ROWS), gpus="stand-in", program=without_cupy)
     assert "1 detected, 0 used" in report
@@ -184,13 +184,13 @@ def test_a_fused_kernel_that_fails_gives_way_to_cublas(job, machine, fault, reas
     assert "rank 1: running through cuBLAS, which is slower: GPU 1" in report
 
 
-def test_hidden_cards(job, machine):
+def test_hidden_gpus(job, machine):
     machine(cards=[])
     words = (*job.files(NETWORK, ROWS), "--device", "gpu")
     assert "CUDA_VISIBLE_DEVICES" in job.fail(*words, status=1, gpus="stand-in")
 
 
-def test_device_cpu_leaves_the_cards_alone(job, machine):
+def test_device_cpu_leaves_the_gpus_alone(job, machine):
     machine(cards=[{"fault": "claim"}])
     assert "not looked for" in job.run(
         *job.files(NETWORK, ROWS), "--device", "cpu", gpus="stand-in"
@@ -198,7 +198,7 @@ def test_device_cpu_leaves_the_cards_alone(job, machine):
     assert job.record()["ranks"][0]["fallback_reason"] is None
 
 
-def test_rows_that_do_not_fit_the_card(job, machine):
+def test_rows_that_do_not_fit_the_gpu(job, machine):
     machine(cards=[{"memory": 100_000}])
     files = job.files(NETWORK, random_rows(1000, 33))
     assert "no room for 1,000 rows" in job.fail(*files, status=1, gpus="stand-in")

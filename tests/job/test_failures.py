@@ -73,6 +73,6 @@ def test_a_log_on_a_full_disk_keeps_the_results(job, files):
 
 def test_a_full_disk_while_ranks_are_still_sending(job, files):
     job.files(NETWORK, random_rows(100_000, 33))
-    small_disk = calling(faults.fill_the_disk, "writing", 4096)
+    small_disk = calling(faults.fill_the_disk, "writing", 4096, has_small_pieces=False)
     message = job.fail(*files, 2, status=1, ranks=3, program=small_disk)
     assert "results.csv: writing failed" in message

@@ -27,7 +27,7 @@ def test_a_busy_root_answers_just_as_a_failed_rank_is_about_to_speak_for_it(job,
     assert "fan fell off" in job.fail(*files, ENDLESS, status=1, ranks=8, program=program)
 
 
-def test_one_card_runs_out_of_memory(job, files, machine):
+def test_one_gpu_runs_out_of_memory(job, files, machine):
     machine(cards=[{}, {}])
     no_room = calling(faults.run_out_of_gpu_memory, rank=1)
     message = job.fail(*files, ENDLESS, status=1, ranks=2, gpus="stand-in", program=no_room)

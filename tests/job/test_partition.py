@@ -1,11 +1,13 @@
 import itertools
+from unittest.mock import Mock
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mpiinfer.arrays import rows_in
+from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.devices.host import fair_threads
-from mpiinfer.job.calibration import slices
+from mpiinfer.job.benchmark import Benchmark
 from mpiinfer.job.partition import even_shares, share_of
 
 
@@ -25,11 +27,19 @@ def test_shares_cover_every_inference_once_and_report_every_row_once(ranks, rows
 def test_counts_past_32_bits():
     share = even_shares(4, 52, 500_000_000)[3]
     assert (share.start, share.count) == (19_500_000_000, 6_500_000_000)
-    done = 0
-    for start, count in slices(share.count, 256):
-        assert start == done
-        done += count
-    assert done == share.count
+
+    class Counting(Backend):
+        predict, done = None, 0
+
+        def run_resident(self, resident, first, count, emit, out):
+            assert first == self.done % 52
+            self.done += count
+            return RunStats(checksum=count)
+
+    backend, benchmark = Counting(None, "counting"), object.__new__(Benchmark)
+    benchmark._job, benchmark._share = Mock(), share
+    timed = benchmark._timed_pass(backend, None, share.count, Mock())
+    assert timed.stats.checksum == backend.done == share.count
 
 
 def test_threads_share_out_the_cores():

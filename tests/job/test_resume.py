@@ -184,6 +184,15 @@ def test_no_result_is_kept_of_a_device_that_contradicts_itself(job):
     scene.resume()
 
 
+@pytest.mark.parametrize(("rows", "kept"), [([500], 300), ([200, 500], 0)])
+def test_a_mismatch_that_comes_as_the_root_fails_is_still_heeded(job, rows, kept):
+    """The root is interrupted, or has a mismatch of its own."""
+    scene = Scene(job)
+    program = calling(faults.hide_a_mismatch_until_the_root_fails, rows, is_interrupted=kept > 0)
+    assert "checksum mismatch" in scene.interrupt(ranks=2, program=program)
+    assert scene.kept_rows() == kept
+
+
 def test_several_iterations_run_whole(job, files):
     assert "several iterations are one measurement" in job.run(*files, 2, "--resume")
 

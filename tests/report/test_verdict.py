@@ -62,7 +62,7 @@ def test_gflops_and_a_billion():
     assert "150 GFLOP/s, nominal" in words(STORED)
 
 
-def test_stragglers_are_named_with_their_card_and_their_cost():
+def test_stragglers_are_named_with_their_gpu_and_their_cost():
     record = record_of(4, [{}] * 2, 2)
     for rank, factor in ((5, 1.5), (2, 1.2), (7, 1.09)):
         slow_down(record["ranks"][rank], factor)
@@ -79,7 +79,7 @@ def test_where_most_ranks_are_slow_the_fast_one_is_named():
     assert "Uneven rank 2 (node2, GPU 0 (Card)) was 2.00 times as fast" in words(totalled(record))
 
 
-def test_a_larger_share_makes_no_straggler_and_a_slow_disk_no_slow_card():
+def test_a_larger_share_makes_no_straggler_and_a_slow_disk_no_slow_gpu():
     record = record_of(3)
     slow_down(record["ranks"][1], 2)
     record["ranks"][1]["inferences"] *= 2

@@ -219,6 +219,7 @@ def slow_down_rank_1(seconds_by_slice):
 
 def compute_at(rates, trial_values=2**25):
     """By the clock of the trial, each rank's CPU does that many inferences a second."""
+    from mpiinfer.backends import base
     from mpiinfer.backends.cpu import CpuBackend
     from mpiinfer.job import calibration
 
@@ -231,6 +232,7 @@ def compute_at(rates, trial_values=2**25):
         return run(backend, rows, first, count, *rest)
 
     _set(calibration, "time", clock)
+    _set(base, "time", clock)
     _set(calibration, "_TRIAL_VALUES", trial_values)
 
 
@@ -257,7 +259,7 @@ def flip_an_untimed_bit(rank):
 def differ_on_rank_1_in_a_sampled_job():
     from mpiinfer.job import agreement
 
-    _set(agreement, "_SPANS_PER_RANK", 1)
+    _set(agreement, "_SEGMENTS_PER_RANK", 1)
     _around(agreement, "_digest")(lambda digest, *arguments: digest(*arguments) ^ (RANK == 1))
 
 
@@ -281,6 +283,32 @@ def flip_a_scored_bit(rows):
             _wait_for_file(_signal_file("written"))
             pending.batch.results.view("u4")[1, 0] ^= 1
         return pending
+
+
+def hide_a_mismatch_until_the_root_fails(rows, is_interrupted):
+    """Rank 1 has posted its mismatch, but the root sees posts only once it is failing itself."""
+    from mpiinfer.errors import Mismatch
+    from mpiinfer.job.sink import RootSink
+    from mpiinfer.mpi.world import World
+
+    flip_a_scored_bit(rows)
+    is_failing = threading.Event()
+    _around(World, "has_post")(lambda has_post, world: is_failing.is_set() and has_post(world))
+
+    @_around(World, "post")
+    def _(post, world, value):
+        post(world, value)
+        if isinstance(value, Mismatch):
+            _signal_file("posted").touch()
+
+    @_around(RootSink, "_salvage")
+    def _(salvage, *arguments):
+        _wait_for_file(_signal_file("posted"))
+        is_failing.set()
+        salvage(*arguments)
+
+    if is_interrupted:  # once the root has written all its own rows
+        _set(RootSink, "_pause", lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def run_out_of_gpu_memory(rank):
@@ -522,12 +550,13 @@ def forbid_writing_pieces():
     _set(PieceFile, "write", None)
 
 
-def fill_the_disk(when, size):
+def fill_the_disk(when, size, has_small_pieces=True):
     """`when` is "writing" the first piece, or "joining" them all."""
     from mpiinfer.resume.journal import PieceFile
     from mpiinfer.resume.output import ResumableOutput
 
-    small_pieces()
+    if has_small_pieces:
+        small_pieces()
 
     @_around(*{"writing": (PieceFile, "write"), "joining": (ResumableOutput, "join")}[when])
     def _(work, *arguments):

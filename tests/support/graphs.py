@@ -156,10 +156,10 @@ _CURVES = [
 ]
 
 
-def random_graph(seed, size, combine_losses):
+def random_graph(seed, size, widest):
     """Each move may read any earlier value, so buffers overlap in life in every way."""
     rng = np.random.default_rng(seed)
-    inputs = int(rng.integers(1, combine_losses + 1))
+    inputs = int(rng.integers(1, widest + 1))
     g = Graph(inputs, seed=seed)
     values, unread = [("x", inputs)], set()
 
@@ -171,7 +171,7 @@ def random_graph(seed, size, combine_losses):
     for _ in range(size):
         (x, width), move = take(), rng.integers(10)
         if move < 2:
-            outputs = int(rng.integers(1, combine_losses + 1))
+            outputs = int(rng.integers(1, widest + 1))
             x, width = g.dense(x, width, outputs), outputs
         elif move < 5:
             x = _CURVES[rng.integers(len(_CURVES))](g, x)

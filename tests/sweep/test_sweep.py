@@ -114,7 +114,7 @@ def test_a_released_sweep_is_still_finished(job):
     assert "two ranks 2 " in summary
 
 
-def test_each_command_is_shown_only_its_idle_cards(job, machine):
+def test_each_command_is_shown_only_its_idle_gpus(job, machine):
     machine(cards=[BUSY, {}, BUSY, {}, {}])
     plan(job, shown=["printenv", "CUDA_VISIBLE_DEVICES"])
     assert sweep(job, "--idle-gpus", 2, gpus="stand-in")[0] == 0
@@ -123,7 +123,7 @@ def test_each_command_is_shown_only_its_idle_cards(job, machine):
     assert not machine.attempts()
 
 
-def test_it_waits_for_busy_cards_but_not_for_missing_ones(monkeypatch):
+def test_it_waits_for_busy_gpus_but_not_for_missing_ones(monkeypatch):
     busy, said = {"utilisation": 90}, []
     looks = iter([[busy, busy, {}], [busy, busy, {}], [{}, busy, {}], [busy, busy, {}]])
     monkeypatch.setattr(run, "discover_gpus", lambda: discovery_of(next(looks)))

@@ -99,7 +99,7 @@ __device__ __forceinline__ auto stream_rows(const float* __restrict__ rows,
   return out;
 }
 
-// Rounds rows that stay on the card, once, to the very operands that `tensor` would make.
+// Rounds rows that stay on the GPU, once, to the very operands that `tensor` would make.
 extern "C" __global__ void __launch_bounds__(THREADS)
     round_rows(const float* __restrict__ rows, long long row_count, unsigned* rounded) {
   if (!HAS_ROUNDED_ROWS) return;

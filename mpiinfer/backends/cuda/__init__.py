@@ -1,7 +1,7 @@
 """The CUDA backend: which kernel runs a network. Its modules load only where there is a GPU."""
 
 from mpiinfer.backends.base import Backend, Request, describe_failure
-from mpiinfer.backends.startup_check import checked
+from mpiinfer.backends.startup_check import ensure_checked
 from mpiinfer.devices.discovery import Discovery, Gpu
 from mpiinfer.errors import DeviceError, describe
 from mpiinfer.network import Network
@@ -71,4 +71,4 @@ def _start(request: Request, gpu: Gpu, precision: str, may_fuse: bool = True) ->
 
     with request.clock.phase("compile"):
         backend = CudaBackend(request.network, gpu, precision, may_fuse=may_fuse)
-    return checked(backend, request.clock)
+    return ensure_checked(backend, request.clock)

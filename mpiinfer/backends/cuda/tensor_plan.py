@@ -144,7 +144,7 @@ def tensor_kernel(network: Network, plan: TensorPlan) -> tuple[str, Floats, Floa
         HAS_ROUNDED_ROWS=plan.rounded_words > 0,
         PIECE_STRIPS=plan.piece_strips,
         SHARED_FLOATS=len(program.constants),
-        MINDING_LIST=", ".join(str(int(_minds_tiny_rows(step))) for step in own.steps),
+        MINDING_LIST=", ".join(str(int(_needs_tiny_operands(step))) for step in own.steps),
         LABEL_STEPS=deciding_buffer(own),
         STEP_LIST=step_list(program),
         PICK_LIST=", ".join(picks) or "{}",
@@ -156,7 +156,7 @@ def tensor_kernel(network: Network, plan: TensorPlan) -> tuple[str, Floats, Floa
     return source, program.constants, redo.constants
 
 
-def _minds_tiny_rows(step: Step) -> bool:
+def _needs_tiny_operands(step: Step) -> bool:
     """Whether tiny operands matter here. Beside an ordinary bias, what fp16 loses does not."""
     if not isinstance(step, Dense):
         return False
