@@ -34,7 +34,7 @@ def test_a_new_input_and_output_format(job):
     labels = np.int32(list(map(json.loads, job.read("out.jsonl").splitlines())))
     assert_right(NETWORK, ROWS, labels=labels)
     assert re.search(r"\.f32.*\.jsonl", job.run("--help", program=EXTENDED), re.DOTALL)
-    assert "or .jsonl" in job.fail(*words, "-o", "out.txt", status=2, program=EXTENDED)
+    assert ".jsonl" in job.fail(*words, "-o", "out.txt", status=2, program=EXTENDED)
 
 
 @pytest.mark.parametrize("iterations", [1, 5])

@@ -62,6 +62,7 @@ def check_same_answers(
     segments, digests = [_STARTUP_CHECK], [backend.startup_digest]
     if results is not None and sum(share.distinct_rows for share in shares) > edges[-1]:
         share = shares[world.rank]
+        # About how many segments a rank has, over how many it may send.
         stride = 1 + len(edges) * shares[0].distinct_rows // (share.rows * _SEGMENTS_PER_RANK)
         for start, stop in _covered(share):
             for number in range(*np.searchsorted(edges, (start, stop))):

@@ -53,7 +53,7 @@ def share_of(
 
     def first_row(rank: int) -> int:
         if rank == ranks or not shares[rank].count:
-            return MAX_INFERENCES
+            return MAX_INFERENCES  # past every row
         index = bisect_right(before, shares[rank].start) - 1
         row = ranges[index][0] + shares[rank].start - before[index]
         return better_cut(row, shares[rank].count) if rank else row

@@ -201,7 +201,9 @@ class Scorer:
     def _sum_up(self) -> None:
         measured, stats, checks = self.measured, self.measured.stats, self._check_stats
         measured.seconds_from_barrier = self.clock.elapsed()
-        if self._backend.is_asynchronous:  # otherwise the clock ran while the checks did
+        # A GPU ran the checks in the background, where the clock did not see them. The rest of the
+        # time spent waiting for it, beyond its own work, went to copying on the host.
+        if self._backend.is_asynchronous:
             checking = max(checks.copy_in, checks.compute, checks.copy_out)
             self.clock.add({"verify": checking})
             stats = stats.with_host_copying(self._seconds_awaited - checking)

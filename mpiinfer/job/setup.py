@@ -136,12 +136,12 @@ def _choose_emit(config: JobConfig, network: Network) -> Emit:
 
 
 def _read_names(config: JobConfig, network: Network) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names to write in the results, and the names of the classes."""
-    labels = network.labels if config.emit == "labels" else network.output_names
+    """The names to write (of classes, or of outputs for scores), and the classes for --truth."""
+    written = network.labels if config.emit == "labels" else network.output_names
     if config.labels:
-        labels = read_labels(config.labels, len(labels))
-    are_classes = config.emit == "labels" or (config.labels and len(labels) == len(network.labels))
-    return labels, labels if are_classes else network.labels
+        written = read_labels(config.labels, len(written))
+    are_classes = config.emit == "labels" or (config.labels and len(written) == len(network.labels))
+    return written, written if are_classes else network.labels
 
 
 def _open_inputs(
@@ -156,8 +156,8 @@ def _open_inputs(
             "name a file elsewhere with -o"
         )
     is_file = truth and (os.path.lexists(truth) or has_known_suffix(truth) or not is_table)
-    labels = locate([truth], CSV)[0] if truth and is_file else []
-    samples = sample_digest(rows), sample_digest(labels) if labels else 0
+    truth_files = locate([truth], CSV)[0] if truth and is_file else []
+    samples = sample_digest(rows), sample_digest(truth_files) if truth_files else 0
     with clock.phase("wait"):
         check_same_job(config, world, network, *samples)
     spec = ReadSpec(
@@ -172,9 +172,9 @@ def _open_inputs(
     )
     share_out = partial(_share_out, world, clock)
     inputs = Inputs(open_shards(rows, spec, share_out), notes, samples[0])
-    if not labels:
+    if not truth_files:
         return inputs, None
-    return inputs, open_truth(labels, classes, inputs.count, share_out, samples[1])
+    return inputs, open_truth(truth_files, classes, inputs.count, share_out, samples[1])
 
 
 def _share_out(world: World, clock: Stopwatch, tasks: Sequence[Callable[[], Any]]) -> list[Any]:

@@ -112,7 +112,7 @@ class WorkerSink(Sink):
                 self._put_next(own, _LISTEN_SECONDS)
         except Mismatch as error:  # the root must drop this rank's pieces, and then stop the job
             self._world.post(error)
-            self._world.receive(0)
+            self._world.receive(0)  # nothing comes: this ends when the root's alarm does
             raise
         if self._file:
             with writing(self._job.config.output):  # NFS may report a full disk only now

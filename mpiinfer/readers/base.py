@@ -36,7 +36,7 @@ class ReadSpec:
 
 
 class ChunkLimits(NamedTuple):
-    rows: int  # in a chunk, at most
+    rows: int  # in a chunk
     threads: int = 1
 
 
@@ -66,7 +66,7 @@ class Shard(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
-        """Yield these rows in order. A chunk may be longer than `limits` asks."""
+        """Yield these rows in order. `Inputs` cuts up any chunk that is too long."""
 
     @classmethod
     def finish_opening(cls, shards: list[Self], share_out: ShareOut) -> None:

@@ -60,7 +60,7 @@ class Writer(ABC):
 
     @abstractmethod
     def join(self, file: BinaryIO, pieces: Iterable[bytes]) -> None:
-        """Write the file from the pieces, in row order. Any with an offset are in it already."""
+        """Write the file from the pieces, in row order. If they are in place, add only a header."""
 
     def offset(self, row: int) -> int | None:
         """Where a piece that starts at `row` lies in the file, if that is known beforehand."""

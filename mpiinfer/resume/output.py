@@ -101,7 +101,8 @@ class ResumableOutput:
         with files.synced_file(
             path, self._config.output, keep=self._writer.writes_in_place
         ) as file:
-            self._writer.join(file, map(self._payload, journal.pieces()))
+            pieces = () if self._writer.writes_in_place else journal.pieces()
+            self._writer.join(file, map(self._payload, pieces))
         self.digest = self._finished_digest(path)
         for name in self._config.default_outputs:
             if foreign := files.ForeignFile.at(name, files.Signature(self._our_pattern(name))):

@@ -19,7 +19,7 @@ NETWORK = random_network((33, 20, 3))
         ([ENDLESS, "-o", "/proc/results.csv"], "cannot write there"),
         ([ENDLESS, "--report", "."], "not an ordinary file"),
         ([ENDLESS, "--report", "results.csv"], "named for the results too"),
-        ([ENDLESS, "-o", "results.xlsx"], "use .csv, .npy or .parquet"),
+        ([ENDLESS, "-o", "results.xlsx"], "format comes from the name; use .csv, .npy"),
         ([ENDLESS, "-o", "results.npy", "--keep", "id"], "no room for --keep"),
         ([ENDLESS, "-o", "./rows.npy"], "one of the job's inputs"),
         ([ENDLESS, "--labels", "model.txt"], "holds 8 labels, but the model has 3"),
