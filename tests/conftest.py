@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -44,6 +45,14 @@ def pytest_exception_interact(node, call):
     """Time on a card is short, and a run that is killed never reaches pytest's own summary."""
     if node.config.getoption("--gpu"):
         print(f"\n{node.nodeid}: {call.excinfo.exconly()[:600]}", file=sys.stderr, flush=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible_jobs():
+    """Under `nohup make test &` jobs would inherit ignored signals. They inherit no handler."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)
