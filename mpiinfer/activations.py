@@ -29,7 +29,7 @@ class Activation:
     # How the kernels' approximation errs, for the start-up check to allow.
     error: Literal["relative", "absolute"] | None = "relative"
 
-    def __call__(self, values: Array, first: float, second: float) -> Array:
+    def __call__(self, values: Array, first: float = 0.0, second: float = 0.0) -> Array:
         return self.reference(values, first, second)
 
 
