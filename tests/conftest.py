@@ -49,7 +49,10 @@ def pytest_exception_interact(node, call):
 
 @pytest.fixture(scope="session", autouse=True)
 def _interruptible_jobs():
-    """Under `nohup make test &` jobs would inherit ignored signals. They inherit no handler."""
+    """Let tests interrupt their jobs under `nohup make test &`, which ignores these signals.
+
+    A child process inherits SIG_IGN, but a handler that does nothing is reset to the default.
+    """
     for number in (signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
