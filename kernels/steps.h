@@ -15,7 +15,7 @@ enum class Operation : int {
 
 enum class Function : int {
   none, relu, leaky_relu, elu, clip, tanh, sigmoid, gelu, gelu_tanh, silu, softplus,
-  sin, cos, exp, log, erf, sqrt, abs, reciprocal, positive,
+  sin, cos, exp, log, erf, sqrt, abs, reciprocal, positive, to_float16, to_bfloat16,
 };
 
 // `source`, `other` and `target` are offsets into a tile, counted in features.

@@ -1,4 +1,4 @@
-"""Run a small dense network over many rows, on every GPU of an MPI job.
+"""Run a network over many rows, on every GPU of an MPI job.
 
 The names in `__all__` are the public interface; the submodules are internal.
 """

@@ -28,6 +28,7 @@ class Activation:
     names: tuple[str, ...] = ()  # that --activation takes; with none, only a graph can use it
     # How the kernels' approximation errs, for the start-up check to allow.
     error: Literal["relative", "absolute"] | None = "relative"
+    error_size: float = 5e-8
 
     def __call__(self, values: Array, first: float = 0.0, second: float = 0.0) -> Array:
         return self.reference(values, first, second)
@@ -47,6 +48,17 @@ def _leaky_relu(x: Array, slope: float, _: float) -> Array:
 
 def _elu(x: Array, alpha: float, _: float) -> Array:
     return np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
+
+
+def _to_float16(x: Array, *_: float) -> Array:
+    with np.errstate(over="ignore"):
+        return x.astype(np.float16).astype(x.dtype)
+
+
+def _to_bfloat16(x: Array, *_: float) -> Array:
+    from ml_dtypes import bfloat16
+
+    return x.astype(bfloat16).astype(x.dtype)
 
 
 # In the order of `Function` in kernels/steps.h.
@@ -70,4 +82,7 @@ ACTIVATIONS = {
     "abs": Activation(lambda x, *_: np.abs(x), error=None),
     "reciprocal": Activation(lambda x, *_: 1 / x),
     "positive": Activation(lambda x, *_: np.maximum(np.sign(x), 0), error=None),
+    # These are exact, but an error in their input's last bit can tip them by a whole step.
+    "to_float16": Activation(_to_float16, error_size=2**-13),
+    "to_bfloat16": Activation(_to_bfloat16, error_size=2**-10),
 }

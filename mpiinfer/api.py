@@ -2,29 +2,37 @@
 
 import numbers
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.arrays import check_out, host_out, host_rows, is_on_gpu, result_layout, shape_problem
-from mpiinfer.backends import open_backend
+from mpiinfer.backends import no_usable_gpu, open_backend
 from mpiinfer.backends.base import Backend, describe_slower_kernel
 from mpiinfer.backends.precision import measure_loss
 from mpiinfer.config import MAX_THREADS, PRECISIONS, Emit
 from mpiinfer.devices.assignment import Binding
 from mpiinfer.devices.discovery import discover_gpus, try_claim
 from mpiinfer.errors import InputError
+from mpiinfer.formatting import printable
+from mpiinfer.graph import Graph, Model, require_classes
+from mpiinfer.models import AnyWidth
 from mpiinfer.mpi.world import local_rank_in
-from mpiinfer.network import Network, require_classes
+from mpiinfer.named_rows import row_shape_of, typed_host_rows
 from mpiinfer.timing import Stopwatch
+from mpiinfer.typed_rows import Rows, TypedRows
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
+_MAX_FITTED = 4  # shapes of rows that an engine stays ready for
+
 
 class Engine:
-    """Runs `network` on a GPU or the CPU, after checking that device against float64.
+    """Runs `network` on a GPU or the CPU, after checking that device's answers.
 
     `device` is "auto", "gpu" or "cpu". `precision` is "fp32", or for a GPU's tensor cores "fp16"
     or "bf16". `threads` applies to the CPU. With `comm`, every rank of it must make this call,
@@ -33,7 +41,7 @@ class Engine:
 
     def __init__(
         self,
-        network: Network,
+        network: Model | AnyWidth,
         device: str = "auto",
         precision: str = "fp32",
         threads: int = 1,
@@ -41,7 +49,7 @@ class Engine:
         comm: "Intracomm | None" = None,
     ) -> None:
         local_rank = 0 if comm is None else local_rank_in(comm)
-        if not isinstance(network, Network):
+        if not isinstance(network, Model | AnyWidth):
             raise InputError(f"got a {type(network).__name__}; pass what mpiinfer.load returns")
         if device not in ("auto", "gpu", "cpu"):
             raise InputError(f"device is {device!r}; use 'auto', 'gpu' or 'cpu'")
@@ -50,40 +58,39 @@ class Engine:
         if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
             raise InputError(f"threads is {threads!r}; use a whole number, 1 to {MAX_THREADS}")
         binding = Binding() if device == "cpu" else _bind(local_rank)
-        backend = open_backend(network, binding, device, precision, int(threads), Stopwatch())
-        if backend.fallback_reason and binding.discovery and binding.discovery.detected:
-            warnings.warn(f"mpiinfer runs on the CPU: {backend.fallback_reason}", stacklevel=2)
-        if backend.precision_reason:
-            warnings.warn(f"mpiinfer computes in fp32: {backend.precision_reason}", stacklevel=2)
-        if backend.kernel_reason:
-            slower = describe_slower_kernel(backend.kernel, backend.kernel_reason)
-            warnings.warn(f"mpiinfer runs {slower}", stacklevel=2)
-        if backend.cache_problem:
-            warnings.warn(f"mpiinfer: {backend.cache_problem}", stacklevel=2)
-        self._backend: Backend = backend
-        self._is_unmeasured: bool = backend.precision != "fp32"
+        self._open: Callable[[Model], Backend] = partial(
+            _open, binding, device, precision, int(threads)
+        )
+        self._any_width: AnyWidth | None = network if isinstance(network, AnyWidth) else None
+        self._fitted: dict[object, Backend] = {}  # for such a model, by the shape of its rows
+        self._backend: Backend | None = (
+            None if isinstance(network, AnyWidth) else self._open(network)
+        )
+        self._binding: Binding = binding
+        self._is_unmeasured: bool = True
+        if device == "gpu" and not binding.gpu:
+            raise no_usable_gpu(binding.reason)
 
     @property
     def backend(self) -> str:
         """Either "cuda" or "cpu"."""
-        return self._backend.kind
+        return self._backend.kind if self._backend else "cuda" if self._binding.gpu else "cpu"
 
     @property
     def precision(self) -> str:
         """What it computes in: the precision asked for, or else "fp32"."""
-        return self._backend.precision
+        return self._backend.precision if self._backend else "fp32"
 
     @property
     def fallback_reason(self) -> str | None:
         """Why device "auto" took the CPU, if it did."""
-        return self._backend.fallback_reason
+        return self._backend.fallback_reason if self._backend else self._binding.reason
 
     def classify(self, rows: Any, *, out: Any = None) -> Any:
         """Each row's int32 class index, or -1 where its input or output is not finite.
 
         Rows on the host give a NumPy array. Rows on the GPU give an array there, without waiting.
         """
-        require_classes(self._backend.network, "the model", "call scores")
         return self._run(rows, "labels", out)
 
     def scores(self, rows: Any, *, out: Any = None) -> Any:
@@ -91,26 +98,53 @@ class Engine:
         return self._run(rows, "scores", out)
 
     def _run(self, rows: Any, emit: Emit, out: Any) -> Any:
-        backend = self._backend
-        network, on_gpu = backend.network, is_on_gpu(rows)
+        backend = self._fit(self._any_width, rows) if self._any_width else self._backend
+        assert backend
+        model, on_gpu = backend.model, is_on_gpu(rows)
+        if emit == "labels":
+            require_classes(model, "the model", "call scores")
         if out is not None and is_on_gpu(out) != on_gpu:
             raise InputError("only one of rows and out is on a GPU; put both in one place")
+        if isinstance(model, Graph) and not on_gpu:
+            return _run_graph(backend, typed_host_rows(model, rows), emit, out)
         rows = rows if on_gpu else host_rows(rows)
-        if problem := shape_problem(rows.shape, network.inputs, network.row_shape):
+        if problem := shape_problem(rows.shape, model.inputs, model.row_shape):
             raise InputError(f"rows have {problem}")
         if on_gpu:
             return backend.predict_on_gpu(rows, emit, out)
-        self._warn_if_far_from_fp32(rows, emit)
+        self._warn_if_far_from_fp32(backend, rows, emit)
         return _run_from_host(backend, rows, emit, out)
 
-    def _warn_if_far_from_fp32(self, rows: NDArray[Any], emit: Emit) -> None:
+    def _fit(self, model: AnyWidth, rows: Any) -> Backend:
+        found = row_shape_of(rows)
+        key = found.shape, *found.lists.items()
+        backend = self._fitted.pop(key, None) or self._open(model.fitted(found))
+        self._fitted = dict([*self._fitted.items(), (key, backend)][-_MAX_FITTED:])
+        self._backend = backend
+        return backend
+
+    def _warn_if_far_from_fp32(self, backend: Backend, rows: NDArray[Any], emit: Emit) -> None:
         """Measure once, on the first valid rows from the host, since a caller sees no report."""
-        backend = self._backend
-        if self._is_unmeasured and len(rows) and (loss := measure_loss(backend, rows, emit)):
+        is_due = self._is_unmeasured and backend.precision != "fp32"
+        if is_due and len(rows) and (loss := measure_loss(backend, rows, emit)):
             self._is_unmeasured = False
             if loss.is_large(emit):
                 text = loss.describe(backend.precision, emit)
                 warnings.warn(f"mpiinfer: {text}", stacklevel=4)
+
+
+def _open(binding: Binding, device: str, precision: str, threads: int, model: Model) -> Backend:
+    backend = open_backend(model, binding, device, precision, threads, Stopwatch())
+    if backend.fallback_reason and binding.discovery and binding.discovery.detected:
+        warnings.warn(f"mpiinfer runs on the CPU: {backend.fallback_reason}", stacklevel=3)
+    if backend.precision_reason:
+        warnings.warn(f"mpiinfer computes in fp32: {backend.precision_reason}", stacklevel=3)
+    if backend.kernel_reason:
+        slower = describe_slower_kernel(backend.kernel, backend.kernel_reason)
+        warnings.warn(f"mpiinfer runs {slower}", stacklevel=3)
+    if backend.cache_problem:
+        warnings.warn(f"mpiinfer: {backend.cache_problem}", stacklevel=3)
+    return backend
 
 
 def _bind(local_rank: int) -> Binding:
@@ -124,13 +158,21 @@ def _bind(local_rank: int) -> Binding:
     return Binding(found, gpu)
 
 
-def _run_from_host(backend: Backend, rows: NDArray[Any], emit: Emit, out: Any) -> Any:
-    network = backend.network
-    shape, dtype = result_layout(network, len(rows), emit)
+def _run_graph(backend: Backend, rows: TypedRows, emit: Emit, out: Any) -> Any:
+    backend.rejections = {}
+    results = _run_from_host(backend, rows, emit, out)
+    for row, reason in backend.rejections.items():
+        warnings.warn(f"mpiinfer: row {row} was rejected: {printable(reason)}", stacklevel=4)
+    return results
+
+
+def _run_from_host(backend: Backend, rows: Rows, emit: Emit, out: Any) -> Any:
+    shape, dtype = result_layout(backend.model, len(rows), emit)
+    arrays = rows.values if isinstance(rows, TypedRows) else [rows]
     results = target = np.empty(shape, dtype) if out is None else host_out(out)
     check_out(target, shape, dtype)
-    if not (target.flags.c_contiguous and target.flags.aligned) or np.may_share_memory(
-        rows, target
+    if not (target.flags.c_contiguous and target.flags.aligned) or any(
+        np.may_share_memory(each, target) for each in arrays
     ):
         results = np.empty(shape, dtype)
     if len(rows):

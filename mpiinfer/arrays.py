@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from mpiinfer.config import Emit
 from mpiinfer.errors import InputError
-from mpiinfer.network import Floats, Network
+from mpiinfer.graph import Model
+from mpiinfer.network import Floats
 
 Results = NDArray[Any]  # int32 labels (rows,) or float32 scores (rows, outputs)
 Ranges = list[tuple[int, int]]  # of rows, in order
@@ -71,16 +72,14 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         raise InputError(f"out is {out.dtype} of shape {out.shape}; pass {dtype} of shape {shape}")
 
 
-def result_layout(
-    network: Network, count: int, emit: Emit
-) -> tuple[tuple[int, ...], np.dtype[Any]]:
+def result_layout(model: Model, count: int, emit: Emit) -> tuple[tuple[int, ...], np.dtype[Any]]:
     if emit == "labels":
         return (count,), np.dtype(np.int32)
-    return (count, network.outputs), np.dtype(np.float32)
+    return (count, model.outputs), np.dtype(np.float32)
 
 
-def empty_results(network: Network, count: int, emit: Emit) -> Results:
-    return np.empty(*result_layout(network, count, emit))
+def empty_results(model: Model, count: int, emit: Emit) -> Results:
+    return np.empty(*result_layout(model, count, emit))
 
 
 def count_invalid(results: Results) -> int:

@@ -3,7 +3,7 @@
 pyarrow's own conversions import pandas where it is installed, which takes longer than a small job.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,31 @@ def as_rows(columns: Sequence[Any], count: int) -> NDArray[Any]:
         columns = [column.cast(pa.float32(), safe=False) for column in columns]
     batch = pa.RecordBatch.from_arrays(columns, [""] * len(columns))
     return np.asarray(batch.to_tensor(null_to_nan=has_nulls, row_major=False).to_numpy())
+
+
+def as_values(column: Any, meant: Callable[[str], str | None] | None = None) -> NDArray[Any]:
+    """A column in its own type, and masked where it is null. `meant` may change or null a text."""
+    if pa.types.is_dictionary(column.type) or "string" in str(column.type):
+        is_coded = pa.types.is_dictionary(column.type)
+        coded = column if is_coded else column.dictionary_encode()
+        distinct = coded.dictionary.to_pylist()  # so that a category is one Python object
+        distinct = [*(map(meant, distinct) if meant else distinct), None]
+        codes = np.ma.filled(as_values(coded.indices.cast(pa.int32())), -1)
+        is_null = np.array([value is None for value in distinct])
+        kind = object if "string" in str(coded.dictionary.type) else None
+        values = np.array([0 if value is None else value for value in distinct], kind)[codes]
+        has_nulls = column.null_count or is_null[:-1].any()
+        return np.ma.array(values, mask=is_null[codes]) if has_nulls else values
+    if column.type not in _NUMBERS:
+        is_whole = pa.types.is_boolean(column.type) or getattr(column.type, "scale", 1) == 0
+        column = column.cast(pa.int64() if is_whole else pa.float64())
+    valid, data = column.buffers()
+    dtype, end = np.dtype(column.type.to_pandas_dtype()), column.offset + len(column)
+    values = np.frombuffer(data or b"", dtype, end)[column.offset :]
+    if not column.null_count:
+        return values
+    bits = np.unpackbits(np.frombuffer(valid, np.uint8), count=end, bitorder="little")
+    return np.ma.array(values, mask=bits[column.offset :] == 0)
 
 
 def as_column(values: NDArray[Any], is_valid: NDArray[np.bool_] | None = None) -> Any:

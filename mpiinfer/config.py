@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009 (`_option` returns a dataclass field)
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,8 @@ Policy = str | tuple[int, ...]  # one of POLICIES, or a list of CUDA's indices
 
 POLICIES = ("local-rank", "idle", "most-free")
 PRECISIONS = ("fp32", "fp16", "bf16")
+RUNTIMES = ("auto", "fused", "onnxruntime")
+MAX_NAMED_ROWS = 10  # of those that ONNX Runtime rejects
 MAX_THREADS = 4096
 MAX_REPEATS = 1000
 MAX_SECONDS = 30 * 24 * 3600
@@ -33,6 +36,18 @@ def _option(*, must_agree: str = "", affects_results: str = "") -> Any:
 
 
 @dataclass(frozen=True)
+class ModelFile:
+    """A file, and the options that say how to read it."""
+
+    path: Path
+    activation: str | None = None
+    layers: Sequence[str] | None = None
+    layout: str | None = None
+    runtime: str | None = None  # None means "auto"
+    outputs: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
 class JobConfig:
     # Ranks and resume state compare these files by their contents.
     model: Path
@@ -41,10 +56,13 @@ class JobConfig:
     truth: Path | None  # a file, or a column of the inputs
 
     iterations: int = _option(must_agree=_ARGUMENTS, affects_results="ITERATIONS")
-    # Ranks compare the weights that these three lead to.
+    # Ranks compare the weights that these five lead to.
     activation: str | None = _option(affects_results="--activation")
     layers: str | None = _option(affects_results="--layers")
     layout: str | None = _option(affects_results="--layout")
+    runtime: str | None = _option(affects_results="--runtime")  # once set up, None means fused
+    outputs: tuple[str, ...] | None = _option(affects_results="--outputs")
+    top: int | None = _option(must_agree=_ARGUMENTS, affects_results="--top")
     columns: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--columns")
     keep: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--keep")
     header: str | None = _option(must_agree=_ARGUMENTS, affects_results="--header")
@@ -72,8 +90,14 @@ class JobConfig:
         return self.iterations == self.repeat == 1 and not self.is_calibrated
 
     @property
-    def model_options(self) -> tuple[str | None, str | None, str | None]:
-        return self.activation, self.layers, self.layout
+    def model_options(self) -> tuple[Any, ...]:
+        """Timing records hold a digest of these, so a later option counts only if given."""
+        return self.activation, self.layers, self.layout, *(self.outputs or ())
+
+    @property
+    def model_file(self) -> ModelFile:
+        options = self.activation, self.layers, self.layout, self.runtime, self.outputs
+        return ModelFile(self.model, *options)
 
     def marked(self, mark: Literal["must_agree", "affects_results"]) -> list[tuple[str, Any]]:
         """The mark's text and the option's value, for each option that has the mark."""

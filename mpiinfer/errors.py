@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Bad usage or bad input. The message names the place and the remedy."""
 
 
+class MissingRuntime(InputError):
+    """The model needs ONNX Runtime, which is not installed."""
+
+
 class DeviceError(RuntimeError):
     """A device is missing, failed, or gave wrong answers."""
 

@@ -85,6 +85,11 @@ def either(choices: Sequence[str]) -> str:
     return f"{', '.join(choices[:-1])} or {choices[-1]}"
 
 
+def exported_name(name: str) -> str:
+    """For matching: skl2onnx names the input for "length (cm)" "length__cm_", and for "2" "_2"."""
+    return re.sub(r"\W|^(?=\d)", "_", name.strip().casefold())
+
+
 def natural_order(name: str) -> tuple[list[int | str], str]:
     """A sort key that puts part-9 before part-10."""
     pieces = enumerate(re.split(r"([0-9]+)", name.casefold()))

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.errors import InputError
 from mpiinfer.steps import Dense, Softmax, Step
 
 Floats = NDArray[np.float32]
@@ -38,6 +37,10 @@ class Network:
     def outputs(self) -> int:
         return self.steps[-1].outputs
 
+    @property
+    def is_classifier(self) -> bool:
+        return bool(self.class_buffer)
+
 
 def classifier(layers: list[tuple[Floats, Floats]], labels: tuple[str, ...]) -> Network:
     """Dense layers, given as (weight, bias), with ReLU between them and softmax at the end."""
@@ -52,14 +55,6 @@ def classifier(layers: list[tuple[Floats, Floats]], labels: tuple[str, ...]) -> 
 def deciding_buffer(network: Network) -> int:
     """A row's label is the place of this buffer's largest value. Later steps are for scores."""
     return network.class_buffer or len(network.steps)
-
-
-def require_classes(network: Network, name: str, remedy: str) -> None:
-    if not network.class_buffer and network.outputs == 1:
-        raise InputError(
-            f"{name} has one output, so every row would get the same label; "
-            f"{remedy}, and compare them with your threshold"
-        )
 
 
 def reader_counts(network: Network) -> Counter[int]:

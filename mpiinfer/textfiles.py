@@ -62,13 +62,13 @@ def is_title(line: str) -> bool:
     return 2 * words >= len(values)
 
 
-def parse_values(path: Path, line_number: int, line: str) -> Floats:
-    """Values past the range of float32 become infinite."""
+def parse_values(path: Path, line_number: int, line: str, dtype: type = np.float32) -> Floats:
+    """Values past the range of the type become infinite."""
     texts = split_values(line)
     try:
         if "_" not in line:  # Python reads 1_0 as 10
             with np.errstate(over="ignore"):
-                return np.array(texts, dtype=np.float64).astype(np.float32)
+                return np.array(texts, dtype=np.float64).astype(dtype)
     except ValueError:
         pass
     position, text = next((i, t.strip()) for i, t in enumerate(texts, 1) if not is_number(t))

@@ -137,6 +137,18 @@ INLINE Floats sine(Floats x) {
   return result;
 }
 
+// Adding a power of two that is 13 bits larger pushes out the bits that float16 lacks.
+INLINE Floats to_float16(Floats x) {
+  const Floats rounder = larger((Floats)((Ints)x & 0x7F800000), splat(0x1p-14f)) * 0x1p13f;
+  const Floats size = (magnitude(x) + rounder) - rounder;
+  return with_sign_of(x, size <= 65504.0f ? size : splat(__builtin_inff()));
+}
+
+INLINE Floats to_bfloat16(Floats x) {
+  const Words bits = (Words)x;
+  return (Floats)((bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u);
+}
+
 INLINE Floats relu(Floats x) { return multiply_add(x, Floats{}, larger(x, Floats{})); }
 
 // A tile's vectors are independent, and the loop hides one's latency behind the others.
@@ -175,6 +187,8 @@ void activate(const Step& step, const Feature* in, Feature* out) {
     CASE(abs, magnitude(x));
     CASE(reciprocal, 1.0f / x);
     CASE(positive, x > 0.0f ? splat(1) : Floats{});
+    CASE(to_float16, to_float16(x));
+    CASE(to_bfloat16, to_bfloat16(x));
   }
 #undef CASE
 }

@@ -38,6 +38,20 @@ __device__ __forceinline__ float gelu_tanh_argument(float x) {
   return x * fmaf(x * x, 7.13548163e-2f, 1.59576912f);
 }
 
+// Adding a power of two that is 13 bits larger pushes out the bits that float16 lacks.
+__device__ __forceinline__ float to_float16(float x) {
+  const unsigned bits = __float_as_uint(x);
+  const float rounder = fmaxf(__uint_as_float(bits & 0x7F800000u), 0x1p-14f) * 0x1p13f;
+  const float size = (fabsf(x) + rounder) - rounder;
+  const unsigned rounded = size <= 65504.0f ? __float_as_uint(size) : 0x7F800000u;
+  return __uint_as_float(rounded | (bits & 0x80000000u));
+}
+
+__device__ __forceinline__ float to_bfloat16(float x) {
+  const unsigned bits = __float_as_uint(x);
+  return __uint_as_float((bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u);
+}
+
 __device__ __forceinline__ float curve(Function function, float x, float a, float b) {
   switch (function) {
     case Function::relu: return fmaxf(x, 0.0f);
@@ -59,6 +73,8 @@ __device__ __forceinline__ float curve(Function function, float x, float a, floa
     case Function::abs: return fabsf(x);
     case Function::reciprocal: return 1.0f / x;
     case Function::positive: return x > 0.0f ? 1.0f : 0.0f;
+    case Function::to_float16: return to_float16(x);
+    case Function::to_bfloat16: return to_bfloat16(x);
     default: return x;
   }
 }

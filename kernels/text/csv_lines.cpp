@@ -145,4 +145,21 @@ std::string score_lines(const Leads& leads, const float* scores, int64_t count, 
   return lines;
 }
 
+std::string top_lines(const Leads& leads, const int32_t* labels, const float* scores, int64_t count,
+                      int width, const std::vector<std::string>& cells) {
+  std::string lines;
+  char score[SCORE_ROOM];
+  for (int64_t row = 0; row < count; ++row) {
+    add_leads(lines, leads, row);
+    for (int place = 0; place < width; ++place, ++labels) {
+      lines += ',';
+      lines += *labels < 0 ? cells.back() : cells.at(*labels);
+      lines += ',';
+      lines.append(score, put_score(score, *scores++) - score);
+    }
+    lines += '\n';
+  }
+  return lines;
+}
+
 }  // namespace mpiinfer

@@ -30,4 +30,8 @@ std::string label_lines(const Leads& leads, const int32_t* labels, int64_t count
 // Each score as "%.9g", which reads back as the same float.
 std::string score_lines(const Leads& leads, const float* scores, int64_t count, int width);
 
+// `width` pairs of a label and its score. `cells` has each label's text, and last an invalid row's.
+std::string top_lines(const Leads& leads, const int32_t* labels, const float* scores, int64_t count,
+                      int width, const std::vector<std::string>& cells);
+
 }  // namespace mpiinfer

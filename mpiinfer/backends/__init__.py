@@ -1,14 +1,14 @@
 """Rows in, results out: the table of backends, and the choice among them. No files, and no MPI."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
-from mpiinfer.backends import cpu, cuda
+from mpiinfer.backends import cpu, cuda, runtime
 from mpiinfer.backends.base import Backend, Request, describe_failure
 from mpiinfer.backends.startup_check import ensure_checked
 from mpiinfer.devices.assignment import Binding
 from mpiinfer.devices.discovery import Discovery
 from mpiinfer.errors import DeviceError
-from mpiinfer.network import Network
+from mpiinfer.graph import Model
 from mpiinfer.timing import Stopwatch
 
 
@@ -18,18 +18,18 @@ class BackendModule(Protocol):
     def create(self, request: Request) -> Backend | None:
         """A backend for the request, or None to leave it to the next module."""
 
-    def preview(self, network: Network, found: Discovery) -> dict[str, str]:
+    def preview(self, model: Any, found: Discovery, /) -> dict[str, str]:
         """What `mpiinfer inspect` says of it by label, or nothing if it would not be chosen."""
 
 
-BACKENDS: list[BackendModule] = [cuda, cpu]  # the first that takes a request runs it
+BACKENDS: list[BackendModule] = [runtime, cuda, cpu]  # the first that takes a request runs it
 
 
 def open_backend(
-    network: Network, binding: Binding, device: str, precision: str, threads: int, clock: Stopwatch
+    model: Model, binding: Binding, device: str, precision: str, threads: int, clock: Stopwatch
 ) -> Backend:
-    """Load the network on the rank's GPU, or failing that on the CPU, and check its answers."""
-    request, reason = Request(network, binding.gpu, precision, threads, clock), binding.reason
+    """Load the model on the rank's GPU, or failing that on the CPU, and check its answers."""
+    request, reason = Request(model, binding.gpu, precision, threads, clock), binding.reason
     if binding.gpu and binding.discovery:
         try:
             backend = _first_backend(request)
@@ -45,8 +45,8 @@ def open_backend(
     return backend
 
 
-def preview_backend(network: Network, found: Discovery) -> dict[str, str]:
-    return next(filter(None, (module.preview(network, found) for module in BACKENDS)))
+def preview_backend(model: Model, found: Discovery) -> dict[str, str]:
+    return next(filter(None, (module.preview(model, found) for module in BACKENDS)))
 
 
 def no_usable_gpu(reason: str | None) -> DeviceError:

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from operator import add
 from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
-
 from mpiinfer.activations import Array
 from mpiinfer.arrays import Results, empty_results
 from mpiinfer.backends.checksum import MODULUS, checksum_of
@@ -17,10 +15,12 @@ from mpiinfer.config import Emit
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError, InputError, describe
 from mpiinfer.formatting import plural
-from mpiinfer.network import Floats, Network, multiply_adds
+from mpiinfer.graph import Model
+from mpiinfer.network import Network, multiply_adds
 from mpiinfer.timing import Phase, Seconds, Stopwatch
 
 FP32_TOLERANCE = 2e-5
+VERIFY_ONE_IN, _VERIFY_FIRST_ROWS = 64, 4096
 _CHUNK_BYTES, _MAX_CHUNK_BYTES = 2**24, 2**25  # for each thread, and in all
 _CHUNK_MULTIPLY_ADDS = 2**32  # about a tenth of a second for a thread
 _SLICE_SECONDS, _MAX_GROWTH = 0.2, 32
@@ -29,11 +29,17 @@ _SLICE_SECONDS, _MAX_GROWTH = 0.2, 32
 class Request(NamedTuple):
     """What a rank asks a backend for."""
 
-    network: Network
+    model: Model
     gpu: Gpu | None  # already claimed; None asks for the CPU
     precision: str
     threads: int
     clock: Stopwatch
+
+    @property
+    def network(self) -> Network:
+        """For any backend after ONNX Runtime's, which takes all other models."""
+        assert isinstance(self.model, Network)
+        return self.model
 
 
 @dataclass(frozen=True)
@@ -59,10 +65,10 @@ class RunStats:
 
 
 class Backend(ABC):
-    """A network on one device.
+    """A model on one device. Rows are an array for a network, and `TypedRows` for a graph.
 
-    A row's result must be the same bits at any position in any call. A row that holds or gives
-    NaN or an infinity gets the label -1, and NaN for every score.
+    A row's result must be the same bits at any position in any call. A row that is invalid, or
+    gives NaN or an infinity, gets the label -1, and NaN for every score.
     """
 
     is_asynchronous = False  # whether `submit` returns before the work is done
@@ -74,11 +80,12 @@ class Backend(ABC):
     precision_reason: str | None = None  # why it computes in fp32, if another was asked for
     kernel_reason: str | None = None  # how a faster kernel failed, if this one took its place
 
-    def __init__(
-        self, network: Network, kernel: str, gpu: Gpu | None = None, threads: int = 1
-    ) -> None:
+    def __init__(self, model: Model, kernel: str, gpu: Gpu | None = None, threads: int = 1) -> None:
         """`kernel` is its name in the report."""
-        self.network, self.kernel, self.gpu = network, kernel, gpu
+        self.model, self.kernel, self.gpu = model, kernel, gpu
+        if isinstance(model, Network):
+            self.network = model
+        self.rejections: dict[int, str] = {}  # the first rows that it would not take, and why
         self.kind = "cuda" if gpu else "cpu"  # of device, as records and `Engine.backend` name it
         self.device = str(gpu) if gpu else f"CPU, {threads} {plural(threads, 'thread')}"
         self.precision = "fp32"
@@ -88,10 +95,10 @@ class Backend(ABC):
         self.chunk_multiply_adds = _CHUNK_MULTIPLY_ADDS * threads
 
     @abstractmethod
-    def predict(self, rows: NDArray[Any], emit: Emit, out: Results) -> RunStats:
+    def predict(self, rows: Any, emit: Emit, out: Results) -> RunStats:
         """Fill `out` for at least one row on the host, of any real type and strides."""
 
-    def submit(self, rows: NDArray[Any], emit: Emit, out: Results) -> list[Future[RunStats]]:
+    def submit(self, rows: Any, emit: Emit, out: Results) -> list[Future[RunStats]]:
         """As `predict`, but it need not wait: `out` is complete once all the futures are done."""
         done: Future[RunStats] = Future()
         done.set_result(self.predict(rows, emit, out))
@@ -105,12 +112,12 @@ class Backend(ABC):
         remedy += ", or make an engine with device='gpu'"
         raise InputError(f"rows are on a GPU, but this engine runs on the CPU; {remedy}")
 
-    def upload(self, rows: Floats) -> Any:
+    def upload(self, rows: Any) -> Any:
         """Put at least one C-contiguous row where `run_resident` reads it."""
         return rows
 
     def upload_and_predict(
-        self, rows: Floats, emit: Emit, out: Results, check: Callable[[], None]
+        self, rows: Any, emit: Emit, out: Results, check: Callable[[], None]
     ) -> tuple[Any, RunStats]:
         """Do both in one go. `check` is called between chunks, and may raise."""
         stats = RunStats()
@@ -127,7 +134,7 @@ class Backend(ABC):
         while done < count:
             row = (first + done) % len(resident)
             rows = resident[row : row + min(count - done, most)]
-            results = empty_results(self.network, len(rows), emit)
+            results = empty_results(self.model, len(rows), emit)
             stats += self.predict(rows, emit, results)
             stats += RunStats(checksum=checksum_of(results, row))
             if out is not None:
@@ -135,7 +142,7 @@ class Backend(ABC):
             done += len(rows)
         return replace(stats, checksum=stats.checksum % MODULUS)
 
-    def rounded_reference(self, rows: Floats) -> list[Array] | None:
+    def rounded_reference(self, rows: Array) -> list[Array] | None:
         """If it rounds more than fp32 does, by design: each buffer with that rounding."""
         return None
 
@@ -157,6 +164,10 @@ class Backend(ABC):
         row_work = max(multiply_adds(network), 1)
         rows = min(self.chunk_bytes // row_bytes, self.chunk_multiply_adds // row_work)
         return rows // load * load or max(rows, 1)
+
+    def rows_to_verify(self, seen: int, count: int) -> int:
+        """How many of the next `count` rows to compute a second time, after `seen` others."""
+        return max(-(-count // VERIFY_ONE_IN), _VERIFY_FIRST_ROWS - seen)
 
     @property
     def cache_problem(self) -> str | None:

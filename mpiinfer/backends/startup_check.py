@@ -20,7 +20,7 @@ _PAST_FP16 = 1e6
 _ROWS_PER_SCALE = 15
 _MAX_VALUES = 2**24
 _NEAR_OVERFLOW, _NEAR_UNDERFLOW = 1e33, 1e-33
-_CURVE_ERROR = 5e-8
+_STEP_ERROR = 5e-8
 _ALL_ROUNDING = 0.1  # of a row's largest score
 _TRIALS = 16  # ways to round the fp32 reference
 _FLUSHED = 2e-38  # the kernels may take anything smaller as 0
@@ -157,10 +157,10 @@ def _rough_buffers(network: Network, rows: Floats, trial: int) -> list[Array]:
     with np.errstate(all="ignore"):
         for step in network.steps:
             values = step.evaluate(buffers)
-            activation = getattr(step, "activation", None)
-            kind = ACTIVATIONS[activation].error if activation else None
+            curve = ACTIVATIONS.get(getattr(step, "activation", ""))
+            kind, size = (curve.error, curve.error_size) if curve else (None, _STEP_ERROR)
             if trial or kind:
-                error = _CURVE_ERROR * rng.standard_normal(values.shape, np.float32)
+                error = size * rng.standard_normal(values.shape, np.float32)
                 values = values + error * np.maximum(np.abs(values), kind == "absolute")
             buffers.append(values * (np.abs(values) > _FLUSHED))
     return buffers

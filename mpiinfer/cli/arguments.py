@@ -25,7 +25,7 @@ DEFAULT_PAGE = Path("report.html")
 _SUBCOMMANDS = ("devices", "inspect", "report", "sweep")
 _USAGE = """[mpirun -np N] python -m mpiinfer [MODEL INPUTS... [ITERATIONS]] [options]
        [mpirun -np N] mpiinfer devices [--gpus POLICY] [--idle] [--json]
-       mpiinfer inspect MODEL [--activation NAME] [--layers LIST] [--layout LAYOUT]
+       mpiinfer inspect MODEL [--runtime NAME] [--outputs LIST] [--activation NAME] ...
        mpiinfer report TIMING.json... [--baseline OLD] [--max-slowdown PERCENT]
                        [--html FILE]
        mpiinfer sweep PLAN.csv [-o DIR] [--idle-gpus K]"""
@@ -103,7 +103,7 @@ def _build_parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="mpiinfer", add_help=False)
     command = top.add_subparsers(dest="command", prog="mpiinfer", parser_class=_Parser).add_parser
     about = (
-        "Run a small dense network over many rows, on every GPU of an MPI job. With no files, time "
+        "Run a network over many rows, on every GPU of an MPI job. With no files, time "
         f"the bundled letter model for {config.BUNDLED_ITERATIONS:,} iterations, or for about "
         f"{config.TARGET_SECONDS:g} s where those would take under "
         f"{config.MIN_TRUSTED_SECONDS:g} s."
@@ -162,6 +162,8 @@ def _add_job_options(parser: _Parser) -> None:
     add("--report", about, "FILE", type=Path)
     about = "each row's class (default for a classifier), or the model's own outputs"
     add("--emit", about, choices=("labels", "scores"))
+    about = "write the K likeliest classes with their scores, to CSV or Parquet"
+    add("--top", about, "K")
     about = "with no usable GPU, auto (default) takes the CPU and says why, and gpu aborts"
     add("--device", about, choices=("auto", "gpu", "cpu"), default="auto")
     add("--gpus", _ABOUT_GPUS, "POLICY", default=config.POLICIES[0])
@@ -193,6 +195,11 @@ def _add_job_options(parser: _Parser) -> None:
 
 
 def _add_model_options(parser: _Parser) -> None:
+    add = partial(_add, parser.add_argument_group("for .onnx"))
+    about = "auto (default): the fused kernels for a dense network, and else ONNX Runtime"
+    add("--runtime", about, choices=config.RUNTIMES)
+    about = "which of the graph's outputs to compute (default: all)"
+    add("--outputs", about, "LIST", type=parse_names, action="extend")
     add = partial(_add, parser.add_argument_group("for .safetensors and .npz, which hold no graph"))
     add("--activation", "the function between layers: relu, tanh, gelu, ...", "NAME")
     add("--layers", "the layers in running order, such as fc1,bn1,fc2,softmax", "LIST")
@@ -216,6 +223,8 @@ def _job_config(given: argparse.Namespace) -> config.JobConfig:
         "iterations": iterations,
         "columns": tuple(given.columns),
         "keep": tuple(given.keep),
+        "outputs": given.outputs and tuple(given.outputs),
+        "top": None if given.top is None else parse_count("--top", given.top),
         "threads": threads,
         "repeat": parse_count("--repeat", given.repeat, config.MAX_REPEATS, "use more ITERATIONS"),
         "seconds": seconds,

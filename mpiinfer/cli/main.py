@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mpiinfer.cli import signals
 from mpiinfer.cli.arguments import ShowText, parse, parse_count, parse_percent, parse_policy
-from mpiinfer.config import JobConfig
+from mpiinfer.config import JobConfig, ModelFile
 from mpiinfer.console import say
 from mpiinfer.errors import FAILED, InputError, describe, exit_status
 from mpiinfer.formatting import printable
@@ -101,7 +101,8 @@ def _run_on_the_root(given: argparse.Namespace) -> tuple[str, int]:
     if given.command == "inspect":
         from mpiinfer.cli.inspect import inspect_model
 
-        return inspect_model(given.model, given.activation, given.layers, given.layout), 0
+        options = given.activation, given.layers, given.layout, given.runtime, given.outputs
+        return inspect_model(ModelFile(given.model, *options)), 0
     from mpiinfer.cli.report import report
 
     limit = None if given.max_slowdown is None else parse_percent(given.max_slowdown)

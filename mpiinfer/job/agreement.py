@@ -14,9 +14,9 @@ from mpiinfer.backends.base import Backend
 from mpiinfer.config import JobConfig
 from mpiinfer.devices.host import processor_name
 from mpiinfer.errors import DeviceError, InputError
+from mpiinfer.graph import Model, model_fingerprint
 from mpiinfer.job.partition import Share
 from mpiinfer.mpi.world import World
-from mpiinfer.network import Network, fingerprint
 
 _STARTUP_CHECK = -1  # in place of a segment's number
 _SEGMENTS_PER_RANK = 256  # in a larger job only a sample is sent, or the root would get too many
@@ -30,11 +30,11 @@ class ResultDigests(NamedTuple):
 
 
 def check_same_job(
-    config: JobConfig, world: World, network: Network, inputs_sample: int, truth_sample: int
+    config: JobConfig, world: World, model: Model, inputs_sample: int, truth_sample: int
 ) -> None:
     """Compare files and options with the root's: on another host, a name may be another file."""
     own = [
-        (f"{config.model}: different weights", fingerprint(network)),
+        (f"{config.model}: different weights", model_fingerprint(model)),
         (f"{config.inputs[0]}: different inputs", inputs_sample),
         ("different true labels", (bool(config.truth), truth_sample)),
         *config.marked("must_agree"),

@@ -57,13 +57,13 @@ class Benchmark:
         share, rows = self._share, self._rows.rows
         measured = Measurement(share.count, self._iterations, verified_inferences=share.count)
 
-        resident, results = None, empty_results(job.network, len(rows), job.emit)
+        resident, results = None, empty_results(job.model, len(rows), job.emit)
         if len(rows):
             resident, stats = backend.upload_and_predict(rows, job.emit, results, job.world.check)
             clock.add(stats.by_phase("verify"))
         with clock.phase("verify"):
             expected = expected_checksum(results, share.count)
-            if backend.precision != "fp32" and share.reported_rows:
+            if backend.precision != "fp32" and share.reported_rows and isinstance(rows, np.ndarray):
                 reported = rows[: share.reported_rows]
                 measured.precision_loss = measure_loss(backend, reported, job.emit)
         with clock.phase("wait"):
@@ -171,19 +171,19 @@ class _JobProgress:
 
 def _check_size(job: Job, iterations: int) -> None:
     """Refuse too many inferences, or more rows than the host has memory for."""
-    config, world, inputs, network = job.config, job.world, job.inputs, job.network
+    config, world, inputs, model = job.config, job.world, job.inputs, job.model
     if inputs.count * iterations > MAX_INFERENCES:
         raise InputError(
             f"{iterations:,} iterations of {inputs.count:,} rows is past the limit of "
             f"{MAX_INFERENCES:,} inferences; use fewer iterations"
         )
     share = even_shares(world.size, inputs.count, iterations)[world.rank]
-    row_values = network.outputs if job.emit == "scores" else 1
+    row_values = model.outputs if job.emit == "scores" else 1
     if not inputs.can_be_mapped or len(share.row_ranges) > 1:
-        row_values += network.inputs
+        row_values += model.inputs
     needed = 4 * row_values * share.distinct_rows * len(world.cores_by_local_rank)
     if world.is_root and _is_read_by_the_root(job):
-        needed += 4 * network.inputs * inputs.count
+        needed += 4 * model.inputs * inputs.count
     if needed > memory_bytes():
         given = {"--repeat": config.repeat > 1, "--seconds": config.seconds}
         without = " and".join(f" with no {name}" for name, is_given in given.items() if is_given)
@@ -195,20 +195,20 @@ def _check_size(job: Job, iterations: int) -> None:
 
 
 def _read_share(job: Job, share: Share) -> Chunk:
-    """Read a share's distinct rows, as float32. Every rank calls this."""
+    """Read a share's distinct rows, in the model's types. Every rank calls this."""
     with job.clock.phase("read"):
         if _is_read_by_the_root(job):
             return Chunk(_broadcast_rows(job, share), [])
-        return job.inputs.read_all(share.row_ranges, job.network.inputs, job.world.check)
+        return job.inputs.read_all(share.row_ranges, job.model.inputs, job.world.check)
 
 
 def _is_read_by_the_root(job: Job) -> bool:
     """A file for each row is parsed only once. Several hosts' copies could hide a stale one."""
-    return job.inputs.numbers is not None and job.world.size > 1
+    return job.inputs.numbers is not None and job.world.size > 1 and not job.inputs.fields
 
 
 def _broadcast_rows(job: Job, share: Share) -> Floats:
-    world, count, width = job.world, job.inputs.count, job.network.inputs
+    world, count, width = job.world, job.inputs.count, job.model.inputs
     whole = job.inputs.read_all([(0, count)] if world.is_root else [], width, world.check).rows
     blocks = [whole[a:b] for a, b in spans(0, len(whole), max(1, MESSAGE_BYTES // (4 * width)))]
     rows, start = np.empty((share.distinct_rows, width), np.float32), 0

@@ -9,14 +9,23 @@ import numpy as np
 import mpiinfer
 from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.backends.precision import PrecisionLoss, combine_losses
-from mpiinfer.config import BUNDLED_ITERATIONS, TARGET_SECONDS
+from mpiinfer.config import BUNDLED_ITERATIONS, TARGET_SECONDS, JobConfig
 from mpiinfer.devices.assignment import Binding, HostAssignment
 from mpiinfer.devices.host import processor_name
+from mpiinfer.graph import Graph, runtime_of
 from mpiinfer.job.setup import Job
-from mpiinfer.network import layer_widths, multiply_adds
+from mpiinfer.network import Network, layer_widths, multiply_adds
 from mpiinfer.report.analysis import add_findings
 from mpiinfer.report.gpus import host_record
-from mpiinfer.report.record import SCHEMA, JobRecord, RankGpu, RankRecord, Truth, imbalance
+from mpiinfer.report.record import (
+    SCHEMA,
+    JobRecord,
+    RankGpu,
+    RankRecord,
+    RejectedRow,
+    Truth,
+    imbalance,
+)
 from mpiinfer.resume.identity import digest_of
 from mpiinfer.resume.output import ResumableOutput
 from mpiinfer.steps import Softmax
@@ -45,6 +54,11 @@ class Measurement:
     seconds_from_barrier: float = 0.0
     stalled_seconds: Seconds = field(default_factory=lambda: {"read": 0.0, "write": 0.0})
     repeat_seconds: list[float] = field(default_factory=list)  # the whole job's, on the root
+
+
+def _why_fused(config: JobConfig) -> str | None:
+    """Only for an ONNX file is there a choice."""
+    return "the model is dense" if config.model.suffix.lower() == ".onnx" else None
 
 
 def rank_record(
@@ -86,6 +100,10 @@ def rank_record(
         verified=True,  # or the job would have failed
         verified_inferences=measured.verified_inferences,
         invalid_rows=invalid_rows,
+        rejected_rows=[
+            RejectedRow(job.inputs.numbers[row] if job.inputs.numbers else row, reason)
+            for row, reason in backend.rejections.items()
+        ],
         redone_inferences=measured.stats.redone,
         skipped_multiply_adds=measured.stats.skipped,
         gap_from_fp32=measured.precision_loss,
@@ -99,7 +117,7 @@ def job_record(
     assignments: list[HostAssignment],
     output: ResumableOutput,
 ) -> JobRecord:
-    config, network, inputs, clock = job.config, job.network, job.inputs, job.clock
+    config, model, inputs, clock = job.config, job.model, job.inputs, job.clock
     inferences = sum(rank.inferences for rank in ranks)
     seconds = max(rank.seconds_from_barrier for rank in ranks)
     precisions = {rank.precision for rank in ranks}
@@ -108,8 +126,8 @@ def job_record(
     hosts = [host_record(assignment, on_cpus) for assignment in assignments]
     detected = [host.gpus_detected for host in hosts if host.gpus_detected is not None]
     total = output.journal.total()  # of the whole file, of which an earlier job may have done part
-    notes = [*network.notes, *inputs.notes]
-    if network.outputs == 1 and isinstance(network.steps[-1], Softmax):
+    notes = [*model.notes, *inputs.notes]
+    if isinstance(model, Network) and model.outputs == 1 and isinstance(model.steps[-1], Softmax):
         notes.append(_ONE_OUTPUT)
     if not config.seconds and measured.job_iterations > config.iterations:
         notes.append(_RAISED)
@@ -124,8 +142,10 @@ def job_record(
         input_paths=list(map(str, config.inputs)),
         features=inputs.features,
         results_path=str(config.output),
-        widths=layer_widths(network),
-        multiply_adds=multiply_adds(network),
+        runtime=runtime_of(model),
+        runtime_reason=model.reason if isinstance(model, Graph) else _why_fused(config),
+        widths=layer_widths(model) if isinstance(model, Network) else [],
+        multiply_adds=multiply_adds(model) if isinstance(model, Network) else 0,
         precision=precisions.pop() if len(precisions) == 1 else "mixed",
         precision_asked=config.precision,
         emit=job.emit,

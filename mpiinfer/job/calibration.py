@@ -7,7 +7,7 @@ from mpiinfer.backends.base import Backend
 from mpiinfer.config import MIN_TRUSTED_SECONDS, TARGET_SECONDS, JobConfig
 from mpiinfer.job.partition import MAX_INFERENCES, Share
 from mpiinfer.job.setup import Job
-from mpiinfer.network import Floats
+from mpiinfer.typed_rows import Rows
 
 _TRIAL_VALUES = 2**25  # more than a cache holds, as the job's own rows may be
 _SHORTEST_TRIAL, _LONGEST_TRIAL, _TRIAL_SHARE = 0.3, 3.0, 0.05  # seconds; of the timed pass
@@ -18,11 +18,11 @@ _MARGIN = 1.1  # the timed pass may run a little faster than the trial
 def trial_share(job: Job) -> Share:
     """The rows for this rank's trial: all of a small input, or a part of a large one."""
     rows, world = job.inputs.count, job.world
-    count = min(rows, _TRIAL_VALUES // job.network.inputs)
+    count = min(rows, _TRIAL_VALUES // job.model.inputs)
     return Share((rows - count) * world.rank // world.size, count, rows)
 
 
-def calibrate(job: Job, backend: Backend, rows: Floats) -> int:
+def calibrate(job: Job, backend: Backend, rows: Rows) -> int:
     """Run a short trial, and return the job's iterations. All ranks get the same count."""
     world, clock = job.world, job.clock
     seconds = _TRIAL_SHARE * (job.config.seconds or TARGET_SECONDS)

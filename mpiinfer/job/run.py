@@ -34,7 +34,7 @@ def run_job(config: JobConfig, world: World, clock: Stopwatch) -> JobRecord | No
         # Load the weights on that device, and check its answers against float64.
         with clock.phase("setup"):
             backend = open_backend(
-                job.network, binding, config.device, config.precision, job.threads, clock
+                job.model, binding, config.device, config.precision, job.threads, clock
             )
 
         # Run this rank's share. Results go to the sink as they come.

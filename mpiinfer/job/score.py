@@ -31,10 +31,10 @@ from mpiinfer.readers.truth import TrueLabels
 from mpiinfer.results.base import Batch
 from mpiinfer.threads import Prefetcher, abandon
 from mpiinfer.timing import Stopwatch
+from mpiinfer.typed_rows import Rows
 
 BATCH_BYTES = 2**21
 _FIRST_BATCH_SECONDS = 0.05
-_VERIFY_ONE_IN, _VERIFY_FIRST_ROWS = 64, 4096
 _MAX_READERS = 6  # threads; each holds a chunk, or a block of text and its cells
 _MAX_PENDING = 8  # chunks: about one for each of a GPU's copying threads
 _MAX_SAMPLE_VALUES = 2**23  # kept to measure the loss of precision on
@@ -46,7 +46,7 @@ class Scoring:
 
     def __init__(self, job: Job, missing: Ranges) -> None:
         self._job = job
-        better_cut = partial(job.inputs.cheaper_cut, width=job.network.inputs)
+        better_cut = partial(job.inputs.cheaper_cut, width=job.model.inputs)
         self._ranges = share_of(missing, job.world.rank, job.world.size, better_cut)
         with job.clock.phase("read"):
             self._truth = job.true_labels(self._ranges)
@@ -151,20 +151,22 @@ class Scorer:
 
     def _submit(self, start: int, chunk: Chunk) -> _Pending:
         count, emit = len(chunk.rows), self._job.emit
-        results, sample = empty_results(self._job.network, count, emit), self._pick_sample(count)
+        results, sample = empty_results(self._job.model, count, emit), self._pick_sample(count)
         with self._reporting_no_memory(count):
             timed = self._backend.submit(chunk.rows, emit, results)
         return _Pending(Batch(start, results, []), sample, np.empty_like(results[sample]), timed)
 
     def _submit_checks(self, pending: _Pending, chunk: Chunk) -> None:
-        def submit(rows: NDArray[Any], emit: Emit, out: Results) -> None:
+        def submit(rows: Rows, emit: Emit, out: Results) -> None:
             pending.checks += self._backend.submit(rows, emit, out)
 
         with self.clock.phase("verify"):
-            submit(as_kernel_rows(chunk.rows[pending.sample]), self._job.emit, pending.sample_again)
+            if len(sample := chunk.rows[pending.sample]):
+                sample = as_kernel_rows(sample) if isinstance(sample, np.ndarray) else sample
+                submit(sample, self._job.emit, pending.sample_again)
             start, results = pending.batch.start, pending.batch.results
             pending.batch = self._job.make_batch(start, chunk, results, self._truth, submit)
-            if self._backend.precision != "fp32":
+            if self._backend.precision != "fp32" and isinstance(chunk.rows, np.ndarray):
                 self._add_to_loss_sample(chunk.rows)
             self._rows_seen += len(chunk.rows)
 
@@ -214,7 +216,7 @@ class Scorer:
                 measured.precision_loss = measure_loss(self._backend, rows, self._job.emit)
 
     def _pick_sample(self, count: int) -> slice:
-        size = max(-(-count // _VERIFY_ONE_IN), _VERIFY_FIRST_ROWS - self._rows_seen)
+        size = self._backend.rows_to_verify(self._rows_seen, count)
         if size >= count or self._job.config.verify == "all":
             return slice(None)
         start = int(self._random.integers(count - size + 1))

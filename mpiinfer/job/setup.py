@@ -11,22 +11,25 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mpiinfer.arrays import Ranges, Results, empty_results
 from mpiinfer.config import Emit, JobConfig
 from mpiinfer.console import Progress
 from mpiinfer.devices.host import fair_threads
 from mpiinfer.errors import InputError
+from mpiinfer.graph import Graph, Model, require_classes, runtime_of
 from mpiinfer.job.agreement import check_same_job
-from mpiinfer.models import is_text_model, read_model
-from mpiinfer.models.labels import read_labels
+from mpiinfer.models import AnyWidth, is_text_model, read_model
+from mpiinfer.models.labels import agree_mostly, read_labels
 from mpiinfer.models.text import MAX_FILE_MIB
 from mpiinfer.mpi.launcher import was_launched
 from mpiinfer.mpi.world import World
-from mpiinfer.network import Network, require_classes
+from mpiinfer.network import Network, deciding_buffer, reference_buffers
 from mpiinfer.readers import CSV, TENSOR_FOLDER
-from mpiinfer.readers.base import Chunk, ReadSpec
-from mpiinfer.readers.inputs import Inputs, open_shards, sample_digest
-from mpiinfer.readers.locate import has_known_suffix, locate, would_take
+from mpiinfer.readers.base import ANY_WIDTH, Chunk, ReadSpec
+from mpiinfer.readers.inputs import Inputs, open_shards, row_shape_of, sample_digest
+from mpiinfer.readers.locate import Location, has_known_suffix, locate, would_take
 from mpiinfer.readers.truth import TrueLabels, TruthColumn, TruthFile, open_truth
 from mpiinfer.results import output_format
 from mpiinfer.results.base import Batch, ResultColumns, Writer
@@ -44,7 +47,7 @@ class Job:
     config: JobConfig
     world: World
     clock: Stopwatch
-    network: Network
+    model: Model
     emit: Emit
     classes: tuple[str, ...]
     inputs: Inputs
@@ -68,52 +71,65 @@ class Job:
             return Batch(start, results, kept)
         true = truth.indices(start, chunk)
         if self.emit == "scores":  # the largest score is not always the predicted class
-            predicted = empty_results(self.network, len(results), "labels")
+            predicted = empty_results(self.model, len(results), "labels")
             predict(chunk.rows, "labels", predicted)
         return Batch(start, results, kept, (predicted, true))
 
 
 def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
-    results_format = output_format(config.output, bool(config.keep))
+    results_format = output_format(config.output, bool(config.keep), bool(config.top))
     if world.is_root:
         check_outputs(config.output, config.report, was_launched())
     with clock.phase("load"):
-        network = _load_network(config, world, clock)
-        emit = _choose_emit(config, network)
-        config = replace(config, emit=emit)
-        names = _read_names(config, network) if world.is_root else None
+        model = _load_model(config, world, clock)
+        emit = _choose_emit(config, model)
+        config = replace(
+            config, emit=emit, runtime=None if isinstance(model, Network) else runtime_of(model)
+        )
+        names = _read_names(config, model) if world.is_root else None
     with clock.phase("wait"):
         labels, classes = world.broadcast(names)
     identity = {}
     with clock.phase("read"):
-        inputs, truth = _open_inputs(config, network, classes, world, clock)
+        inputs, truth = _open_inputs(config, model, classes, world, clock)
         if world.is_root:
-            files = [config.model, *network.other_files, *inputs.files, config.labels]
+            files = [config.model, *model.other_files, *inputs.files, config.labels]
             files += truth.files if truth else []
             check_apart(config.output, config.report, [path for path in files if path])
-            identity = identify(config, network, labels + classes, inputs, truth)
+            identity = identify(config, model, labels + classes, inputs, truth)
     with clock.phase("setup"):
         columns = ResultColumns(
-            inputs.count, emit, labels, inputs.numbers, inputs.kept_names, inputs.kept_types
+            inputs.count,
+            emit,
+            labels,
+            inputs.numbers,
+            inputs.kept_names,
+            inputs.kept_types,
+            config.top,
         )
         writer = pkgutil.resolve_name(results_format.writer)(columns)
         threads = config.threads or fair_threads(os.sched_getaffinity(0), world.cores_by_local_rank)
-    return Job(
-        config, world, clock, network, emit, classes, inputs, truth, writer, threads, identity
-    )
+    return Job(config, world, clock, model, emit, classes, inputs, truth, writer, threads, identity)
 
 
-def _load_network(config: JobConfig, world: World, clock: Stopwatch) -> Network:
+def _load_model(config: JobConfig, world: World, clock: Stopwatch) -> Model:
     """Read the model. Text is slow to parse, so ranks with the root's very file take its result."""
-    read = partial(read_model, config.model, *config.model_options)
+
+    def read() -> Model:
+        model = read_model(config.model_file)
+        if isinstance(model, AnyWidth):
+            first = locate(config.inputs)[0][0]
+            return model.fitted(row_shape_of(first, _table_spec(config, first)))
+        return model
+
     if world.size == 1:
         return read()
     digest = _text_digest(config.model)
     source = (digest, config.model_options) if digest else None
-    network = read() if world.is_root or not source else None
+    model = read() if world.is_root or not source else None
     with clock.phase("wait"):
-        root_source, root_network = world.broadcast((source, network if source else None))
-    return network or (root_network if source == root_source else read())
+        root_source, root_model = world.broadcast((source, model if source else None))
+    return model or (root_model if source == root_source else read())
 
 
 def _text_digest(path: Path) -> bytes | None:
@@ -125,53 +141,84 @@ def _text_digest(path: Path) -> bytes | None:
     return None
 
 
-def _choose_emit(config: JobConfig, network: Network) -> Emit:
-    has_classes = network.class_buffer or (config.labels and network.outputs > 1)
+def _choose_emit(config: JobConfig, model: Model) -> Emit:
+    if config.top:
+        _require_ranking(config.model, model, config.top)
+        return "scores"  # the writer ranks them
+    has_classes = model.is_classifier or (config.labels and model.outputs > 1)
     emit = config.emit or ("labels" if has_classes else "scores")
     if emit == "labels":
-        require_classes(network, f"{config.model}: it", "use --emit scores")
+        require_classes(model, f"{config.model}: it", "use --emit scores")
     if config.truth:
-        require_classes(network, f"{config.model}: it", "leave --truth out, take the scores")
+        require_classes(model, f"{config.model}: it", "leave --truth out, take the scores")
     return emit
 
 
-def _read_names(config: JobConfig, network: Network) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _require_ranking(path: Path, model: Model, count: int) -> None:
+    require_classes(model, f"{path}: it", "leave --top out, take the scores")
+    if isinstance(model, Graph):
+        ranks_classes = model.scores_rank_classes
+    else:
+        buffers = reference_buffers(model, np.random.default_rng(0).normal(size=(16, model.inputs)))
+        ranks_classes = agree_mostly(buffers[-1], buffers[deciding_buffer(model)].argmax(axis=1))
+    if model.outputs != len(model.labels) or not ranks_classes:
+        raise InputError(
+            f"{path}: its scores are not one for each class with the likeliest highest, which "
+            "--top needs; pick such an output with --outputs, or leave --top out"
+        )
+    if count > model.outputs:
+        raise InputError(
+            f"--top is {count:,}, but {path} has {model.outputs:,} classes; give fewer"
+        )
+
+
+def _read_names(config: JobConfig, model: Model) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names to write (of classes, or of outputs for scores), and the classes for --truth."""
-    written = network.labels if config.emit == "labels" else network.output_names
+    written = model.labels if config.emit == "labels" or config.top else model.output_names
     if config.labels:
         written = read_labels(config.labels, len(written))
-    are_classes = config.emit == "labels" or (config.labels and len(written) == len(network.labels))
-    return written, written if are_classes else network.labels
+    are_classes = config.emit == "labels" or (config.labels and len(written) == len(model.labels))
+    return written, written if are_classes else model.labels
+
+
+def _table_spec(config: JobConfig, first: Location) -> ReadSpec:
+    """What the options say about the inputs, before the model has its say."""
+    truth, is_table = config.truth, first.format.has_columns
+    is_column = truth and is_table and not (os.path.lexists(truth) or has_known_suffix(truth))
+    return ReadSpec(
+        ANY_WIDTH,
+        columns=config.columns,
+        keep=config.keep,
+        header=config.header,
+        empty_rows=config.empty_rows,
+        truth=str(truth) if is_column else None,
+    )
 
 
 def _open_inputs(
-    config: JobConfig, network: Network, classes: Sequence[str], world: World, clock: Stopwatch
+    config: JobConfig, model: Model, classes: Sequence[str], world: World, clock: Stopwatch
 ) -> tuple[Inputs, Inputs | None]:
     """The rows, and the true labels if they have a file of their own."""
     rows, notes = locate(config.inputs)
-    truth, is_table = config.truth, rows[0].format.has_columns
+    truth, spec = config.truth, _table_spec(config, rows[0])
     if rows[0].format != TENSOR_FOLDER and (name := would_take(config.inputs, config.output)):
         raise InputError(
             f"{config.output}: in {name} it would be one of the job's inputs; "
             "name a file elsewhere with -o"
         )
-    is_file = truth and (os.path.lexists(truth) or has_known_suffix(truth) or not is_table)
-    truth_files = locate([truth], CSV)[0] if truth and is_file else []
+    truth_files = locate([truth], CSV)[0] if truth and not spec.truth else []
     samples = sample_digest(rows), sample_digest(truth_files) if truth_files else 0
     with clock.phase("wait"):
-        check_same_job(config, world, network, *samples)
-    spec = ReadSpec(
-        network.inputs,
-        network.row_shape,
-        columns=config.columns,
-        keep=config.keep,
-        header=config.header,
-        empty_rows=config.empty_rows,
-        truth=str(truth) if truth and not is_file else None,
-        input_names=network.input_names,
+        check_same_job(config, world, model, *samples)
+    spec = replace(
+        spec,
+        width=model.inputs,
+        row_shape=model.row_shape,
+        input_names=model.input_names,
+        fields=model.fields if isinstance(model, Graph) else (),
     )
     share_out = partial(_share_out, world, clock)
-    inputs = Inputs(open_shards(rows, spec, share_out), notes, samples[0])
+    inputs = Inputs(open_shards(rows, spec, share_out), notes, samples[0], spec.fields)
     if not truth_files:
         return inputs, None
     return inputs, open_truth(truth_files, classes, inputs.count, share_out, samples[1])

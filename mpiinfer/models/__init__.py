@@ -1,12 +1,15 @@
-"""Model files in, networks out."""
+"""Model files in, models out."""
 
 import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mpiinfer.errors import InputError, unreadable
-from mpiinfer.models.limits import Refusal, require_small_file
+from mpiinfer.config import RUNTIMES, ModelFile
+from mpiinfer.errors import InputError, MissingRuntime, unreadable
+from mpiinfer.graph import Model, RowShape
+from mpiinfer.models.limits import FreeWidth, NoRuntime, Refusal, require_small_file
 from mpiinfer.models.notes import ASSUMED
 from mpiinfer.models.text import read_text_model
 from mpiinfer.network import Network
@@ -33,28 +36,52 @@ def is_text_model(path: Path) -> bool:
     return path.suffix.lower() not in _BINARY
 
 
+@dataclass(frozen=True)
+class AnyWidth:
+    """A model that takes rows of any width. Until it has seen some, its sizes are unknown."""
+
+    file: ModelFile
+    takes: str  # its inputs, in words
+    inputs = outputs = 0
+    labels = output_names = notes = ()
+
+    def fitted(self, rows: RowShape) -> Model:
+        model = read_model(self.file, rows)
+        assert not isinstance(model, AnyWidth)
+        return model
+
+
 def load(
     path: str | os.PathLike[str],
     *,
     activation: str | None = None,
     layers: Sequence[str] | None = None,
     layout: str | None = None,
-) -> Network:
+    runtime: str = "auto",
+    outputs: Sequence[str] | None = None,
+) -> Model | AnyWidth:
     """Read a model file. Raises `InputError` if it is not a valid model.
 
-    The options are for safetensors and `.npz` files, which hold no graph: the function between
-    layers, the layers' names in running order, and "out-in" or "in-out" for their weights.
+    The first three options are for safetensors and `.npz` files, which hold no graph: the function
+    between layers, the layers' names in running order, and "out-in" or "in-out" for their weights.
+    The others are for ONNX: "auto", "fused" or "onnxruntime", and the outputs to compute.
     """
-    network = read_model(Path(path), activation, layers, layout)
-    for note in network.notes:
+    if runtime not in RUNTIMES:
+        raise InputError(f"runtime is {runtime!r}; use 'auto', 'fused' or 'onnxruntime'")
+    if isinstance(outputs, str):
+        outputs = [name.strip() for name in outputs.split(",")]
+    picked = None if outputs is None else tuple(map(str, outputs))
+    model = read_model(ModelFile(Path(path), activation, layers, layout, runtime, picked))
+    if isinstance(model, AnyWidth):  # it is read again later, perhaps from another folder
+        return replace(model, file=replace(model.file, path=model.file.path.absolute()))
+    for note in model.notes:
         if note.startswith(ASSUMED):
             warnings.warn(f"{path}: {note}", stacklevel=2)
-    return network
+    return model
 
 
-def read_model(
-    path: Path, activation: str | None, layers: Sequence[str] | None, layout: str | None
-) -> Network:
+def read_model(file: ModelFile, rows: RowShape | None = None) -> Model | AnyWidth:
+    path, activation, layers, layout = file.path, file.activation, file.layers, file.layout
     suffix = path.suffix.lower()
     if os.path.isdir(path) or suffix in (".npy", ".parquet"):  # noqa: PTH112 (this never raises)
         raise InputError(f"{path}: this looks like inputs; give the weights file first, as MODEL")
@@ -63,28 +90,34 @@ def read_model(
             raise Refusal(_NEVER_OPENED[suffix])
         if path.name.lower().endswith(".onnx.data"):
             raise Refusal(f"this holds only weights; give {path.stem} as MODEL")
+        if suffix != ".onnx" and (file.runtime == "onnxruntime" or file.outputs is not None):
+            option = "--runtime onnxruntime" if file.outputs is None else "--outputs"
+            raise Refusal(f"{option} is for .onnx files; leave it out")
         if suffix in (".safetensors", ".npz"):
             return _read_stack(path, activation, layers, layout)
         if layers is not None or layout is not None:
             raise Refusal("--layers and --layout are for safetensors and .npz; leave them out")
         if suffix == ".onnx":
-            return _read_onnx(path, activation)
+            return _read_onnx(file, rows)
         if activation is not None and activation.lower() != "relu":
             raise Refusal(f"text weights use relu, not {activation!r}; leave activation out")
         return read_text_model(path)
+    except FreeWidth as takes:
+        return AnyWidth(file, str(takes))
     except Refusal as refusal:
-        raise InputError(f"{path}: {refusal}") from None
+        kind = MissingRuntime if isinstance(refusal, NoRuntime) else InputError
+        raise kind(f"{path}: {refusal}") from None
     except OSError as error:
         raise unreadable(path, error) from None
 
 
-def _read_onnx(path: Path, activation: str | None) -> Network:
-    if activation is not None:
+def _read_onnx(file: ModelFile, rows: RowShape | None) -> Model:
+    if file.activation is not None:
         raise Refusal("an ONNX file names its own activations; leave --activation out")
-    require_small_file(path)
+    require_small_file(file.path)
     from mpiinfer.models.onnx import read_onnx_model
 
-    return read_onnx_model(path)
+    return read_onnx_model(file.path, file.runtime or "auto", file.outputs, rows)
 
 
 def _read_stack(

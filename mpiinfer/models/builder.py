@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mpiinfer.activations import Array
-from mpiinfer.models.fusion import fuse, prune
+from mpiinfer.models.fusion import ExactScale, fuse, prune
 from mpiinfer.models.limits import MAX_STEPS, MAX_VALUES, MAX_WEIGHTS, Refusal, require_within
 from mpiinfer.network import MAX_LAYERS, MAX_WIDTH, Network
 from mpiinfer.steps import Activate, Combine, Dense, Pick, Reduce, Scale, Softmax, Step
@@ -23,6 +23,7 @@ class Builder:
     def __init__(self, inputs: int) -> None:
         require_within(inputs, MAX_WIDTH, "values in a row")
         self.input = np.arange(inputs)
+        self.is_exact = False  # set while the arithmetic that leads to a comparison is built
         self._steps: list[Step] = []
         self._widths = [inputs]
         self._picked: dict[bytes, int] = {}
@@ -40,7 +41,8 @@ class Builder:
         centre, factor, shift = (values.astype(np.float64).ravel() for values in constants)
         if not (centre.any() or shift.any() or (factor != 1).any()):
             return cells
-        return self._add(Scale(source, centre, factor, shift)).reshape(cells.shape)
+        kind = ExactScale if self.is_exact else Scale
+        return self._add(kind(source, centre, factor, shift)).reshape(cells.shape)
 
     def constant(self, values: Array) -> Array:
         return self.scale(self.input[0], factor=0, shift=values)

@@ -13,6 +13,10 @@ _MAX_FOLDED_SHIFT = 8
 _MAX_FOLDED_FACTOR = 1e12  # or its inverse: the products must stay well inside float32
 
 
+class ExactScale(Scale):
+    """A step that must round as the file says, so it merges with no other."""
+
+
 def fuse(steps: list[Step], results: list[int]) -> tuple[list[Step], list[int]]:
     with np.errstate(all="ignore"):  # constants that are not finite are refused later
         steps, results = prune(*_respell(*prune(steps, results)))
@@ -57,6 +61,8 @@ def _merge_neighbours(steps: list[Step], results: list[int]) -> list[Step]:
 
 
 def _merge(first: Step, second: Step) -> Step | None:
+    if isinstance(first, ExactScale) or isinstance(second, ExactScale):
+        return None
     match first, second:
         case Dense(activation=None) as dense, Activate() as after:
             return replace(dense, activation=after.activation, parameters=after.parameters)

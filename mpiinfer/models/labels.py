@@ -1,8 +1,11 @@
-"""The names of a classifier's classes."""
+"""The names of a model's classes and outputs."""
 
 import string
 from pathlib import Path
 
+import numpy as np
+
+from mpiinfer.activations import Array
 from mpiinfer.errors import InputError
 from mpiinfer.textfiles import read_lines
 
@@ -12,6 +15,31 @@ MAX_FILE_MIB = 16
 
 def default_labels(classes: int) -> tuple[str, ...]:
     return LETTERS if classes == len(LETTERS) else tuple(map(str, range(classes)))
+
+
+def column_names(output: str, width: int, own: tuple[str, ...] | None) -> tuple[str, ...]:
+    if width == 1:
+        return (output,)
+    return own if own and len(own) == width else tuple(f"{output}_{n}" for n in range(width))
+
+
+def name_outputs(
+    parts: list[tuple[str, ...]], classes: tuple[str, ...] | None, is_classifier: bool
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The labels and the scores' names, from the column names of each output."""
+    names = tuple(name for part in parts for name in part)
+    labels = classes or tuple(map(str, range(len(names))))
+    if not is_classifier:
+        return names if len(parts) > 1 else labels, names
+    return labels, labels if len(parts) == 1 and len(labels) == len(names) else names
+
+
+def agree_mostly(scores: Array, labels: Array) -> bool:
+    """Whether the largest score is the label's, as it is not where the scores are distances."""
+    is_valid = np.isfinite(scores).all(axis=1) & (labels < scores.shape[1])
+    scores, labels = scores[is_valid], labels[is_valid]
+    is_largest = scores[np.arange(len(scores)), labels] == scores.max(axis=1, initial=-np.inf)
+    return bool(2 * is_largest.sum() >= len(scores))
 
 
 def read_labels(path: Path, classes: int) -> tuple[str, ...]:

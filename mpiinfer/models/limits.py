@@ -14,6 +14,18 @@ class Refusal(Exception):
     """A reason and a remedy, raised where the file's name is not known."""
 
 
+class FinalRefusal(Refusal):
+    """No other runtime would do better."""
+
+
+class NoRuntime(Refusal):
+    """The model needs ONNX Runtime, which is not installed."""
+
+
+class FreeWidth(Exception):
+    """The model takes rows of any width, so it needs the data's. The text lists its inputs."""
+
+
 def require_within(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise Refusal(f"{count:,} {what} is past the limit of {limit:,}; use a smaller model")

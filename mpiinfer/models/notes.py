@@ -1,6 +1,8 @@
 """What the report says about a model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from mpiinfer.formatting import first_few
 
 ASSUMED = "assumed"  # starts a note on a choice that could be wrong; Python also warns of it
 
@@ -9,3 +11,13 @@ def precision_notes(stored_types: Iterable[str]) -> list[str]:
     others = sorted(set(stored_types) - {"float32"})
     note = f"the model is stored in {' and '.join(others)}, and converted to fp32"
     return [note] if others else []
+
+
+def side_by_side_notes(inputs: Sequence[str]) -> list[str]:
+    note = f"a row holds the model's inputs side by side: {first_few(inputs, 60)}"
+    return [note] if len(inputs) > 1 else []
+
+
+def left_out_notes(outputs: Sequence[str]) -> list[str]:
+    note = f"outputs that are not floats for each row are left out: {', '.join(outputs)}"
+    return [note] if outputs else []

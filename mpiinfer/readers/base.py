@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mpiinfer.arrays import shape_problem
 from mpiinfer.errors import InputError
+from mpiinfer.graph import Field, RowShape
 from mpiinfer.network import Floats
+from mpiinfer.typed_rows import Rows
 
 if TYPE_CHECKING:
     from mpiinfer.readers.table import Selection
+
+ANY_WIDTH = -1  # in place of a width: open the file only to learn the shape of its rows
 
 ShareOut = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # runs tasks, spread over the ranks
 
@@ -33,6 +36,7 @@ class ReadSpec:
     truth: str | None = None  # the column of true labels
     classes: frozenset[str] = frozenset()  # which tell such a column from its header
     input_names: tuple[str, ...] = ()  # the model's own
+    fields: tuple[Field, ...] = ()  # a graph's inputs, whose types a table's reader must keep
 
 
 class ChunkLimits(NamedTuple):
@@ -41,7 +45,7 @@ class ChunkLimits(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    rows: NDArray[Any]  # (count, width), of any real type and in either order
+    rows: Rows  # an array is (count, width), of any real type and in either order
     carried: list[Any]  # Arrow arrays: the kept columns, and then any true labels
 
     def cut(self, start: int, stop: int) -> "Chunk":
@@ -55,6 +59,7 @@ class Shard(ABC):
     selection: "Selection | None" = None  # in a format whose columns have names
     numbers: list[int] | None = None  # of its rows, if each is a file of its own
     can_be_mapped = False
+    row_shape = RowShape(())  # a subclass sets it when it is asked for ANY_WIDTH
 
     def __init__(self, path: Path, spec: ReadSpec) -> None:
         self.path = path
@@ -90,10 +95,21 @@ class Shard(ABC):
                     "give one true label a row, as a class's name or index"
                 )
             return
-        if dtype.kind not in "biuf":
+        if spec.width == ANY_WIDTH:
+            self.row_shape = RowShape(shape[1:])
+            return
+        if text := next((field.name for field in spec.fields if field.is_text), None):
+            if dtype.kind not in "US" or not all(field.is_text for field in spec.fields):
+                raise InputError(
+                    f"{self.name}: holds {dtype} values, but the model's input {text[:60]!r} takes "
+                    "text; save the rows as CSV or Parquet, with a column for each input"
+                )
+        elif dtype.kind not in "biuf":
             raise InputError(f"{self.name}: holds {dtype} values; save real numbers")
         if problem := shape_problem(shape, spec.width, spec.row_shape):
             raise InputError(f"{self.name}: has {problem}")
+        if spec.fields and all(field.dtype != np.float32 for field in spec.fields):
+            return
         if not np.can_cast(dtype, np.float32):
             self.notes.append(f"{dtype.name} values were rounded to fp32")
         elif dtype.name == "float16":

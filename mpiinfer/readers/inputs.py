@@ -14,9 +14,19 @@ import numpy as np
 from mpiinfer.arrays import Ranges, joined_columns, rows_in, spans
 from mpiinfer.errors import InputError, ReadError, unreadable
 from mpiinfer.formatting import some_of
+from mpiinfer.graph import Field, RowShape
 from mpiinfer.readers import TENSOR_FOLDER
-from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard, ShareOut, cut_short
+from mpiinfer.readers.base import (
+    ANY_WIDTH,
+    Chunk,
+    ChunkLimits,
+    ReadSpec,
+    Shard,
+    ShareOut,
+    cut_short,
+)
 from mpiinfer.readers.locate import Location
+from mpiinfer.typed_rows import Misfit, TypedRows, from_side_by_side, joined_rows
 
 _SAMPLE_FILES, _SAMPLE_PLACES, _SAMPLE_BYTES = 16, 16, 2**12
 _CHEAP_VALUES = 2**22  # decoded for nothing in a few milliseconds
@@ -25,10 +35,12 @@ _MAX_NOTES = 8
 
 
 class Inputs:
-    def __init__(self, shards: list[Shard], notes: list[str], sample: int) -> None:
-        """`sample` is the files' `sample_digest`."""
+    def __init__(
+        self, shards: list[Shard], notes: list[str], sample: int, fields: tuple[Field, ...] = ()
+    ) -> None:
+        """`sample` is the files' `sample_digest`. With `fields`, it reads `TypedRows`."""
         first, names = shards[0], [shard.name for shard in shards]
-        self.shards, self.sample = shards, sample
+        self.shards, self.sample, self.fields = shards, sample, fields
         self.parts = [shard.part for shard in shards]
         self.name = some_of(names, 1)
         self._edges = [0, *accumulate(shard.count for shard in shards)]
@@ -37,7 +49,7 @@ class Inputs:
             raise InputError(f"{self.name}: holds no rows; save at least one")
         self.files = [path for shard in shards for path in shard.files]
         self.numbers = first.numbers
-        self.can_be_mapped = first.can_be_mapped and len(shards) == 1
+        self.can_be_mapped = first.can_be_mapped and len(shards) == 1 and not fields
         chosen = first.selection
         self.features = chosen.named(chosen.features) if chosen else []
         self.kept_names = tuple(chosen.named(chosen.kept) if chosen else ())
@@ -56,9 +68,13 @@ class Inputs:
                     if self.numbers is None and shard.path.stat().st_size != shard.size:
                         raise cut_short(shard.path)
                     for chunk in shard.read(row - first, end - first, limits):
+                        chunk = self._typed(chunk, row) if self.fields else chunk
                         for span in spans(0, len(chunk.rows), limits.rows):
                             yield row + span[0], chunk.cut(*span)
                         row += len(chunk.rows)
+                except Misfit as misfit:
+                    place = f"row {row - first + misfit.row:,} (counting from 0)"
+                    raise InputError(f"{shard.name}, {place}: {misfit}") from None
                 except OSError as error:
                     raise ReadError(
                         f"{shard.name}: reading failed ({error.strerror or error}); "
@@ -68,15 +84,23 @@ class Inputs:
                     raise InputError(f"{shard.name}: has other rows than it lists; save it again")
 
     def read_all(self, ranges: Ranges, width: int, check: Callable[[], None]) -> Chunk:
-        """These rows as one float32 array. `check` is called between chunks, and may raise."""
+        """These rows in one piece, and an array as float32. `check` may raise between chunks."""
+        limits = ChunkLimits(max(1, _VALUES_AT_ONCE // width))
+        if self.fields and ranges:
+            chunks = []
+            for _, chunk in self.read(ranges, limits):
+                check()
+                chunks.append(chunk)
+            typed, kept = zip(*chunks, strict=True)
+            return Chunk(joined_rows(typed), joined_columns(kept))
         if self.can_be_mapped and ranges:
             parts = [self.shards[0].mapped(*rows) for rows in ranges]
             return Chunk(parts[0] if len(parts) == 1 else np.concatenate(parts), [])
         rows, filled, carried = np.empty((rows_in(ranges), width), np.float32), 0, []
-        for _, chunk in self.read(ranges, ChunkLimits(max(1, _VALUES_AT_ONCE // width))):
+        for _, chunk in self.read(ranges, limits):
             check()
             with np.errstate(over="ignore"):  # such a value makes its row invalid
-                rows[filled : filled + len(chunk.rows)] = chunk.rows
+                rows[filled : filled + len(chunk.rows)] = np.asarray(chunk.rows)
             filled += len(chunk.rows)
             carried.append(chunk.carried)
         return Chunk(rows, joined_columns(carried))
@@ -88,6 +112,11 @@ class Inputs:
         is_costly = (row - start) * width > _CHEAP_VALUES
         return stop if is_costly and stop - row <= min((row - start) / 2, share / 4) else row
 
+    def _typed(self, chunk: Chunk, first: int) -> Chunk:
+        rows = chunk.rows
+        rows = rows if isinstance(rows, TypedRows) else from_side_by_side(self.fields, rows)
+        return Chunk(rows.numbered_from(first), chunk.carried)
+
     def _shard_of(self, row: int) -> tuple[Shard, int]:
         index = bisect_right(self._edges, row) - 1
         return self.shards[index], self._edges[index]
@@ -98,6 +127,10 @@ def open_shards(locations: list[Location], spec: ReadSpec, share_out: ShareOut) 
     shards: list[Shard] = share_out([partial(_open, location, spec) for location in locations])
     shards[0].finish_opening(shards, share_out)
     return shards
+
+
+def row_shape_of(location: Location, spec: ReadSpec) -> RowShape:
+    return _open(location, replace(spec, width=ANY_WIDTH)).row_shape
 
 
 def sample_digest(locations: list[Location]) -> int:

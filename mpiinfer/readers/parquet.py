@@ -13,16 +13,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from mpiinfer.arrow import as_column, as_rows
+from mpiinfer.arrow import as_column, as_rows, as_values
 from mpiinfer.errors import InputError, ReadError
-from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec
+from mpiinfer.graph import RowShape
+from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, ReadSpec
 from mpiinfer.readers.table import TableShard, select, wrong_width
+from mpiinfer.readers.typed import field_of_each_value, typed_rows
+from mpiinfer.typed_rows import Rows
 
 # A column that is being read holds its dictionary and its pages: up to 3 MB, as pyarrow writes it.
 OPEN_COLUMN_BYTES = 96 * 2**20
 _COLUMNS_PER_READER = 8
 _MAX_THREADS = 4  # each keeps memory of its own
 _BATCH_BYTES, _MAX_BATCH_ROWS = 12 * 2**20, 2**16
+_PEEKED_ROWS = 64
 _ELEMENT_BYTES = 16  # a list's, while it is decoded
 
 
@@ -46,14 +50,21 @@ class ParquetShard(TableShard):
         }
         schema = pa.schema([*schema, *((name, pa.int64()) for name in self._ranges)])
         spare = {p for p, name in enumerate(schema.names) if name in (*index, *self._ranges)}
-        self.selection = chosen = select(path, schema.names, spare, spec)
+        lists = [field.name for field in schema if hasattr(field.type, "value_field")]
+        self.selection = chosen = select(path, schema.names, spare, spec, lists)
+        self._fields = spec.fields
         self._types = dict(zip(schema.names, map(_plain_type, schema.types), strict=True))
         for name in chosen.named(chosen.features + chosen.carried):
             if len(schema.get_all_field_indices(name)) > 1:
                 raise InputError(f"{path}: two columns are named {name!r}; rename one")
         if any(kind.num_fields for kind in self.types_of(chosen.truth)):
             raise InputError(f"{path}: a true label is a list there; give a class's name or index")
-        self._list_widths = self._check_features(spec)
+        if spec.width == ANY_WIDTH:
+            widths = {n: self._first_length(n) for n in chosen.named(chosen.features) if n in lists}
+            total = len(chosen.features) - len(widths) + sum(widths.values())
+            self.row_shape = RowShape((total,), widths)
+        else:
+            self._list_widths = self._check_features(spec)
 
     def types_of(self, places: tuple[int, ...]) -> list[Any]:
         return [self._types[name] for name in self.selection.named(places)]
@@ -108,20 +119,40 @@ class ParquetShard(TableShard):
         text = " ".join(str(error).split())[:200]
         return InputError(f"{self.path}: not a whole Parquet file{place} ({text}); save it again")
 
+    def _first_length(self, name: str) -> int:
+        with self._opened() as file:
+            try:
+                for batch in file.iter_batches(_PEEKED_ROWS, columns=[name]):
+                    if lengths := batch[0].value_lengths().drop_null():
+                        return int(lengths[0].as_py())
+            except (pa.ArrowException, OSError) as error:
+                raise self._damaged(error, "") from None
+        return 0
+
     def _check_features(self, spec: ReadSpec) -> dict[str, int]:
         """The width of each feature that is a list."""
         widths: dict[str, int] = {}
         names = self.selection.named(self.selection.features)
-        for name in names:
-            kind = self._types[name]
+        fields, place = field_of_each_value(spec.fields), 0
+        for index, name in enumerate(names):
+            kind, field = self._types[name], fields[place] if place < len(fields) else None
             if hasattr(kind, "value_field"):
-                widths[name], kind = getattr(kind, "list_size", 0), kind.value_type
-            if not _is_number(kind):
+                own = field.size if field and len(names) == len(spec.fields) > 1 else 0
+                widths[name], kind = getattr(kind, "list_size", own), kind.value_type
+            place += widths.get(name, 1) or max(1, spec.width - place - len(names[index + 1 :]))
+            if field and field.is_text:
+                if "string" not in str(kind) and not pa.types.is_null(kind):
+                    raise InputError(
+                        f"{self.path}: column {name!r} holds {self._types[name]}, but the model's "
+                        f"input {field.name[:60]!r} takes text; save that column as text"
+                    )
+            elif not _is_number(kind):
                 raise InputError(
                     f"{self.path}: column {name!r} holds {self._types[name]}, and not numbers; "
                     "name it with --keep, or the features with --columns"
                 )
-            if kind in (pa.float64(), pa.int64()) and not self.notes:
+            is_rounded = not field or field.dtype == np.float32
+            if kind in (pa.float64(), pa.int64()) and is_rounded and not self.notes:
                 self.notes.append("64-bit values were rounded to fp32")
         free = [name for name, width in widths.items() if not width]
         found = len(names) - len(widths) + sum(widths.values())
@@ -145,7 +176,13 @@ class ParquetShard(TableShard):
                 f"values ({error}); save the shards with one schema"
             ) from None
 
-    def _rows(self, columns: dict[str, Any], start: int, count: int) -> NDArray[Any]:
+    def _rows(self, columns: dict[str, Any], start: int, count: int) -> Rows:
+        if self._fields:
+            values = [
+                self._unlisted(name, column, start) if name in self._list_widths else column
+                for name, column in columns.items()
+            ]
+            return typed_rows(self._fields, values, count)
         if not self._list_widths:
             return as_rows(list(columns.values()), count)
         parts = [
@@ -165,6 +202,13 @@ class ParquetShard(TableShard):
                 f"{self.path}, row {start + odd[0]:,}: {name!r} holds {lengths[odd[0]]:.0f} "
                 f"values, but the model needs {width:,} from it; check the row, and --columns"
             )
+        if self._fields:
+            found = as_values(column.flatten()).reshape(-1, width)
+            if is_there.all():
+                return found
+            typed = np.ma.masked_array(np.zeros((len(column), width), found.dtype), mask=True)
+            typed[is_there] = found
+            return typed
         rows = np.full((0 if is_there.all() else len(column), width), np.nan, np.float32)
         if values := column.flatten():
             found = as_rows([values], len(values)).reshape(-1, width)

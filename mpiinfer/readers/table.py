@@ -11,7 +11,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import some_of
+from mpiinfer.formatting import exported_name, some_of
 from mpiinfer.readers.base import ReadSpec, Shard, ShareOut
 
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
@@ -33,8 +33,17 @@ class Selection:
         return [self.names[place] for place in places]
 
 
-def select(path: Path, names: Sequence[str], spare: Collection[int], spec: ReadSpec) -> Selection:
-    """Pick the columns. `spare` ones, such as an index, are features only if asked for."""
+def select(
+    path: Path,
+    names: Sequence[str],
+    spare: Collection[int],
+    spec: ReadSpec,
+    lists: Collection[str] = (),
+) -> Selection:
+    """Pick the columns. `spare` ones, such as an index, are features only if asked for.
+
+    `lists` names the columns that hold several values a row.
+    """
     finder = _Finder(path, names)
     usual = [
         place
@@ -45,17 +54,35 @@ def select(path: Path, names: Sequence[str], spare: Collection[int], spec: ReadS
     if not spec.width:
         return Selection(tuple(names), (), (), truth or (_likely_truth(path, names, usual),))
     kept = tuple(dict.fromkeys(finder.find("--keep", spec.keep)))
-    has_input_names = set(map(_plain, spec.input_names)) <= set(map(_plain, names))
-    features = finder.find(
-        "--columns", spec.columns or (spec.input_names if has_input_names else ())
-    )
+    wanted = wanted_names(spec, lists)
+    features = finder.find("--columns", spec.columns or _by_name(path, names, wanted, spec))
     if len(set(features)) < len(features):
         twice = next(names[place] for place in features if features.count(place) > 1)
         raise InputError(f"{path}: --columns picks {twice!r} twice; name each feature once")
     if not features:
         features = tuple(place for place in usual if place not in kept + truth)
-        _require_order(path, [names[place] for place in features], spec.input_names)
+        _require_order(path, [names[place] for place in features], wanted)
     return Selection(tuple(names), features, kept, truth)
+
+
+def wanted_names(spec: ReadSpec, lists: Collection[str] = ()) -> list[str]:
+    """The columns that would feed the model's inputs by name."""
+    whole = set(map(exported_name, lists))
+    names = ([f.name] if exported_name(f.name) in whole else f.column_names for f in spec.fields)
+    return [name for each in names for name in each] or list(spec.input_names)
+
+
+def _by_name(path: Path, names: Sequence[str], wanted: list[str], spec: ReadSpec) -> list[str]:
+    """The column of each input. If they are not all there, the columns go in their order."""
+    known = {exported_name(name): name for name in names} | {_plain(n): None for n in names}
+    keys = [_plain(name) if _plain(name) in known else exported_name(name) for name in wanted]
+    lacking = [name for name, key in zip(wanted, keys, strict=True) if key not in known]
+    if lacking and len(lacking) < len(wanted) and len(spec.fields) > 1:
+        raise InputError(
+            f"{path}: has no column for the model's input {lacking[0][:60]!r}; add it, or name "
+            f"the columns for {some_of(wanted, 8)} with --columns"
+        )
+    return [] if lacking else [known[key] or name for name, key in zip(wanted, keys, strict=True)]
 
 
 def wrong_width(path: Path, selection: Selection, found: int, spec: ReadSpec) -> InputError:

@@ -10,9 +10,10 @@ import numpy as np
 from mpiinfer.arrays import spans
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import either, first_few
+from mpiinfer.graph import RowShape
 from mpiinfer.network import Floats
 from mpiinfer.readers import INPUT_FORMATS
-from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard
+from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, ReadSpec, Shard
 from mpiinfer.readers.locate import TENSOR_NAME
 from mpiinfer.textfiles import is_title, parse_values, read_lines
 
@@ -52,7 +53,9 @@ class TensorFolder(Shard):
         if others:
             self.notes.append(f"passed over what is not named NNout.txt: {first_few(others)}")
         self.files = [files[number] for number in self.numbers]
-        self._width = spec.width
+        self._width, self._dtype = spec.width, np.float64 if spec.fields else np.float32
+        if spec.width == ANY_WIDTH:
+            self.row_shape = RowShape(self._read_row(self.files[0]).shape)
 
     def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
         for first, end in spans(start, stop, min(limits.rows, _FILES_A_CHUNK)):
@@ -62,8 +65,8 @@ class TensorFolder(Shard):
         lines = read_lines(path, MAX_FILE_MIB)
         # A file that is nothing but words is parsed all the same, for the message.
         data = list(itertools.dropwhile(lambda line: is_title(line[1]), lines)) or lines
-        pieces = [parse_values(path, number, line) for number, line in data]
-        if (found := sum(piece.size for piece in pieces)) != self._width:
+        pieces = [parse_values(path, number, line, self._dtype) for number, line in data]
+        if (found := sum(piece.size for piece in pieces)) != self._width != ANY_WIDTH:
             raise InputError(
                 f"{path}: holds {found} values, but the model takes {self._width}; "
                 "check that the file is one whole row, made for this model"

@@ -67,7 +67,7 @@ class TruthColumn:
             coded = chunk.carried[-1].dictionary_encode("encode")
             values, codes = coded.dictionary.to_pylist(), as_rows([coded.indices], len(coded))[:, 0]
         else:
-            distinct, codes = np.unique(chunk.rows[:, 0], return_inverse=True)
+            distinct, codes = np.unique(np.asarray(chunk.rows)[:, 0], return_inverse=True)
             values = distinct.tolist()
         found = [self._index(value) for value in values]
         if None in found:

@@ -64,6 +64,12 @@ class RankGpu:
 
 
 @dataclass
+class RejectedRow:
+    row: int
+    reason: str
+
+
+@dataclass
 class RankRecord:
     rank: int
     host: str
@@ -91,6 +97,7 @@ class RankRecord:
     verified: bool
     verified_inferences: int
     invalid_rows: int
+    rejected_rows: list[RejectedRow]  # the first few that ONNX Runtime would not take
     redone_inferences: int
     skipped_multiply_adds: int | None
     gap_from_fp32: PrecisionLoss | None
@@ -135,6 +142,8 @@ class JobRecord:
     input_paths: list[str]
     features: list[str]
     results_path: str
+    runtime: str
+    runtime_reason: str | None  # None where the model's format leaves no choice
     widths: list[int]
     multiply_adds: int
     precision: str
@@ -202,6 +211,7 @@ def from_json(stored: dict[str, Any]) -> JobRecord:
             **counts,
             **dict.fromkeys(("model", "input_path", "results_path", "precision_asked"), ""),
             **dict.fromkeys(("multiply_adds", "resumed_rows", "imbalance"), 0),
+            "runtime": "fused",
             "precision": "fp32",
         },
         RankRecord: {

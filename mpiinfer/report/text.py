@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from mpiinfer.backends.base import describe_slower_kernel
-from mpiinfer.config import TARGET_SECONDS
+from mpiinfer.config import MAX_NAMED_ROWS, TARGET_SECONDS
 from mpiinfer.formatting import counted, duration, figure, named_ranks, percent, rate, some_of
 from mpiinfer.report import analysis
 from mpiinfer.report.gpus import gpu_remarks, gpu_tables
@@ -48,6 +48,19 @@ def describe_start(record: JobRecord) -> str:
     return f"{record.start_time:%Y-%m-%d %H:%M:%S} UTC" if record.started else ""
 
 
+def describe_runtime(runtime: str, reason: str | None) -> str:
+    name = "the fused kernels" if runtime == "fused" else "ONNX Runtime"
+    return f"{name}: {reason}" if reason else ""
+
+
+def _rejected(record: JobRecord) -> list[Remark]:
+    reasons = {each.row: each.reason for rank in record.ranks for each in rank.rejected_rows}
+    first = sorted(reasons)[:MAX_NAMED_ROWS]
+    remarks = [("Rejected", f"row {row}: {reasons[row]}") for row in first]
+    has_more = len(first) == MAX_NAMED_ROWS < record.invalid_rows
+    return remarks + [("", "(any others are the later rows with no answer)")] * has_more
+
+
 def _heading(record: JobRecord) -> list[Remark]:
     ranks = record.ranks
     resumed = f"{record.resumed_rows:,} of {record.inputs:,} rows were finished before"
@@ -62,6 +75,7 @@ def _heading(record: JobRecord) -> list[Remark]:
         *_by_rank("Cache", ranks, lambda rank: rank.kernel_cache_problem or ""),
         *_by_rank("Precision", ranks, _precision),
         ("Model", record.model),
+        ("Runtime", describe_runtime(record.runtime, record.runtime_reason)),
         ("Network", _network(record) if record.widths else ""),
         ("Inputs", some_of(record.input_paths, 1)),
         ("Features", some_of(record.features, 6)),
@@ -73,7 +87,8 @@ def _heading(record: JobRecord) -> list[Remark]:
 
 def _totals(record: JobRecord) -> list[Remark]:
     slowest = max(record.ranks, key=lambda rank: rank.seconds["inference"]).rank
-    invalid = f"{counted(record.invalid_rows, 'row')} with NaN or infinity got no answer"
+    cause = "with NaN or infinity" if record.runtime == "fused" else "with a missing or bad value"
+    invalid = f"{counted(record.invalid_rows, 'row')} {cause} got no answer"
     loss = record.gap_from_fp32
     return [
         ("Whole run", f"{record.total_seconds:.3f} s on the root"),
@@ -84,6 +99,7 @@ def _totals(record: JobRecord) -> list[Remark]:
         ("Stalled", _stalls(record)),
         ("Checksum", _checksum(record)),
         ("Invalid", invalid if record.invalid_rows else ""),
+        *_rejected(record),
         ("Accuracy", _accuracy(record.truth, record.inputs) if record.truth else ""),
         ("Redone", _redone(record) if record.redone_inferences else ""),
         (

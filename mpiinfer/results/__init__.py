@@ -10,20 +10,24 @@ from mpiinfer.formatting import either
 class OutputFormat(NamedTuple):
     writer: str  # a subclass of `Writer`, as "module:Class"
     can_keep_columns: bool = True
+    can_rank: bool = False  # for --top
 
 
 OUTPUT_FORMATS = {
-    ".csv": OutputFormat("mpiinfer.results.csv:CsvWriter"),
+    ".csv": OutputFormat("mpiinfer.results.csv:CsvWriter", can_rank=True),
     ".npy": OutputFormat("mpiinfer.results.npy:NpyWriter", can_keep_columns=False),
-    ".parquet": OutputFormat("mpiinfer.results.parquet:ParquetWriter"),
+    ".parquet": OutputFormat("mpiinfer.results.parquet:ParquetWriter", can_rank=True),
 }
 
 
-def output_format(path: Path, has_kept_columns: bool) -> OutputFormat:
+def output_format(path: Path, has_kept_columns: bool, has_top: bool = False) -> OutputFormat:
     suffix, known = path.suffix.lower(), list(OUTPUT_FORMATS)
     if suffix not in known:
         raise InputError(f"{path}: the results' format comes from the name; use {either(known)}")
     if has_kept_columns and not OUTPUT_FORMATS[suffix].can_keep_columns:
         others = either([name for name in known if OUTPUT_FORMATS[name].can_keep_columns])
         raise InputError(f"{path}: a {suffix} has no room for --keep's columns; use {others}")
+    if has_top and not OUTPUT_FORMATS[suffix].can_rank:
+        others = either([name for name in known if OUTPUT_FORMATS[name].can_rank])
+        raise InputError(f"{path}: a {suffix} has no room for --top's columns; use {others}")
     return OUTPUT_FORMATS[suffix]

@@ -22,11 +22,15 @@ class ResultColumns:
     numbers: list[int] | None = None  # a tensor folder's; without them rows count from 0
     kept: tuple[str, ...] = ()
     kept_types: tuple[Any, ...] = ()
+    top: int | None = None  # so many classes a row are written, each with its score
 
     @property
     def names(self) -> list[str]:
         key, label = ("row", "label") if self.numbers is None else ("image_number", "guess")
         own = [label] if self.emit == "labels" else list(self.labels)
+        if self.top:
+            endings = ["", *(f"_{place}" for place in range(2, self.top + 1))]
+            own = [word + ending for ending in endings for word in ("label", "score")]
         kept = list(self.kept)
         for index, name in enumerate(kept):
             while name in (key, *own, *kept[:index]):

@@ -8,14 +8,16 @@ import numpy as np
 from mpiinfer.errors import InputError
 from mpiinfer.resources import native
 from mpiinfer.results.base import Batch, ResultColumns, Writer
+from mpiinfer.results.top import top_classes
 
 
 class CsvWriter(Writer):
     def __init__(self, columns: ResultColumns) -> None:
-        self._numbers = columns.numbers
+        self._numbers, self._top = columns.numbers, columns.top
         # The contest has a space after the comma. Readers take a quote as one only without it.
         gap = " " if columns.numbers is not None and columns.emit == "labels" else ""
         cells = [*map(native().text_cell, columns.labels), ""]
+        self._cells = cells
         self._endings = [f",{cell}\n" if cell[:1] == '"' else f",{gap}{cell}\n" for cell in cells]
         self._header = f",{gap}".join(map(native().text_cell, columns.names)) + "\n"
         for name, kind in zip(columns.kept, columns.kept_types, strict=True):
@@ -30,6 +32,9 @@ class CsvWriter(Writer):
             cells = [b"%d" % n for n in self._numbers[first : first + len(batch.results)]]
             edges = np.cumsum([0, *map(len, cells)], dtype=np.int64)
             first, leads = -1, [(edges, np.frombuffer(b"".join(cells), np.uint8))]
+        if self._top:
+            ranked = top_classes(batch.results, self._top)
+            return bytes(native().top_lines(first, leads, *ranked, self._cells))
         if batch.results.ndim == 1:
             return bytes(native().label_lines(first, leads, batch.results, self._endings))
         return bytes(native().score_lines(first, leads, batch.results))

@@ -7,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mpiinfer.arrays import Results
 from mpiinfer.arrow import as_column, text_column
 from mpiinfer.errors import InputError
 from mpiinfer.results.base import Batch, ResultColumns, Writer
+from mpiinfer.results.top import top_classes
 
 GROUP_BYTES = 2**25
 _MAX_GROUP_ROWS = 2**18
@@ -23,16 +25,25 @@ class ParquetWriter(Writer):
         self._numbers = columns.numbers and np.array(columns.numbers, np.int64)
         self._labels = text_column(columns.labels)
         own = [pa.string()] if columns.emit == "labels" else [pa.float32()] * len(columns.labels)
+        self._top = columns.top
+        own = [pa.string(), pa.float32()] * columns.top if columns.top else own
         types = [pa.int64(), *columns.kept_types, *own]
         self._schema = pa.schema(zip(columns.names, types, strict=True))
-        self._label_names = columns.names[-1:] if columns.emit == "labels" else []
+        self._label_names = [
+            name
+            for name, kind in zip(columns.names[-len(own) :], own, strict=True)
+            if kind == pa.string()
+        ]
 
     def encode(self, batch: Batch) -> memoryview:
         start, results, kept, _ = batch
         rows = np.arange(start, start + len(results))
         keys = as_column(rows if self._numbers is None else np.take(self._numbers, rows))
-        if results.ndim == 1:
-            own = [self._labels.take(as_column(results, results >= 0))]
+        if self._top:
+            ranked = zip(*(each.T for each in top_classes(results, self._top)), strict=True)
+            own = [c for labels, scores in ranked for c in (self._named(labels), as_column(scores))]
+        elif results.ndim == 1:
+            own = [self._named(results)]
         else:
             own = list(map(as_column, results.T))
         sink = pa.BufferOutputStream()
@@ -44,6 +55,9 @@ class ParquetWriter(Writer):
         with pq.ParquetWriter(file, self._schema, use_dictionary=self._label_names) as writer:
             for group in self._groups(pieces):
                 writer.write_table(group.combine_chunks(), len(group))
+
+    def _named(self, labels: Results) -> Any:
+        return self._labels.take(as_column(labels, labels >= 0))
 
     def _groups(self, pieces: Iterable[bytes]) -> Iterator[Any]:
         rest, size = pa.Table.from_batches([], self._schema), 0

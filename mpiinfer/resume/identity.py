@@ -9,17 +9,17 @@ from typing import Any
 from mpiinfer.config import JobConfig
 from mpiinfer.errors import unreadable
 from mpiinfer.formatting import some_of
-from mpiinfer.network import Network, fingerprint
+from mpiinfer.graph import Model, model_fingerprint
 from mpiinfer.readers.inputs import Inputs
 
 Identity = dict[str, Any]  # by the words that a message uses for each part
 
 
 def identify(
-    config: JobConfig, network: Network, labels: Sequence[str], inputs: Inputs, truth: Inputs | None
+    config: JobConfig, model: Model, labels: Sequence[str], inputs: Inputs, truth: Inputs | None
 ) -> Identity:
     identity = {
-        "the model": _model_digest(config.model, network),
+        "the model": _model_digest(config.model, model),
         "the inputs": inputs_digest(inputs),
         "the labels": digest_of(labels),
         "--truth": inputs_digest(truth) if truth else config.truth and str(config.truth),
@@ -64,11 +64,11 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _model_digest(path: Path, network: Network) -> str:
+def _model_digest(path: Path, model: Model) -> str:
     if not path.is_file():  # a pipe can be read only once
-        return fingerprint(network)
+        return model_fingerprint(model)
     digests = []
-    for each in (path, *network.other_files):
+    for each in (path, *model.other_files):
         with each.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     return digest_of(digests)

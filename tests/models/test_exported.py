@@ -48,7 +48,7 @@ def test_a_job_gives_the_frameworks_answers(job, folder):
 
 @cases(refused=True)
 def test_a_refusal_names_the_operator(job, folder):
-    message = job.fail(*words_for(folder), status=2, ranks=2)
+    message = job.fail(*words_for(folder), "--runtime", "fused", status=2, ranks=2)
     assert f"model.onnx: {CASES[folder]['refuse']} (node" in message
 
 

@@ -211,7 +211,6 @@ def test_the_limits_of_depth_and_input():
     assert len(plain_graph([2] * 257, "Tanh").network().steps) == 256
     assert "257 dense layers is past the limit of 256" in refusal(plain_graph([2] * 258, "Tanh"))
     assert "past the limit of 65,536" in refusal(Graph(10**6, 10**6).gives("x"))
-    assert "has no fixed width" in refusal(Graph("width").gives("x"))
     g = Graph(1)
     g.tensors.append(TensorProto(name="w", dims=[10**5, 10**5], data_type=1))
     assert "weights is past the limit" in refusal(g.gives(g.MatMul("x", "w")))

@@ -77,9 +77,9 @@ class Graph:
         onnx.save(self.model(), path, **options)
         return path
 
-    def network(self):
+    def network(self, runtime="fused", **options):
         with tempfile.TemporaryDirectory() as folder:
-            return mpiinfer.load(self.save(Path(folder) / "model.onnx"))
+            return mpiinfer.load(self.save(Path(folder) / "model.onnx"), runtime=runtime, **options)
 
     def rows(self, count=24):
         return self.normal(count, *self.shape[1:]).astype(np.float32)

@@ -27,6 +27,9 @@ def combine(node: Node, operation: str, *operands: Tensor | float) -> Tensor:
     tensors = [each if isinstance(each, Rows) else np.asarray(each) for each in operands]
     (left, right), axis = node.aligned(tensors)
     require_small(np.broadcast_shapes(array_of(left).shape, array_of(right).shape))
+    has_rows = isinstance(left, Rows) or isinstance(right, Rows)
+    if operation == "divide" and node.builder.is_exact and has_rows and _is_divisor(right):
+        return Rows(node.builder.combine(operation, node.cells(left), node.cells(right)), axis)
     if isinstance(left, Rows):
         if isinstance(right, Rows):
             return Rows(node.builder.combine(operation, left.cells, right.cells), axis)
@@ -43,6 +46,11 @@ def combine(node: Node, operation: str, *operands: Tensor | float) -> Tensor:
     if operation == "divide" and left.dtype.kind == right.dtype.kind == "i":
         return np.asarray((left - np.fmod(left, right)) // right)  # toward 0, as in C
     return np.asarray(COMBINATIONS[operation](left * 1, right * 1))  # times 1: no truth values
+
+
+def _is_divisor(tensor: Tensor) -> bool:
+    """Whether a product with its inverse could round otherwise than a division."""
+    return isinstance(tensor, Rows) or bool((np.abs(np.frexp(tensor * 1.0)[0]) > 0.5).any())
 
 
 def _with_constant(node: Node, operation: str, cells: Array, constant: Array) -> Array:

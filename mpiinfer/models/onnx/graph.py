@@ -1,15 +1,13 @@
 """Walks a graph, node by node, and names the node that cannot be run."""
 
-import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from onnx import (
     AttributeProto,
     GraphProto,
-    ModelProto,
     NodeProto,
     TensorProto,
     helper,
@@ -19,81 +17,69 @@ from onnx import (
 from mpiinfer.activations import Array
 from mpiinfer.errors import describe
 from mpiinfer.models.builder import Builder
-from mpiinfer.models.limits import MAX_WEIGHTS, Refusal, require_within
+from mpiinfer.models.limits import MAX_WEIGHTS, FinalRefusal, Refusal, require_within
 from mpiinfer.models.onnx import elementwise, layers, plumbing, sklearn
+from mpiinfer.models.onnx.nodes import STANDARD_DOMAINS, attributes_of, needed_nodes, title
 from mpiinfer.models.onnx.values import Classes, Node, Rows, require_small
 
-MAX_NODES = 20_000
 _MAX_HELD = 2 * MAX_WEIGHTS  # an exporter may transpose or cast each weight
 _FIRST_OPSET = 7  # before it, broadcasting followed other rules
 _ON_FLOATS = elementwise.ARITHMETIC | layers.OPERATORS
 _OPERATORS = _ON_FLOATS | elementwise.LOGIC | plumbing.OPERATORS | sklearn.OPERATORS
-_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 _KEEP_A_CLASS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _TAKE_A_CLASS = ("Cast", "Gather", "ArrayFeatureExtractor", "LabelEncoder")
 _OTHER_MODELS = re.compile("Conv|LSTM|GRU|RNN|Attention|Loop|Scan|Tree|SVM")
 _REMEDIES = {
-    _OTHER_MODELS.pattern: "mpiinfer runs dense networks, so run this one in ONNX Runtime",
+    _OTHER_MODELS.pattern: "export a dense network",
     "Imputer": "apply the imputer or PowerTransformer to the rows first, and export the rest",
     "OneHotEncoder": "apply the encoder to the rows first, and export the rest",
     "(?i:quantize)": "export the model before it is quantised",
     "Scatter": "join columns with torch.cat or stack, and assign to none",
     "Einsum": "write it as a product with weights, or as a sum along the row",
-    "": "write the model without it, or run it in ONNX Runtime",
+    "": "write the model without it",
 }
-
-
-def needed_nodes(graph: GraphProto) -> list[NodeProto]:
-    needed, nodes = {output.name for output in graph.output}, []
-    for node in reversed(graph.node):
-        if needed.intersection(filter(None, node.output)):
-            needed.update(name for part in _with_inner_nodes([node]) for name in part.input)
-            nodes.append(node)
-    return nodes[::-1]
-
-
-def count_inlined_nodes(model: ModelProto) -> int:
-    """Without inlining: functions that call each other can double the count at each level."""
-    bodies = {(function.domain, function.name): function.node for function in model.functions}
-
-    @functools.cache
-    def size(domain: str, name: str) -> int:
-        return count(bodies[domain, name]) if (domain, name) in bodies else 1
-
-    def count(nodes: Sequence[NodeProto]) -> int:
-        return sum(size(node.domain, node.op_type) for node in _with_inner_nodes(nodes))
-
-    return count(model.graph.node)
+_COMPARISONS = ("Greater", "Less", "GreaterOrEqual", "LessOrEqual", "Equal")
+_JUMPS = (*_COMPARISONS, "Sign", "Binarizer")  # where a value's last bit can change the answer
+_PRODUCTS = ("Gemm", "MatMul", "Conv", "LinearClassifier", "LinearRegressor")
+_EXACT_IN_FLOAT32 = 2**24
 
 
 def require_supported(nodes: Sequence[NodeProto]) -> None:
     """Before any is converted, so that an LSTM is named and not the plumbing before it."""
-    unknown = [node for node in nodes if not _is_supported(node)]
-    if unknown:
-        node = next((each for each in unknown if _OTHER_MODELS.search(each.op_type)), unknown[0])
+    if unknown := [node for node in nodes if not _is_supported(node)]:
+        # Only a Conv's shapes say whether it is dense. Beside such operators it hardly is.
+        suspects = [*unknown, *(node for node in nodes if node.op_type == "Conv")]
+        node = next((each for each in suspects if _OTHER_MODELS.search(each.op_type)), unknown[0])
         remedy = next(text for kind, text in _REMEDIES.items() if re.search(kind, node.op_type))
-        raise Refusal(f"{_title(node)} is not supported; {remedy}")
+        raise Refusal(f"{title(node)} is not supported by the fused kernels; {remedy}")
 
 
 def _is_supported(node: NodeProto) -> bool:
-    return node.domain in _DOMAINS and (node.op_type in _OPERATORS or node.op_type == "If")
+    return node.domain in STANDARD_DOMAINS and (node.op_type in _OPERATORS or node.op_type == "If")
 
 
-def _with_inner_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _with_inner_nodes(attribute.g.node)
-
-
-def _title(node: NodeProto) -> str:
-    operator = node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
-    return f"{operator[:80]} (node {(node.name or node.output[0])[-60:]!r})"
+def _before_jumps(nodes: Sequence[NodeProto]) -> set[str]:
+    """The values that a comparison or a rounding rests on, back to the last dense layer."""
+    sums = {node.output[0] for node in nodes if node.op_type in _PRODUCTS}
+    exact: set[str] = set()
+    for node in reversed(nodes):
+        is_layer = node.op_type in _PRODUCTS or (node.op_type == "Add" and sums & {*node.input})
+        is_rounding = node.op_type == "Cast" and attributes_of(node).get("to") not in (
+            TensorProto.FLOAT,
+            TensorProto.DOUBLE,
+        )
+        if is_layer:
+            exact.difference_update(node.output)
+        elif node.op_type in _JUMPS or is_rounding or exact.intersection(node.output):
+            exact.update(node.input, node.output)
+    return exact
 
 
 class Walk:
-    def __init__(self, builder: Builder, opset: int, batch: int, folder: str) -> None:
-        self._builder, self._opset, self._batch, self._folder = builder, opset, batch, folder
+    def __init__(self, builder: Builder, opset: int, batch: int, whole_bits: int) -> None:
+        """`whole_bits` is the size of the widest whole numbers among the inputs, or 0."""
+        self._builder, self._opset, self._batch = builder, opset, batch
+        self._whole_bits = whole_bits
         self._held = 0
         self.float_types: set[str] = set()
         self.has_read_a_shape = False
@@ -114,30 +100,38 @@ class Walk:
 
         nodes = needed_nodes(graph)
         require_supported(nodes)
+        exact = _before_jumps(nodes)
         for node in nodes:
+            self._builder.is_exact = is_exact = not exact.isdisjoint(node.output)
             try:
                 inputs = [value_of(name) for name in node.input]
                 with np.errstate(all="ignore"):  # the builder refuses what is not finite
                     results = self._convert(node, inputs, values)
             except Refusal as refusal:
-                raise Refusal(f"{_title(node)}: {refusal}") from None
+                refusal.args = (f"{title(node)}: {refusal}",)
+                raise
             except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
                 raise Refusal(
-                    f"{_title(node)} is malformed ({describe(error)}); export the model again"
+                    f"{title(node)} is malformed ({describe(error)}); export the model again"
                 ) from None
             results = results if isinstance(results, tuple) else (results,)
+            if is_exact and "float64" not in self.float_types:
+                results = tuple(map(_as_in_float32, results))
             arrays = (each.cells if isinstance(each, Rows) else each for each in results)
             self._held += sum(
                 a.size for a in arrays if isinstance(a, np.ndarray) and all(a.strides)
             )
             require_within(self._held, _MAX_HELD, "values in its folded constants")
             values.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
+        self._builder.is_exact = False
         return [value_of(output.name) for output in graph.output]
 
     def _convert(self, proto: NodeProto, inputs: list[Any], known: dict[str, Any]) -> Any:
         name = proto.op_type
         attributes = {each.name: self._attribute(each) for each in proto.attribute}
-        node = Node(inputs, attributes, len(proto.output), self._opset, self._batch, self._builder)
+        # Optional outputs that nothing needs have no names.
+        count = len(proto.output) if name == "Split" else 1 + sum(map(bool, proto.output[1:]))
+        node = Node(inputs, attributes, count, self._opset, self._batch, self._builder)
         if self._opset < _FIRST_OPSET and name != "Identity" and name not in sklearn.OPERATORS:
             raise Refusal(f"opset {self._opset} is too old; export with opset 9 or later")
         if name == "If":
@@ -153,8 +147,21 @@ class Walk:
         rows = [value for value in inputs if isinstance(value, Rows)]
         if name in _ON_FLOATS and not all(value.is_float for value in rows):
             raise Refusal("it computes with whole numbers; cast the rows to float first")
+        if rows and not any(value.is_float for value in rows):
+            self._require_exact(name, node)
         self.has_read_a_shape |= name in ("Shape", "Size")
         return _OPERATORS[name](node)
+
+    def _require_exact(self, name: str, node: Node) -> None:
+        """The kernels hold whole numbers as float32, which rounds large ones and wraps none."""
+        may_be_large = (
+            isinstance(value, Rows) or np.abs(value).max() >= _EXACT_IN_FLOAT32
+            for value in node.inputs
+        )
+        is_inexact = name in _COMPARISONS and self._whole_bits > 16 and all(may_be_large)
+        bits = plumbing.WHOLE_TYPES.get(node.attributes.get("to", 0), 64)
+        if is_inexact or bits < min(self._whole_bits, 32):
+            raise Refusal("it needs exact whole numbers; cast the rows to float first")
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
@@ -167,7 +174,7 @@ class Walk:
     def _array(self, tensor: TensorProto) -> Array:
         require_small(tensor.dims)
         try:
-            array = numpy_helper.to_array(tensor, self._folder)
+            array = numpy_helper.to_array(tensor)
         except Exception as error:  # the checker's own, among others
             raise Refusal(
                 f"tensor {tensor.name[:60]!r} cannot be read ({describe(error)}); "
@@ -179,7 +186,13 @@ class Walk:
             self.float_types.add(plumbing.FLOAT_TYPES[tensor.data_type])
         is_weight = array.ndim == 2 and array.size > 1
         if not np.isfinite(array).all() and (is_weight or np.isnan(array).any()):
-            raise Refusal(
+            raise (FinalRefusal if is_weight and np.isnan(array).any() else Refusal)(
                 f"tensor {tensor.name[:60]!r} holds NaN or infinity; export finite weights"
             )
         return array.astype(np.float64)
+
+
+def _as_in_float32(value: Any) -> Any:
+    is_float = isinstance(value, np.ndarray) and value.dtype == np.float64
+    with np.errstate(over="ignore"):
+        return value.astype(np.float32).astype(np.float64) if is_float else value

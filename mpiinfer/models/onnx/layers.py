@@ -32,17 +32,20 @@ Reduction = Callable[[Node, Tensor, Sequence[int]], Tensor]  # it keeps the axes
 
 def product(node: Node, left: Tensor, right: Tensor) -> Tensor:
     if isinstance(right, Rows):
-        if isinstance(left, Rows) or right.cells.ndim > 2:
+        if isinstance(left, Rows):
             raise Refusal(
                 "it multiplies rows by rows, as attention does; "
                 "export a network whose weights are constants"
             )
-        return transposed(product(node, transposed(right), transposed(left)))
+        sums = product(node, _swapped(right), _swapped(left))
+        return _swapped(sums) if min(left.ndim, right.cells.ndim) > 1 else sums
     if not isinstance(left, Rows):
         require_small([*left.shape[:-1], *right.shape[:-2], right.shape[-1]])
         return np.asarray(left.astype(np.float64) @ right)
     if right.ndim > 2:
-        raise Refusal(f"its weights have shape {right.shape}; export plain dense layers")
+        if right.size != math.prod(right.shape[-2:]) or right.ndim > left.cells.ndim:
+            raise Refusal(f"its weights have shape {right.shape}; export plain dense layers")
+        right = right.reshape(right.shape[-2:])
     last = left.cells.ndim - 1
     if left.axis == last and node.batch == 1 and left.cells.shape[-1] > 1:
         left = replace(left, axis=None)  # the model flattens its one row to a vector
@@ -51,6 +54,33 @@ def product(node: Node, left: Tensor, right: Tensor) -> Tensor:
         raise ValueError(f"it takes {len(right)} values, but gets {left.cells.shape[-1]}")
     sums = Rows(node.builder.dense(left.cells, right.reshape(len(right), -1).T), left.axis)
     return sums if right.ndim == 2 else without_axes(sums, [last])
+
+
+def _swapped(tensor: Tensor) -> Tensor:
+    """With its last two axes in each other's place."""
+    order = list(range(array_of(tensor).ndim))
+    return transposed(tensor, order[:-2] + order[-2:][::-1])
+
+
+def _conv(node: Node) -> Tensor:
+    """A kernel that covers its whole input is a dense layer, and is how MATLAB writes one."""
+    x, weight, bias = node.inputs[0], node.inputs[1], node.input(2)
+    is_padded = any(node.setting("pads", default=())) or (
+        node.setting("auto_pad", default="").startswith("SAME")
+        and math.prod(array_of(weight).shape[2:]) > 1
+    )
+    if not (
+        isinstance(x, Rows)
+        and isinstance(weight, np.ndarray)
+        and x.cells.shape[1:] == weight.shape[1:]
+        and not is_padded
+    ):
+        raise Refusal("it slides over its input, so it is no dense layer; export a dense network")
+    own_axes(x, range(1, x.cells.ndim))
+    flat = rearranged(x, x.cells.reshape(len(x.cells), -1))
+    sums = product(node, flat, weight.reshape(len(weight), -1).T)
+    sums = sums if bias is None else combine(node, "add", sums, bias)
+    return with_new_axes(sums, range(2, weight.ndim))
 
 
 def _gemm(node: Node) -> Tensor:
@@ -108,9 +138,15 @@ def _normalised(node: Node, axes: Sequence[int]) -> Tensor:
     return across(node, node.inputs[0], axes, functools.partial(Normalise, epsilon=epsilon))
 
 
-def _layer_norm(node: Node) -> Tensor:
-    axes = _axes_from(node.inputs[0], node.setting("axis", default=-1))
-    return _with_gain(node, _normalised(node, axes), node.inputs[1], node.input(2))
+def _layer_norm(node: Node) -> tuple[Tensor, ...]:
+    x = node.inputs[0]
+    axes = _axes_from(x, node.setting("axis", default=-1))
+    result = _with_gain(node, _normalised(node, axes), node.inputs[1], node.input(2))
+    if node.output_count == 1:
+        return (result,)
+    mean = _mean(node, x, axes)
+    variance = _mean(node, _square(node, combine(node, "subtract", x, mean)), axes)
+    return result, mean, activate(node, _spread(node, variance), "reciprocal")
 
 
 def _by_channel(node: Node) -> list[Tensor]:
@@ -218,6 +254,7 @@ def _arg_max(node: Node, sign: int) -> Classes:
 
 OPERATORS: dict[str, Operator] = {
     "Gemm": _gemm,
+    "Conv": _conv,
     "MatMul": lambda node: product(node, *node.inputs),
     "Softmax": lambda node: _softmax(node, is_log=False),
     "LogSoftmax": lambda node: _softmax(node, is_log=True),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from mpiinfer.activations import Array
 from mpiinfer.models.limits import Refusal
@@ -30,6 +30,9 @@ FLOAT_TYPES: dict[int, str] = {
     TensorProto.DOUBLE: "float64",
     TensorProto.FLOAT16: "float16",
     TensorProto.BFLOAT16: "bfloat16",
+}
+WHOLE_TYPES: dict[int, int] = {  # and their bits
+    getattr(TensorProto, f"{sign}INT{bits}"): bits for sign in ("", "U") for bits in (8, 16, 32, 64)
 }
 _NO_END = 2**31 - 1
 
@@ -56,28 +59,38 @@ def _range(node: Node) -> Array:
 
 
 def _cast(node: Node) -> Tensor | Classes:
-    value, to = node.inputs[0], node.attributes.get("to")
-    if to is None:  # CastLike
-        like = node.inputs[1]
-        is_float = like.is_float if isinstance(like, Rows) else like.dtype.kind == "f"
-        to = TensorProto.FLOAT if is_float else TensorProto.INT64
+    value, to = node.inputs[0], node.attributes["to"]
     if isinstance(value, Classes):
         return replace(value, names=value.names != 0) if to == TensorProto.BOOL else value
+    if to not in (*FLOAT_TYPES, *WHOLE_TYPES, TensorProto.BOOL, TensorProto.STRING):
+        raise Refusal(f"it rounds to {TensorProto.DataType.Name(to)}; export a float model")
     if isinstance(value, np.ndarray):
-        kinds: dict[int, type] = {TensorProto.BOOL: bool, TensorProto.STRING: str}
-        return value.astype(np.float64 if to in FLOAT_TYPES else kinds.get(to, np.int64))
+        return _cast_constant(value, to)
     if to == TensorProto.BOOL:
         sizes = node.builder.activate(value.cells, "abs")
         return Rows(node.builder.activate(sizes, "positive"), value.axis, is_float=False)
     if value.is_float and not value.is_whole and to not in FLOAT_TYPES:
         raise Refusal(f"it rounds rows to {TensorProto.DataType.Name(to)}; export a float model")
+    if to in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
+        return Rows(node.builder.activate(value.cells, f"to_{FLOAT_TYPES[to]}"), value.axis)
     return Rows(value.cells, value.axis, to in FLOAT_TYPES)
+
+
+def _cast_constant(value: Array, to: int) -> Array:
+    """Round or wrap as that type does. Constants are held as float64 and int64 all the same."""
+    if to == TensorProto.STRING:
+        return value.astype(str)
+    dtype = helper.tensor_dtype_to_np_dtype(to)
+    if to in WHOLE_TYPES:
+        return value.astype(np.int64).astype(dtype).astype(np.int64)
+    return value.astype(dtype).astype(np.float64 if to in FLOAT_TYPES else bool)
 
 
 def _dropout(node: Node) -> Any:
     if node.setting("training_mode", 2):
         raise Refusal("it drops values at random; call model.eval() before exporting")
-    return node.inputs[0]
+    x = node.inputs[0]
+    return x, np.broadcast_to(True, node.shape(x))  # nothing is dropped, so its mask is all true
 
 
 def reshaped(node: Node, tensor: Tensor, shape: list[int]) -> Tensor:
@@ -224,7 +237,6 @@ OPERATORS: dict[str, Operator] = {
     "Identity": lambda node: node.inputs[0],
     "Dropout": _dropout,
     "Cast": _cast,
-    "CastLike": _cast,
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Squeeze": _squeeze,

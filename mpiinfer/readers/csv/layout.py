@@ -13,6 +13,7 @@ from statistics import multimode
 from typing import NamedTuple
 
 from mpiinfer.errors import InputError
+from mpiinfer.formatting import exported_name
 from mpiinfer.readers.base import ReadSpec
 from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, Dialect
 from mpiinfer.textfiles import MISSING, is_number
@@ -99,6 +100,8 @@ def find_layout(path: Path, spec: ReadSpec) -> CsvLayout:
     texts = [line.decode(errors="surrogateescape") for line in lines]
     whole = "".join(texts) + _NO_SEPARATOR
     readings = {mark: filled_rows(texts, mark) for mark in _SEPARATORS if mark in whole}
+    if _takes_text(spec):
+        readings.pop(" ", None)
     separator = max(readings, key=lambda mark: _fit(readings[mark], is_value, spec))
     if not readings[separator]:
         raise InputError(f"{path}: holds no rows; save at least one, or leave it out")
@@ -123,7 +126,9 @@ def find_layout(path: Path, spec: ReadSpec) -> CsvLayout:
     )
 
 
-def _fit(rows: list[Row], is_value: Callable[[str], bool], spec: ReadSpec) -> tuple[bool, int]:
+def _fit(
+    rows: list[Row], is_value: Callable[[str], bool], spec: ReadSpec
+) -> tuple[bool, bool, int]:
     """Rate a separator. Values past the model's width count for nothing: they may be text."""
     is_named = any(has_asked_names(row, spec) for row in rows[:MAX_TITLE_LINES])
     counts = (
@@ -131,7 +136,13 @@ def _fit(rows: list[Row], is_value: Callable[[str], bool], spec: ReadSpec) -> tu
         for row in rows[-10:]
         if len(row.cells) > 1 or not (is_figure(row.cells[0]) and "," in row.cells[0])
     )
-    return is_named, sum(min(count, spec.width or count) for count in counts)
+    # Text may hold any separator, but hardly as often in each row.
+    is_even = _takes_text(spec) and len({len(row.cells) for row in rows[len(rows) // 3 :]}) == 1
+    return is_named, is_even, sum(min(n, spec.width) if spec.width > 0 else n for n in counts)
+
+
+def _takes_text(spec: ReadSpec) -> bool:
+    return any(field.is_text for field in spec.fields)
 
 
 def _decimal_mark(path: Path, rows: list[Row], separator: str) -> str:
@@ -215,6 +226,11 @@ class Head:
         if has_asked_names(row, self._spec):
             return True
         cells = [cell for place, cell in enumerate(row.cells) if place not in self._text]
+        if not cells and _takes_text(self._spec):
+            raise InputError(
+                f"{self._path}, line {row.line + 1}: all its cells are text, so it may be a row or "
+                "a header; say which with --header no or --header yes"
+            )
         if any(map(self._is_value, cells)):
             if not row.cells[0] and _counts_rows(self._columns(self._rows[top + 1 :])[0]):
                 return self._guess_header(row)
@@ -285,7 +301,10 @@ class Head:
 def has_asked_names(row: Row, spec: ReadSpec) -> bool:
     names = (*spec.columns, *spec.keep, spec.truth or "")
     asked = {name.strip().casefold() for name in names} - {""}
-    return any(cell.casefold() in asked and not is_figure(cell) for cell in row.cells)
+    if any(cell.casefold() in asked and not is_figure(cell) for cell in row.cells):
+        return True
+    inputs = {exported_name(field.name) for field in spec.fields}
+    return bool(inputs) and inputs <= set(map(exported_name, row.cells))
 
 
 def _is_integer(cell: str) -> bool:

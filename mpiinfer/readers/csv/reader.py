@@ -19,14 +19,17 @@ from mpiinfer.arrays import spans
 from mpiinfer.arrow import as_rows
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import counted
-from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, ShareOut, cut_short
+from mpiinfer.graph import Field, RowShape
+from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, ReadSpec, ShareOut, cut_short
 from mpiinfer.readers.csv.layout import FALSE, TRUE, CsvLayout, find_layout
 from mpiinfer.readers.csv.rows import BLANK, EMPTY, FILLED, MAX_ROW_BYTES, Scan, scan, split_rows
 from mpiinfer.readers.table import Selection, TableShard, select, wrong_width
+from mpiinfer.readers.typed import field_of_each_value, typed_rows
 from mpiinfer.textfiles import MISSING
 from mpiinfer.threads import in_order
 
 SEGMENT_BYTES = 2**25
+_ANY_WHOLE_NUMBER = pa.decimal128(38, 18)  # numpy.savetxt writes that many places
 
 
 class CsvShard(TableShard):
@@ -34,10 +37,11 @@ class CsvShard(TableShard):
         super().__init__(path, spec)
         self.layout = layout = find_layout(path, spec)
         self.notes += layout.notes
-        self._empty_rows = spec.empty_rows
+        self._empty_rows, self._fields = spec.empty_rows, spec.fields
         try:
             self.selection = select(path, layout.names, layout.leading | layout.trailing, spec)
-            if (found := len(self.selection.features)) != spec.width:
+            self.row_shape = RowShape((found := len(self.selection.features),))
+            if spec.width not in (found, ANY_WIDTH):
                 raise wrong_width(path, self.selection, found, spec)
         except InputError as error:
             if layout.has_header or not spec.width:
@@ -105,12 +109,19 @@ class CsvShard(TableShard):
         text = os.pread(descriptor, end - place, place)
         if len(text) < end - place:
             raise cut_short(self.path)
-        chosen = self.selection
-        parser = BlockParser(self.path, self.layout, chosen, self._empty_rows == "invalid")
+        chosen, fields = self.selection, self._fields
+        kinds = dict(zip(chosen.features, field_of_each_value(fields), strict=False))
+        parser = BlockParser(self.path, self.layout, chosen, self._empty_rows == "invalid", kinds)
         columns = parser.columns(text, int(self._lines[block]), last - first, self._has_gaps[block])
-        count = len(chosen.features)
-        chunk = Chunk(as_rows(columns[:count], last - first), columns[count:])
-        return chunk.cut(max(0, start - first), stop - first)
+        skipped, count = max(0, start - first), min(stop, last) - max(start, first)
+        columns = [column.slice(skipped, count) for column in columns]
+        features, carried = columns[: len(chosen.features)], columns[len(chosen.features) :]
+        rows = (
+            typed_rows(fields, features, count, is_typed_in=True)
+            if fields
+            else as_rows(features, count)
+        )
+        return Chunk(rows, carried)
 
 
 def _count_rows(shards: Sequence[CsvShard], share_out: ShareOut) -> None:
@@ -151,6 +162,7 @@ class BlockParser:
     _layout: CsvLayout
     _selection: Selection
     _are_empty_rows_counted: bool
+    _fields: dict[int, Field]  # by column, for a graph
 
     def columns(self, text: bytes, first_line: int, rows: int, has_gaps: bool) -> list[Any]:
         """The features and then the carried columns, if there are as many `rows` as counted."""
@@ -172,12 +184,32 @@ class BlockParser:
         return (first_line + lines[taken]).tolist(), rows
 
     def _parse(self, text: bytes, features: tuple[int, ...], carried: tuple[int, ...]) -> list[Any]:
-        layout = self._layout
-        numbers = {at: pa.bool_() if at in layout.booleans else pa.float32() for at in features}
-        texts = dict.fromkeys(carried, pa.string())
-        if numbers.keys() & texts.keys():  # pyarrow reads a column as one type only
+        if set(features) & set(carried):  # pyarrow reads a column as one type only
             return self._parse(text, features, ()) + self._parse(text, (), carried)
-        read = numbers | texts
+        types = {at: self._type_of(at) for at in features} | dict.fromkeys(carried, pa.string())
+        whole = [at for at in features if pa.types.is_integer(types[at])]
+        try:
+            found = self._read(text, types)
+        except pa.ArrowInvalid:
+            if not whole:
+                raise
+            # pandas writes 3.0 in a column that has a gap. A decimal holds that exactly.
+            found = self._read(text, types | dict.fromkeys(whole, _ANY_WHOLE_NUMBER))
+            found |= {at: found[at].cast(types[at]) for at in whole}
+        return [found[place] for place in features + carried]
+
+    def _type_of(self, place: int) -> Any:
+        field = self._fields.get(place)
+        if field and field.is_text:
+            return pa.string()
+        if place in self._layout.booleans:
+            return pa.bool_()
+        if not field or field.dtype == np.float16:
+            return pa.float32()
+        return pa.uint8() if field.dtype.kind == "b" else pa.from_numpy_dtype(field.dtype)
+
+    def _read(self, text: bytes, wanted: dict[int, Any]) -> dict[int, Any]:
+        layout, read = self._layout, dict(wanted)
         read |= {at: pa.null() for at in layout.trailing if at not in read}  # which must stay empty
         types = {str(place): kind for place, kind in read.items()}
         table = pyarrow.csv.read_csv(
@@ -197,8 +229,7 @@ class BlockParser:
                 decimal_point=layout.decimal_mark,
             ),
         )
-        found = dict(zip(read, table.combine_chunks().to_batches()[0].columns, strict=True))
-        return [found[place] for place in features + carried]
+        return dict(zip(read, table.combine_chunks().to_batches()[0].columns, strict=True))
 
     def _flaw(self, text: bytes, first_line: int) -> InputError:
         """Describe the first row that pyarrow refuses, since it names no line itself."""
@@ -236,10 +267,13 @@ class BlockParser:
         at = bisect_left(
             range(len(features)), True, key=lambda n: is_refused([rows[row]], features[: n + 1], ())
         )
-        if at == len(features):
+        if at == len(features) or self._type_of(features[at]) == pa.string():
             return InputError(f"{place}: not UTF-8 text; save the file as CSV in UTF-8")
         kind = "True or False" if features[at] in layout.booleans else "a number"
         remedy = f"write numbers such as -1234{layout.decimal_mark}5, and nothing for a missing one"
+        if pa.types.is_integer(whole := self._type_of(features[at])):
+            kind = f"a whole number in {whole}, which the model takes"
+            remedy = "write numbers such as 1234, and nothing for a missing one"
         if lines[row] == layout.first_line:
             remedy += "; name a column of text with --keep"
             if not layout.has_header:

@@ -1,0 +1,197 @@
+"""A graph on one device: its threads, its checks, and its results in our form."""
+
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpiinfer.arrays import Results, empty_results, spans
+from mpiinfer.backends.base import VERIFY_ONE_IN, Backend, RunStats
+from mpiinfer.backends.checksum import MODULUS, checksum_of
+from mpiinfer.backends.runtime.batches import Batches
+from mpiinfer.config import MAX_NAMED_ROWS, Emit
+from mpiinfer.devices.discovery import Gpu
+from mpiinfer.errors import DeviceError, InputError
+from mpiinfer.graph import Graph
+from mpiinfer.models.limits import Refusal
+from mpiinfer.models.runtime.session import Failure, Values, library
+from mpiinfer.models.runtime.trial import are_close, require_no_leak
+from mpiinfer.threads import ThreadPool, abandon
+from mpiinfer.typed_rows import TypedRows, joined_rows
+
+_CHUNK_SECONDS = 0.1
+_GPU_THREADS = 2  # one prepares a batch while the other's is on the card
+_COMPARED_ROWS = 16  # between a GPU and the CPU
+_FEW_BATCHES = 8  # with fewer rows than fill these, padding would take much of a benchmark's time
+_EXACT_IN_FLOAT32 = 2**24
+
+
+class _Resident(NamedTuple):
+    rows: TypedRows
+    repeated: TypedRows | None  # several rounds of them, if that gives the same bits
+
+
+class RuntimeBackend(Backend):
+    def __init__(self, graph: Graph, gpu: Gpu | None, threads: int) -> None:
+        self._graph, self._batches = graph, Batches(graph, gpu)
+        size, on_cpu = self._batches.size, self._batches.left_to_cpu
+        kernel = f"ONNX Runtime{' with CUDA' if gpu else ''}, batches of {size:,}"
+        kernel += f" ({', '.join(on_cpu[:4])} left to the CPU)" if on_cpu else ""
+        super().__init__(graph, kernel, gpu, threads)
+        self.versions = {"ONNX Runtime": library().__version__}
+        self._threads = _GPU_THREADS if gpu else threads
+        self.full_load = size * self._threads
+        self._pool = ThreadPool(self._threads)
+        weakref.finalize(self, self._pool.dismiss)
+        self._batch_seconds = _CHUNK_SECONDS
+        self._is_checked, self._lock = size == 1 and not gpu, threading.Lock()
+
+    def warm_up(self) -> None:
+        """Run the made-up rows, for a digest that other devices of this kind must match."""
+        values = [each[: self._batches.size] for each in self._graph.trial_rows]
+        self.startup_digest = 0
+        try:
+            began = time.perf_counter()
+            answers = self._batches.run(values)
+            self._batch_seconds = time.perf_counter() - began
+        except Failure as failure:
+            with suppress(Failure):  # a graph may take real rows only
+                self._batches.run_on_cpu(values)
+                raise DeviceError(f"{self.device} failed in ONNX Runtime ({failure})") from None
+            return
+        self._compare_with_cpu(values, answers)
+        self.startup_digest = zlib.crc32(b"".join(each.tobytes() for each in answers))
+
+    def predict(self, rows: Any, emit: Emit, out: Results) -> RunStats:
+        if not self._is_checked:
+            self._check_on(rows)
+        began, batches = time.perf_counter(), list(self._spans(rows))
+        remaining, share = iter(batches), min(self._threads, len(batches))
+
+        def work() -> None:
+            for start, stop in remaining:
+                self._fill(rows[start:stop], emit, out[start:stop])
+
+        helpers = [self._pool.submit(work) for _ in range(share - 1)]
+        try:
+            work()
+        finally:
+            batches.clear()  # so that after a failure the others stop too
+            abandon(helpers)
+        for helper in helpers:
+            if not helper.cancelled():
+                helper.result()
+        seconds = time.perf_counter() - began
+        self._batch_seconds = seconds / max(len(rows) / self.full_load, 1)
+        return RunStats(compute=seconds)
+
+    def chunk_rows(self, emit: Emit) -> int:
+        by_size = self.chunk_bytes // (4 * max(self._graph.inputs, self._graph.outputs))
+        loads = min(int(_CHUNK_SECONDS / self._batch_seconds), by_size // self.full_load)
+        return max(1, loads) * self.full_load
+
+    def rows_to_verify(self, seen: int, count: int) -> int:
+        """Whole batches, since part of one costs as much. The first is among them."""
+        period = VERIFY_ONE_IN * self._batches.size
+        return self._batches.size * (-seen // period - -(seen + count) // period)
+
+    def upload(self, rows: Any) -> _Resident:
+        rounds = _FEW_BATCHES * self.full_load // len(rows)
+        if rounds < 2 or not rows.is_valid.any():
+            return _Resident(rows, None)
+        once = empty_results(self._graph, len(rows), "scores")
+        self.predict(rows, "scores", once)
+        # A row with no answer would be rejected anew in each round, and named by another number.
+        rows = TypedRows(rows.values, ~np.isnan(once[:, 0]), rows.numbers)
+        repeated = joined_rows([rows] * rounds).numbered_from(0)
+        again = empty_results(self._graph, len(repeated), "scores")
+        self.predict(repeated, "scores", again)
+        is_same = again.tobytes() == np.tile(once, (rounds, 1)).tobytes()
+        return _Resident(rows, repeated if is_same else None)
+
+    def run_resident(
+        self, resident: _Resident, first: int, count: int, emit: Emit, out: Results | None
+    ) -> RunStats:
+        rows, repeated = resident
+        if repeated is None or out is not None:
+            return super().run_resident(rows, first, count, emit, out)
+        stats = RunStats()
+        while count:
+            part = repeated[first : first + count]
+            results = empty_results(self._graph, len(part), emit)
+            stats += self.predict(part, emit, results)
+            stats += RunStats(checksum=checksum_of(results, first, len(rows)) % MODULUS)
+            first, count = 0, count - len(part)
+        return stats
+
+    def _spans(self, rows: TypedRows) -> Iterator[tuple[int, int]]:
+        """A benchmark's share may go past the last row, and on from the first."""
+        jumps = []
+        if rows.numbers[-1] - rows.numbers[0] != len(rows) - 1:
+            jumps = (np.flatnonzero(np.diff(rows.numbers) != 1) + 1).tolist()
+        for start, stop in pairwise([0, *jumps, len(rows)]):
+            yield from spans(start, stop, self._batches.size)
+
+    def _fill(self, rows: TypedRows, emit: Emit, out: Results) -> None:
+        answers, is_valid, rejected = self._batches.answer(rows)
+        if rejected:
+            with self._lock:
+                self.rejections = dict(
+                    sorted((self.rejections | rejected).items())[:MAX_NAMED_ROWS]
+                )
+        if answers:
+            scores = self._scores(answers[: len(self._graph.scores)])
+            if not np.isfinite(scores).all():
+                is_valid = is_valid & np.isfinite(scores).all(axis=1)
+            if emit == "scores":
+                out[:] = scores
+            else:
+                out[:] = answers[-1][:, 0] if self._graph.class_index else scores.argmax(axis=1)
+        if not is_valid.all():
+            out[~is_valid] = np.nan if emit == "scores" else -1
+
+    def _scores(self, parts: list[Results]) -> Results:
+        if len(parts) == 1 and parts[0].dtype == np.float32:
+            return parts[0]
+        for part, output in zip(parts, self._graph.scores, strict=True):
+            if part.dtype.kind in "iu" and np.abs(part.astype(float)).max() > _EXACT_IN_FLOAT32:
+                raise InputError(
+                    f"the model's output {output.name[:60]!r} holds whole numbers that results "
+                    "in float32 would round; pick other outputs with --outputs"
+                )
+        with np.errstate(over="ignore"):  # such a value makes its row invalid
+            return np.concatenate(parts, axis=1, dtype=np.float32, casting="unsafe")
+
+    def _check_on(self, rows: TypedRows) -> None:
+        """Check once more, on the first real rows: made-up ones may hide a fault."""
+        batch = rows[: self._batches.size]
+        _, is_valid, _ = self._batches.answer(batch)
+        values = batch[is_valid].values
+        if count := len(values[0]):
+            answers = self._batches.run(values)
+            self._compare_with_cpu(values, answers)
+            first_alone = [each[np.zeros(count, int)] for each in values]
+            try:
+                with suppress(Failure):
+                    require_no_leak(self._batches.run, values, first_alone, answers)
+            except Refusal as refusal:
+                raise InputError(f"the model is refused, as {refusal}") from None
+        self._is_checked = count >= min(2, self._batches.size)
+
+    def _compare_with_cpu(self, values: Values, answers: list[Results]) -> None:
+        if not self.gpu:
+            return
+        expected = self._batches.run_on_cpu([each[:_COMPARED_ROWS] for each in values])
+        if not are_close(
+            [each[:_COMPARED_ROWS] for each in answers], expected, self._graph.tolerance
+        ):
+            raise DeviceError(
+                f"{self.device} failed the start-up check ({self.kernel}): "
+                "its answers differ from those of ONNX Runtime on the CPU"
+            )

@@ -1,0 +1,114 @@
+"""One batch at a time, on one device, with bad rows kept from spoiling the others.
+
+The library's last bits depend on a batch's size and, in sums, on a row's place in it. So every
+batch has one size, and row number n always takes place n modulo that size.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.devices.discovery import Gpu
+from mpiinfer.errors import DeviceError, InputError
+from mpiinfer.graph import Graph, Lookup
+from mpiinfer.models.runtime.session import Failure, Session, Values, rows_of
+from mpiinfer.models.runtime.trial import Answers
+from mpiinfer.typed_rows import Mask, TypedRows
+
+# For the largest tensor: a core's cache, or enough to keep a GPU busy.
+_CPU_BYTES, _CPU_ROWS = 2**19, 4096
+_GPU_BYTES, _GPU_ROWS = 2**26, 65_536
+_MIN_ROWS = 2  # at 1, a graph that squeezes its tensors loses the batch axis
+
+
+def batch_size(graph: Graph, is_gpu: bool) -> int:
+    room, most = (_GPU_BYTES, _GPU_ROWS) if is_gpu else (_CPU_BYTES, _CPU_ROWS)
+    rows = min(max(room // graph.row_bytes, _MIN_ROWS), most)
+    return graph.fixed_batch or 1 << rows.bit_length() - 1
+
+
+class Batches:
+    def __init__(self, graph: Graph, gpu: Gpu | None) -> None:
+        self._graph, self._gpu = graph, gpu
+        self.size = batch_size(graph, gpu is not None)
+        self._on_cpu = self._session = Session(graph.source)
+        self.left_to_cpu: list[str] = []
+        if gpu:
+            from mpiinfer.backends.runtime.cuda import open_on_gpu
+
+            self._session, self.left_to_cpu = open_on_gpu(graph, gpu)
+        self._outputs = [*graph.scores, *filter(None, [graph.class_index])]
+
+    def answer(self, rows: TypedRows) -> tuple[Answers, Mask, dict[int, str]]:
+        """The outputs for adjoining rows, which of them are valid, and why some were rejected."""
+        is_valid, first = rows.is_valid, int(rows.numbers[0]) % self.size
+        if not is_valid.any():
+            return [], is_valid, {}
+        try:
+            return self.run(_with_stand_ins(rows.values, is_valid), first), is_valid, {}
+        except Failure as error:
+            failure = error
+        found = self._rejected(rows.values, np.flatnonzero(is_valid))
+        rejected = {int(rows.numbers[row]): reason for row, reason in found.items()}
+        is_valid = is_valid.copy()
+        is_valid[list(found)] = False
+        if not is_valid.any():
+            return [], is_valid, rejected
+        try:
+            return self.run(_with_stand_ins(rows.values, is_valid), first), is_valid, rejected
+        except Failure:
+            raise DeviceError(
+                f"ONNX Runtime failed on {self._gpu or 'the CPU'} near row {rows.numbers[0]:,}, "
+                f"and no single row is the cause ({failure})"
+            ) from None
+
+    def run(self, values: Values, first: int = 0) -> Answers:
+        """Raises `Failure` if the library rejects any row."""
+        lookups = self._graph.lookups if self._gpu else ()
+        answers, indices = self._run(self._session, values, self.size, first, lookups)
+        for lookup, found in zip(lookups, indices, strict=True):
+            if found.min() < -lookup.entries or found.max() >= lookup.entries:
+                raise Failure("an index is out of range")
+        return answers
+
+    def run_on_cpu(self, values: Values) -> Answers:
+        size = self._graph.fixed_batch or max(len(values[0]), _MIN_ROWS)
+        return self._run(self._on_cpu, values, size, 0, ())[0]
+
+    def _run(
+        self, session: Session, values: Values, size: int, first: int, lookups: Sequence[Lookup]
+    ) -> tuple[Answers, list[NDArray[Any]]]:
+        names = [*(output.name for output in self._outputs), *(each.indices for each in lookups)]
+        tensors = session.run(self._graph.fields, values, names, size, first)
+        answers, count = [], len(values[0])
+        for tensor, output in zip(tensors, self._outputs, strict=False):
+            if (rows := rows_of(tensor, output, size)) is None:
+                raise InputError(
+                    f"the model's output {output.name[:60]!r} changes its size with the rows; "
+                    "export a model that pads it, or pick other outputs with --outputs"
+                )
+            wrapped = rows[: max(0, first + count - size)]
+            rows = rows[first : first + count]
+            answers.append(np.concatenate([rows, wrapped]) if len(wrapped) else rows)
+        return answers, tensors[len(self._outputs) :]
+
+    def _rejected(self, values: Values, rows: NDArray[np.intp]) -> dict[int, str]:
+        """Halve the rows until the bad ones stand alone. The CPU judges, so a GPU's fault shows."""
+        try:
+            self.run_on_cpu([each[rows] for each in values])
+        except Failure as failure:
+            if len(rows) == 1:
+                return {int(rows[0]): str(failure)}
+            half = len(rows) // 2
+            return self._rejected(values, rows[:half]) | self._rejected(values, rows[half:])
+        return {}
+
+
+def _with_stand_ins(values: Values, is_valid: Mask) -> Values:
+    """The first valid row takes the place of each that is not."""
+    if is_valid.all():
+        return values
+    rows = np.where(is_valid, np.arange(len(is_valid)), is_valid.argmax())
+    return [each[rows] for each in values]

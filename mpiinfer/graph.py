@@ -1,0 +1,116 @@
+"""A model for ONNX Runtime, as plain data. `Model` is either that or a network."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.errors import InputError
+from mpiinfer.network import Network, fingerprint
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """One input of a graph. Its values in a row are numbered in C order."""
+
+    name: str
+    dtype: np.dtype[Any]  # object, for text
+    shape: tuple[int, ...]  # of one row
+    axis: int | None  # of the batch; one that takes a single row may have none
+    # By value: what the model takes for a missing one, and the categories that it knows.
+    placeholders: Mapping[int, Any] = field(default_factory=dict)
+    categories: Mapping[int, tuple[Any, ...]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind == "O"
+
+    @property
+    def column_names(self) -> list[str]:
+        return [self.name] if self.size == 1 else [f"{self.name}_{n}" for n in range(self.size)]
+
+    @property
+    def type_name(self) -> str:
+        return "text" if self.is_text else self.dtype.name
+
+
+class Output(NamedTuple):
+    name: str
+    axis: int  # along which the rows lie
+    width: int
+
+
+class Lookup(NamedTuple):
+    """A Gather whose indices come from the rows."""
+
+    indices: str
+    entries: int
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: int
+    outputs: int
+    labels: tuple[str, ...]
+    reason: str  # why the fused kernels do not run it
+    source: bytes = field(repr=False)  # the ONNX model that a session gets
+    fields: tuple[Field, ...] = field(repr=False)
+    scores: tuple[Output, ...] = field(repr=False)
+    class_index: Output | None = field(repr=False)  # if the graph itself picks a class
+    is_classifier: bool = field(repr=False)
+    scores_rank_classes: bool = field(repr=False)
+    fixed_batch: int = field(repr=False)  # the only batch size that it may get, or 0
+    row_bytes: int = field(repr=False)  # of its largest tensor, which sets the batch size
+    tolerance: float = field(repr=False)  # for rounding, as a share of an output's largest value
+    lookups: tuple[Lookup, ...] = field(repr=False)
+    trial_rows: tuple[NDArray[Any], ...] = field(repr=False)  # made-up ones, by field
+    operators: Mapping[str, int] = field(repr=False)
+    parameters: int = field(repr=False)
+    output_names: tuple[str, ...] = field(repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False)
+    other_files: tuple[Path, ...] = field(default=(), repr=False)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.fields[0].shape if len(self.fields) == 1 else ()
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.fields)
+
+
+Model = Network | Graph
+
+
+class RowShape(NamedTuple):
+    """What the data says to a model whose width is free."""
+
+    shape: tuple[int, ...]
+    lists: Mapping[str, int] = {}  # the length of each named column of lists
+
+
+def runtime_of(model: Model) -> str:
+    return "onnxruntime" if isinstance(model, Graph) else "fused"
+
+
+def model_fingerprint(model: Model) -> str:
+    if isinstance(model, Graph):
+        return hashlib.sha256(model.source).hexdigest()
+    return fingerprint(model)
+
+
+def require_classes(model: Model, name: str, remedy: str) -> None:
+    if not model.is_classifier and model.outputs == 1:
+        raise InputError(
+            f"{name} has one output, so every row would get the same label; "
+            f"{remedy}, and compare them with your threshold"
+        )

@@ -1,0 +1,156 @@
+"""An ONNX file in memory: checked, cut down to the wanted outputs, and with all its weights."""
+
+import functools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from mpiinfer.errors import describe
+from mpiinfer.formatting import some_of
+from mpiinfer.models.limits import Refusal, require_small_file, require_within
+from mpiinfer.models.onnx.nodes import (
+    drop_unneeded,
+    keep_only,
+    names_read_by,
+    stored_tensors,
+    with_inner_nodes,
+)
+from mpiinfer.models.onnx.shapes import inferred_types, without_weights
+
+MAX_NODES = 20_000
+MAX_DATA_BYTES = 2**30  # with the file's own, that stays under protobuf's limit
+
+
+def read_file(path: Path, outputs: Sequence[str] | None) -> tuple[ModelProto, tuple[Path, ...]]:
+    """The model, and the other files that held its weights."""
+    model = _parse(path)
+    graph = model.graph
+    stored = {tensor.name for tensor in graph.initializer}  # old files list weights as inputs
+    keep_only(graph.input, [value.name not in stored for value in graph.input])
+    model.ir_version = max(model.ir_version, 4)  # the first that lets weights go unlisted
+    other_files = _data_files(graph, path.parent)
+    if outputs is not None:
+        _pick_outputs(graph, outputs)
+    drop_unneeded(graph)
+    _load_data(graph, path.parent)
+    _name_cast_types(model)
+    return model, other_files
+
+
+def _parse(path: Path) -> ModelProto:
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+        require_within(_count_inlined_nodes(model), MAX_NODES, "nodes")
+        if model.functions:
+            from onnx.inliner import inline_local_functions
+
+            model = inline_local_functions(model)
+    except (OSError, Refusal):
+        raise
+    except Exception as error:  # protobuf's own, or the inliner's
+        raise Refusal(f"not a whole ONNX file ({describe(error)}); export it again") from None
+    if not (model.graph.output and model.opset_import):
+        raise Refusal("not a whole ONNX file (it has no outputs or no opset); export it again")
+    if not all(isinstance(text, str) for text in _texts(model.graph)):
+        raise Refusal("not a whole ONNX file (a name in it is not UTF-8); export it again")
+    return model
+
+
+def _count_inlined_nodes(model: ModelProto) -> int:
+    """Without inlining: functions that call each other can double the count at each level."""
+    bodies = {(function.domain, function.name): function.node for function in model.functions}
+
+    @functools.cache
+    def size(domain: str, name: str) -> int:
+        return count(bodies[domain, name]) if (domain, name) in bodies else 1
+
+    def count(nodes: Sequence[NodeProto]) -> int:
+        return sum(size(node.domain, node.op_type) for node in with_inner_nodes(nodes))
+
+    return count(model.graph.node)
+
+
+def _texts(graph: GraphProto) -> Iterator[str]:
+    """protobuf hands over a damaged one as bytes."""
+    yield from (value.name for value in (*graph.input, *graph.output, *graph.initializer))
+    yield from (d.dim_param for value in graph.input for d in value.type.tensor_type.shape.dim)
+    for node in graph.node:
+        yield from (node.op_type, node.domain, *node.input, *node.output)
+    yield from (entry.value for tensor in stored_tensors(graph) for entry in tensor.external_data)
+
+
+def _pick_outputs(graph: GraphProto, names: Sequence[str]) -> None:
+    """Also drop the inputs that only the other outputs need."""
+    known = {output.name: output for output in graph.output}
+    for name in names or [""]:
+        if name not in known or names.count(name) > 1:
+            problem = "twice" if name in known else "which is none of its outputs"
+            raise Refusal(
+                f"--outputs names {name[:60]!r}, {problem}; choose among {some_of(list(known), 12)}"
+            )
+    read_before = names_read_by(graph.node) | known.keys()
+    del graph.output[:]
+    graph.output.extend(known[name] for name in names)
+    drop_unneeded(graph)
+    unread = read_before - names_read_by(graph.node) - set(names)
+    keep_only(graph.input, [value.name not in unread for value in graph.input])
+
+
+def _places(graph: GraphProto) -> Iterator[tuple[TensorProto, dict[str, str]]]:
+    for tensor in stored_tensors(graph):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            yield tensor, {"location": ""} | {each.key: each.value for each in tensor.external_data}
+
+
+def _data_files(graph: GraphProto, folder: Path) -> tuple[Path, ...]:
+    """A file may be a link, as in a model cache. The way to it must stay within the folder."""
+    names = sorted({place["location"] for _, place in _places(graph)})
+    for name in names:
+        if not os.path.isfile(folder / name):  # noqa: PTH113 (this never raises)
+            raise Refusal(f"its weights are in {name[:200]!r}; put that file beside it")
+        is_inside = (folder / name).parent.resolve().is_relative_to(folder.resolve())
+        if Path(name).is_absolute() or not is_inside:
+            raise Refusal(
+                f"its weights cannot be read from {name[:200]!r}, which leaves the model's "
+                "folder; save the model again, with its data beside it"
+            )
+        require_small_file(folder / name)
+    return tuple(folder / name for name in names)
+
+
+def _load_data(graph: GraphProto, folder: Path) -> None:
+    """The onnx package would do this, but it refuses links."""
+    total = 0
+    for tensor, place in _places(graph):
+        path = folder / place["location"]
+        numbers = [place.get(key, "0") for key in ("offset", "length")]
+        start, length = (int(text) if text.isdecimal() else math.inf for text in numbers)
+        rest = path.stat().st_size - start
+        if length > rest:
+            raise Refusal(
+                f"tensor {tensor.name[:60]!r} cannot be read ({path.name} is too short); "
+                "export the model again, and keep any .data file beside it"
+            )
+        total += int(length or rest)
+        require_within(total, MAX_DATA_BYTES, "bytes of weights")
+        with path.open("rb") as file:
+            file.seek(int(start))
+            tensor.raw_data = file.read(int(length or rest))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+
+def _name_cast_types(model: ModelProto) -> None:
+    """Turn each CastLike into the Cast that it is, so that no reader need follow types."""
+    casts = [node for node in with_inner_nodes(model.graph.node) if node.op_type == "CastLike"]
+    types = inferred_types(without_weights(model)) if casts else {}
+    for node in casts:
+        if len(node.input) == 2:
+            like = types.get(node.input.pop())
+            kind = like.elem_type if like and like.elem_type else TensorProto.FLOAT
+            node.op_type = "Cast"
+            node.attribute.append(helper.make_attribute("to", kind))

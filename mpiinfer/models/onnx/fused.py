@@ -1,0 +1,63 @@
+"""A dense graph as a network: its inputs, side by side, are a row, and so are its outputs."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from onnx import ModelProto, TensorProto
+
+from mpiinfer.models.builder import Builder
+from mpiinfer.models.limits import MAX_WEIGHTS, Refusal, require_within
+from mpiinfer.models.notes import precision_notes, side_by_side_notes
+from mpiinfer.models.onnx.graph import Walk, require_supported
+from mpiinfer.models.onnx.inputs import graph_inputs
+from mpiinfer.models.onnx.nodes import opset_of
+from mpiinfer.models.onnx.outputs import network_giving
+from mpiinfer.models.onnx.plumbing import FLOAT_TYPES, WHOLE_TYPES
+from mpiinfer.models.onnx.values import Rows
+from mpiinfer.network import Network, fingerprint
+
+# Stand-ins for a batch of any size. They are prime, so that no width is mistaken for them.
+_SOME_BATCH, _OTHER_BATCH = 1009, 1013
+
+
+def to_network(model: ModelProto, are_outputs_picked: bool) -> Network:
+    require_supported(model.graph.node)
+    weights = sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
+    require_within(weights, MAX_WEIGHTS, "weights")
+    network, may_count_rows = _convert(model, _SOME_BATCH, are_outputs_picked)
+    if may_count_rows and fingerprint(network) != fingerprint(
+        _convert(model, _OTHER_BATCH, are_outputs_picked)[0]
+    ):
+        raise Refusal(
+            "it mixes rows, by computing with their number (Shape); "
+            "export a model whose answer for a row depends on that row alone"
+        )
+    return network
+
+
+def _convert(model: ModelProto, any_batch: int, are_outputs_picked: bool) -> tuple[Network, bool]:
+    graph = model.graph
+    inputs = graph_inputs(graph)
+    if text := next((each for each in inputs if each.elem_type == TensorProto.STRING), None):
+        raise Refusal(f"input {text.name[:60]!r} is not numbers; export a model that takes floats")
+    sizes = [each.size for each in inputs]
+    builder = Builder(sum(sizes))
+    known = {}
+    parts = np.split(builder.input, np.cumsum(sizes[:-1], dtype=int))
+    for each, part in zip(inputs, parts, strict=True):
+        cells = part.reshape(each.shape)
+        cells = cells if each.axis is None else np.expand_dims(cells, each.axis)
+        known[each.name] = Rows(cells, each.axis, each.elem_type in FLOAT_TYPES)
+
+    types = [each.elem_type for each in inputs]
+    batch = inputs[0].batch or any_batch
+    walk = Walk(builder, opset_of(model), batch, max(WHOLE_TYPES.get(kind, 0) for kind in types))
+    outputs = dict(zip((out.name for out in graph.output), walk.run(graph, known), strict=True))
+    network = network_giving(builder, outputs, batch, are_outputs_picked)
+    notes = precision_notes(walk.float_types | {FLOAT_TYPES.get(t, "float32") for t in types})
+    notes += [*side_by_side_notes(list(known)), *network.notes]
+    row_shape = inputs[0].shape if len(inputs) == 1 else ()
+    names = tuple(known) if len(inputs) == sum(sizes) > 1 else ()
+    network = replace(network, row_shape=row_shape, input_names=names, notes=tuple(notes))
+    return network, walk.has_read_a_shape and not inputs[0].batch

@@ -1,0 +1,72 @@
+"""Any ONNX model as a `Graph` for ONNX Runtime, once it is known to answer row by row."""
+
+import math
+from collections import Counter
+
+from onnx import ModelProto
+
+from mpiinfer.graph import Graph
+from mpiinfer.models.limits import NoRuntime, Refusal, require_within
+from mpiinfer.models.notes import side_by_side_notes
+from mpiinfer.models.onnx.inputs import graph_inputs
+from mpiinfer.models.runtime import analysis, loading
+from mpiinfer.models.runtime.columns import trace_fields
+from mpiinfer.models.runtime.outputs import OutputPicker
+from mpiinfer.models.runtime.settle import settle_batch, tolerance_of
+from mpiinfer.models.runtime.trial import ROWS
+
+MAX_INPUTS = 2**24  # values in a row
+
+
+def to_graph(original: ModelProto, reason: str, are_outputs_picked: bool) -> Graph:
+    try:
+        return _to_graph(original, reason, are_outputs_picked)
+    except (ValueError, LookupError, TypeError) as error:  # a node lacks what its kind must have
+        raise Refusal(f"it is not valid ONNX ({error!r}); export it again") from None
+
+
+def _to_graph(original: ModelProto, reason: str, are_outputs_picked: bool) -> Graph:
+    # First what needs no library, so that a refusal for good comes before any advice to install.
+    model = loading.without_claims(original)
+    inputs = graph_inputs(model.graph)
+    require_within(sum(each.size for each in inputs), MAX_INPUTS, "values in a row")
+    analysis.require_repeatable(model.graph)
+    picker = OutputPicker(model.graph, are_outputs_picked)
+    if not inputs[0].batch and not analysis.scales_by_batch(model.graph):
+        analysis.require_separate_rows(model, inputs)
+    try:
+        session, notes = loading.load(model)
+    except NoRuntime:
+        loading.require_loadable(model)
+        raise
+
+    inputs = graph_inputs(model.graph)  # their types may have changed
+    fields = trace_fields(model, inputs)
+    names = picker.names_to_try(model.graph, session.output_types)
+    model, trial, fixed_batch, batch_notes = settle_batch(model, session, inputs, fields, names)
+    picked = picker.pick(model.graph, trial)
+    batch = fixed_batch or ROWS
+    shapes = analysis.shapes_at(model, inputs, batch)
+    width = sum(output.width for output in picked.scores)
+    notes += [*side_by_side_notes([each.name for each in fields]), *batch_notes, *picked.notes]
+    return Graph(
+        inputs=sum(field.size for field in fields),
+        outputs=width,
+        labels=picked.labels,
+        reason=reason,
+        source=model.SerializeToString(),
+        fields=fields,
+        scores=picked.scores,
+        class_index=picked.class_index,
+        is_classifier=picked.is_classifier,
+        scores_rank_classes=picked.scores_rank_classes,
+        fixed_batch=fixed_batch,
+        row_bytes=max(analysis.bytes_per_row(model.graph, shapes, batch), 4 * width),
+        tolerance=tolerance_of(model),
+        lookups=tuple(lookup for _, lookup in analysis.lookups_of(model.graph, shapes)),
+        trial_rows=trial.rows,
+        operators=dict(Counter(node.op_type for node in original.graph.node).most_common()),
+        parameters=sum(math.prod(tensor.dims) for tensor in original.graph.initializer),
+        output_names=picked.names,
+        notes=tuple(notes),
+    )

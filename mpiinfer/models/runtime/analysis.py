@@ -1,0 +1,132 @@
+"""What a graph's nodes and shapes say about its rows, with nothing run."""
+
+import math
+from collections.abc import Iterable
+
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+
+from mpiinfer.graph import Lookup
+from mpiinfer.models.limits import FinalRefusal
+from mpiinfer.models.onnx.inputs import GraphInput, set_sizes
+from mpiinfer.models.onnx.nodes import (
+    attributes_of,
+    constants_of,
+    listed,
+    names_read_by,
+    title,
+    with_inner_nodes,
+)
+from mpiinfer.models.onnx.shapes import known_shapes, without_weights
+
+Shapes = dict[str, tuple[int, ...]]
+
+_SOME_BATCH, _OTHER_BATCH = 5, 7
+_RANDOM = ("RandomNormal", "RandomUniform", "Multinomial", "Bernoulli")
+_BYTES_PER_TREE = 8  # a tree holds nothing, but takes time, which should keep a batch small too
+
+
+class RowsMix(FinalRefusal):
+    def __init__(self, sign: str) -> None:
+        super().__init__(
+            f"its rows affect each other: {sign}; export a model whose answer for a row depends "
+            "on that row alone, with the rows on its first axis, "
+            "or pick other outputs with --outputs"
+        )
+
+
+class IsRandom(FinalRefusal):
+    def __init__(self, sign: str) -> None:
+        super().__init__(
+            f"its answers are random: {sign}; call model.eval() before exporting, "
+            "give any noise as an input, or pick other outputs with --outputs"
+        )
+
+
+def fed_by_rows(graph: GraphProto, stop_at: Iterable[str] = ("Shape", "Size")) -> set[str]:
+    """The tensors whose values depend on those of the inputs."""
+    fed = {value.name for value in graph.input}
+    for node in graph.node:
+        if node.op_type not in stop_at and not fed.isdisjoint(names_read_by([node])):
+            fed.update(filter(None, node.output))
+    return fed
+
+
+def require_repeatable(graph: GraphProto) -> None:
+    constants = constants_of(graph)
+    for node in with_inner_nodes(graph.node):
+        mode = constants.get(node.input[2]) if len(node.input) > 2 else None
+        drops = node.op_type == "Dropout" and mode and numpy_helper.to_array(mode).any()
+        if node.op_type.startswith(_RANDOM) or drops:
+            raise IsRandom(f"it has {title(node)}")
+        if node.op_type == "BatchNormalization" and attributes_of(node).get("training_mode"):
+            raise FinalRefusal(
+                f"its rows affect each other: {title(node)} takes statistics of the batch; "
+                "keep running statistics, and call model.eval() before exporting"
+            )
+
+
+def scales_by_batch(graph: GraphProto) -> NodeProto | None:
+    """Dynamic quantisation takes its scale from all the rows that it is given."""
+    fed, nodes = fed_by_rows(graph), graph.node
+    found = (n for n in nodes if n.op_type.startswith("DynamicQuantize") and n.input[0] in fed)
+    return next(found, None)
+
+
+def shapes_at(model: ModelProto, inputs: list[GraphInput], batch: int) -> Shapes:
+    light = without_weights(model)
+    set_batch(light.graph, inputs, batch)
+    return known_shapes(light)
+
+
+def set_batch(graph: GraphProto, inputs: list[GraphInput], batch: int) -> None:
+    for value, each in zip(graph.input, inputs, strict=False):  # weights may follow
+        if each.axis is not None:
+            set_sizes(value, [*each.shape[: each.axis], batch, *each.shape[each.axis :]])
+
+
+def require_separate_rows(model: ModelProto, inputs: list[GraphInput]) -> None:
+    """All that depends on the rows must grow in step with them. A mean over them does not."""
+    graph = model.graph
+    some, other = (shapes_at(model, inputs, batch) for batch in (_SOME_BATCH, _OTHER_BATCH))
+    used = names_read_by(graph.node) | {output.name for output in graph.output}
+    known = fed_by_rows(graph) & used & some.keys() & other.keys()
+    for node in graph.node:
+        for name in known.intersection(node.output):
+            if math.prod(some[name]) * _OTHER_BATCH != math.prod(other[name]) * _SOME_BATCH:
+                raise RowsMix(f"{title(node)} works across the batch")
+
+
+def bytes_per_row(graph: GraphProto, shapes: Shapes, batch: int) -> int:
+    """Of the largest tensor. That follows from the file alone, so every rank finds the same."""
+    values = max((math.prod(shapes[name]) for name in fed_by_rows(graph) & {*shapes}), default=1)
+    trees = sum(
+        len(set(listed(node, "nodes_treeids") or listed(node, "tree_roots")))
+        for node in graph.node
+        if node.op_type.startswith("TreeEnsemble")
+    )
+    return max(4 * values // batch, _BYTES_PER_TREE * trees, 1)
+
+
+def lookups_of(graph: GraphProto, shapes: Shapes) -> list[tuple[NodeProto, Lookup]]:
+    fed = fed_by_rows(graph)
+    return [
+        (node, Lookup(node.input[1], shapes[node.input[0]][attributes_of(node).get("axis", 0)]))
+        for node in graph.node
+        if node.op_type == "Gather" and node.input[1] in fed and node.input[0] in shapes
+        if node.input[0] not in fed
+    ]
+
+
+def made_lenient(model: ModelProto, shapes: Shapes) -> ModelProto:
+    """A copy for made-up rows: it takes any category, and any index as 0."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    graph = copy.graph
+    for node, lookup in lookups_of(graph, shapes):
+        node.input[1] = f"{node.output[0]}/lenient"
+        zero = helper.make_node("Sub", [lookup.indices] * 2, [node.input[1]])
+        graph.node.append(zero)  # the library puts nodes in order
+    for attribute in (each for node in graph.node for each in node.attribute):
+        if attribute.name == "zeros":
+            attribute.i = 1
+    return copy

@@ -1,0 +1,98 @@
+"""Gets ONNX Runtime to load a model, or says why it cannot."""
+
+from contextlib import suppress
+
+import numpy as np
+import onnx
+from onnx import ModelProto, TensorProto, numpy_helper, shape_inference
+
+from mpiinfer.errors import describe
+from mpiinfer.models.limits import Refusal
+from mpiinfer.models.notes import precision_notes
+from mpiinfer.models.onnx.nodes import (
+    STANDARD_DOMAINS,
+    keep_only,
+    opset_of,
+    stored_tensors,
+    title,
+    with_inner_nodes,
+)
+from mpiinfer.models.onnx.plumbing import FLOAT_TYPES
+from mpiinfer.models.onnx.shapes import without_weights
+from mpiinfer.models.runtime.session import Failure, Session
+
+# The library refuses a newer file for its numbers alone, whatever it holds.
+_NEWEST_IR, _OPSETS = 10, range(9, 22)
+_ILL_SERVED = (TensorProto.DOUBLE, TensorProto.BFLOAT16)  # Conv, among others, lacks these
+
+
+def without_claims(model: ModelProto) -> ModelProto:
+    """A copy that says nothing about itself that a change of batch or outputs could make untrue."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    copy.ir_version = min(copy.ir_version, _NEWEST_IR)
+    del copy.graph.value_info[:]
+    for output in copy.graph.output:
+        output.ClearField("type")
+    domains = {"", "ai.onnx", *(node.domain for node in with_inner_nodes(copy.graph.node))}
+    keep_only(copy.opset_import, [each.domain in domains for each in copy.opset_import])
+    return copy
+
+
+def require_loadable(model: ModelProto) -> None:
+    """As far as that shows without the library, so that nobody installs it in vain."""
+    for node in with_inner_nodes(model.graph.node):
+        is_standard = node.domain in STANDARD_DOMAINS and onnx.defs.has(
+            node.op_type, "" if node.domain == "ai.onnx" else node.domain
+        )
+        if not is_standard and node.domain != "com.microsoft":
+            raise Refusal(f"{title(node)} is not part of ONNX; write the model without it")
+    try:
+        shape_inference.infer_shapes(without_weights(model), check_type=True, strict_mode=True)
+    except Exception as error:  # its own, and several of Python's
+        raise Refusal(f"it is not valid ONNX ({describe(error)}); export it again") from None
+
+
+def load(model: ModelProto) -> tuple[Session, list[str]]:
+    """A session, and notes. The model changes if it takes another opset, or float32, to load."""
+    takes_bfloat16 = any(
+        value.type.tensor_type.elem_type == TensorProto.BFLOAT16 for value in model.graph.input
+    )
+    notes = _to_float32(model) if takes_bfloat16 else []  # NumPy cannot pass it one
+    try:
+        return Session(model.SerializeToString()), notes
+    except Failure as error:
+        failure = error
+    with suppress(Exception):  # the converter has errors of many kinds, and the first matters most
+        if (opset := opset_of(model)) not in _OPSETS:
+            _convert_opset(model, _OPSETS[0 if opset < _OPSETS[0] else -1])
+            with suppress(Failure):
+                return Session(model.SerializeToString()), notes
+        if notes := _to_float32(model):
+            return Session(model.SerializeToString()), notes
+    raise Refusal(f"ONNX Runtime cannot load it ({failure}); export it again")
+
+
+def _convert_opset(model: ModelProto, opset: int) -> None:
+    from onnx.version_converter import convert_version
+
+    model.CopyFrom(without_claims(convert_version(model, opset)))
+
+
+def _to_float32(model: ModelProto) -> list[str]:
+    found = set()
+    for tensor in stored_tensors(model.graph):
+        if tensor.data_type in _ILL_SERVED:
+            found.add(FLOAT_TYPES[tensor.data_type])
+            with np.errstate(over="ignore"):
+                values = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for value in model.graph.input:
+        if value.type.tensor_type.elem_type in _ILL_SERVED:
+            found.add(FLOAT_TYPES[value.type.tensor_type.elem_type])
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    for attribute in (a for node in with_inner_nodes(model.graph.node) for a in node.attribute):
+        if attribute.name == "to" and attribute.i in _ILL_SERVED:
+            found.add(FLOAT_TYPES[attribute.i])
+            attribute.i = TensorProto.FLOAT
+    return precision_notes(found)

@@ -1,0 +1,82 @@
+"""Settles by trial at which batch sizes a model may run, or refuses it."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from onnx import ModelProto, TensorProto
+
+from mpiinfer.graph import Field
+from mpiinfer.models.limits import Refusal
+from mpiinfer.models.onnx.inputs import GraphInput
+from mpiinfer.models.onnx.nodes import stored_tensors, title
+from mpiinfer.models.runtime import analysis
+from mpiinfer.models.runtime.free_batch import with_free_batch
+from mpiinfer.models.runtime.session import Failure, Session
+from mpiinfer.models.runtime.trial import ROWS, Trial, are_close
+
+_MAX_TRIAL_BYTES = 2**28  # one public file claims a batch of 789,444
+_TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2  # the latter for 16 bits or fewer
+
+
+class Settled(NamedTuple):
+    model: ModelProto
+    trial: Trial
+    fixed_batch: int  # 0 if any size will do
+    notes: list[str]
+
+
+def settle_batch(
+    model: ModelProto,
+    session: Session,
+    inputs: list[GraphInput],
+    fields: tuple[Field, ...],
+    outputs: list[str],
+) -> Settled:
+    """The model at any batch size if that gives the same answers, and else as it is."""
+
+    def tried(candidate: ModelProto, session: Session, batch: int) -> Trial:
+        try:
+            trial = Trial(session, fields, outputs, batch)
+        except Failure:
+            shapes = analysis.shapes_at(candidate, inputs, batch or ROWS)
+            lenient = analysis.made_lenient(candidate, shapes)
+            trial = Trial(Session(lenient.SerializeToString()), fields, outputs, batch)
+        trial.require_separate_rows(tolerance)
+        return trial
+
+    def as_it_is(batch: int) -> Trial:
+        try:
+            return tried(model, session, batch)
+        except Failure as failure:
+            raise Refusal(f"ONNX Runtime cannot run it ({failure}); export it again") from None
+
+    batch, tolerance = inputs[0].batch, tolerance_of(model)
+    if (node := analysis.scales_by_batch(model.graph)) and batch < 2:
+        note = f"it runs a row at a time, or {title(node)} would let rows affect each other"
+        return Settled(model, as_it_is(1), 1, [note])
+    if not batch:
+        return Settled(model, as_it_is(0), 0, [])
+
+    row_bytes = analysis.bytes_per_row(model.graph, analysis.shapes_at(model, inputs, batch), batch)
+    given = as_it_is(batch) if batch == 1 or batch * row_bytes <= _MAX_TRIAL_BYTES else None
+    if inputs[0].axis is not None:
+        with suppress(Refusal, Failure):
+            freed = with_free_batch(model, inputs)
+            analysis.require_separate_rows(freed, inputs)
+            trial = tried(freed, Session(freed.SerializeToString()), 0)
+            count = ROWS if batch == 1 else min(batch, ROWS)
+            ours, theirs = ([rows[:count] for rows in t.answers] for t in (trial, given or trial))
+            if are_close(ours, theirs, tolerance):
+                return Settled(freed, trial, 0, [])
+    if not given:
+        raise Refusal(f"it works only on {batch:,} rows at a time; export it with a free batch")
+    note = f"it works only at a batch size of {batch:,}; an export with a free one may run faster"
+    return Settled(model, given, batch, [note])
+
+
+def tolerance_of(model: ModelProto) -> float:
+    """How far rounding may move an output, as a share of its largest value."""
+    has_short_floats = any(t.data_type == TensorProto.FLOAT16 for t in stored_tensors(model.graph))
+    rounds = ("Quantize", "QLinear", "MatMulNBits")
+    is_quantised = any(word in node.op_type for node in model.graph.node for word in rounds)
+    return _COARSE_TOLERANCE if has_short_floats or is_quantised else _TOLERANCE

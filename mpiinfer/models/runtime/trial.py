@@ -1,0 +1,132 @@
+"""Runs a graph on made-up rows, to learn its outputs and to see that rows stay apart."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.graph import Field, Output
+from mpiinfer.models.runtime.analysis import IsRandom, RowsMix
+from mpiinfer.models.runtime.session import Failure, Session, Values, rows_of
+
+ROWS = 4
+_SCALE_OF_OTHERS = 100.0
+
+Answers = list[NDArray[Any]]  # for each output, shaped (rows, width)
+
+
+def made_up_rows(fields: Sequence[Field], scale: float = 1.0) -> tuple[NDArray[Any], ...]:
+    """Values that nearly any model takes: its own categories, 0 and 1, or small positive floats."""
+    rng, found = np.random.default_rng(int(scale)), []
+    for field in fields:
+        shape = (ROWS, field.size)
+        if field.dtype.kind == "f":
+            values = rng.uniform(0.1 if scale == 1 else -1, 1, shape) * scale
+        else:
+            values = rng.choice(["a b", "c"] if field.is_text else [0, 1], shape)
+            if not field.is_text:
+                values[:, 0] = 1  # a mask must let something through
+        values = values.astype(field.dtype)
+        for column, categories in field.categories.items():
+            values[:, column] = [categories[n] for n in rng.integers(len(categories), size=ROWS)]
+        found.append(values)
+    return tuple(found)
+
+
+class Trial:
+    """Raises `Failure` if the graph does not take the rows."""
+
+    def __init__(
+        self, session: Session, fields: Sequence[Field], names: list[str], fixed_batch: int
+    ) -> None:
+        self._session, self._fields, self._names = session, fields, names
+        self._size = fixed_batch or ROWS
+        self.rows = made_up_rows(fields)
+        tensors = session.run(fields, _taken(self.rows, range(self._size)), names, self._size)
+        self._fewer = None
+        if not fixed_batch:  # other places, other neighbours and another count
+            self._fewer = session.run(fields, _taken(self.rows, [3, 2, 1]), names, ROWS - 1)
+        smaller = self._fewer or tensors
+        self.outputs = [self._output(*each) for each in zip(names, tensors, smaller, strict=True)]
+        self.answers = self._as_rows(tensors, self._size)
+        if fixed_batch == 1:
+            rest = (self._run(_taken(self.rows, [row])) for row in range(1, ROWS))
+            self.answers = list(map(np.concatenate, zip(self.answers, *rest, strict=True)))
+
+    def require_separate_rows(self, tolerance: float) -> None:
+        rows = _taken(self.rows, range(self._size))
+        with suppress(Failure):  # wild values show most, but a graph may not take them
+            others = _taken(made_up_rows(self._fields, _SCALE_OF_OTHERS), range(self._size))
+            require_no_leak(self._run, rows, others, [each[: self._size] for each in self.answers])
+        if self._size == 1:
+            return
+        if self._fewer:
+            order, moved = [3, 2, 1], self._as_rows(self._fewer, ROWS - 1)
+        else:
+            order = list(reversed(range(self._size)))
+            moved = self._run(_taken(rows, order))
+        if not are_close(moved, _taken(self.answers, order), tolerance):
+            raise RowsMix("a row's answer changed with its place in the batch, or the batch's size")
+
+    def _run(self, values: Values) -> Answers:
+        tensors = self._session.run(self._fields, values, self._names, self._size)
+        return self._as_rows(tensors, self._size)
+
+    def _output(self, name: str, tensor: NDArray[Any], smaller: NDArray[Any]) -> Output:
+        size, shape = self._size, tensor.shape
+        if self._fewer:
+            pairs = enumerate(zip(shape, smaller.shape, strict=False))
+            axes = [axis for axis, (more, less) in pairs if more * (size - 1) == less * size]
+        else:
+            axes = [axis for axis, length in enumerate(shape) if length % size == 0]
+        if not axes and size > 1:
+            raise RowsMix(f"output {name[:60]!r} has no part of a fixed size for each row")
+        return Output(name, axes[0] if axes else 0, tensor.size // size)
+
+    def _as_rows(self, tensors: Answers, size: int) -> Answers:
+        answers = []
+        for tensor, output in zip(tensors, self.outputs, strict=True):
+            if (rows := rows_of(tensor, output, size)) is None or not output.width:
+                raise RowsMix(
+                    f"output {output.name[:60]!r} has no part of a fixed size for each row"
+                )
+            answers.append(rows)
+        return answers
+
+
+def require_no_leak(
+    run: Callable[[Values], Answers], rows: Values, others: Values, answers: Answers
+) -> None:
+    """With every second row swapped for another, the rest must keep their very bits."""
+    for start in range(min(2, len(rows[0]))):
+        mixed = [each.copy() for each in others]
+        for target, source in zip(mixed, rows, strict=True):
+            target[start::2] = source[start::2]
+        if not _are_same(run(mixed), answers, slice(start, None, 2)):
+            if not _are_same(run(rows), answers, slice(None)):
+                raise IsRandom("the same rows gave other answers a second time")
+            raise RowsMix("a row's answer changed with the rows beside it")
+
+
+def are_close(answers: Answers, expected: Answers, tolerance: float) -> bool:
+    """To that share of an output's largest value. Rounding may tip a few whole numbers."""
+    for ours, theirs in zip(answers, expected, strict=True):
+        if ours.shape != theirs.shape:
+            return False
+        is_float, ours, theirs = ours.dtype.kind == "f", ours.astype(float), theirs.astype(float)
+        allowed = tolerance * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        is_near = np.isclose(ours, theirs, 0, allowed, equal_nan=True)
+        if not (is_near.all() if is_float else is_near.mean() > 0.6):
+            return False
+    return True
+
+
+def _are_same(answers: Answers, expected: Answers, rows: slice) -> bool:
+    pairs = zip(answers, expected, strict=True)
+    return all(np.array_equal(ours[rows], theirs[rows], equal_nan=True) for ours, theirs in pairs)
+
+
+def _taken(values: Values, rows: Sequence[int]) -> list[NDArray[Any]]:
+    return [each.take(rows, axis=0, mode="wrap") for each in values]

@@ -1,0 +1,78 @@
+"""A table's columns as the inputs of a graph."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from mpiinfer.arrow import as_rows, as_values
+from mpiinfer.graph import Field
+from mpiinfer.textfiles import MISSING
+from mpiinfer.typed_rows import TypedRows, from_parts
+
+
+def field_of_each_value(fields: Sequence[Field]) -> list[Field]:
+    return [field for field in fields for _ in range(field.size)]
+
+
+def typed_rows(
+    fields: Sequence[Field], columns: Sequence[Any], count: int, is_typed_in: bool = False
+) -> TypedRows:
+    """Each column is an Arrow array, or an array of rows that a list column gave.
+
+    `is_typed_in` is for CSV, where a gap, a stray space and "NA" are all just text.
+    """
+    pending, parts = list(reversed(columns)), []
+    for field in fields:
+        own = list(_take(pending, field.size))
+        if field.dtype.kind == "f" and all(map(_is_plain_float, own)):
+            parts.append(as_rows(own, count))
+            continue
+        blocks, first = [], 0
+        for column in own:
+            if isinstance(column, pa.Array):
+                is_cell = field.is_text and is_typed_in
+                known = field.categories.get(first, ())
+                column = (_cells(column, known) if is_cell else as_values(column))[:, None]
+            blocks.append(column)
+            first += column.shape[1]
+        parts.append(_side_by_side(blocks))
+    return from_parts(fields, parts, are_texts_checked=True)
+
+
+def _take(pending: list[Any], size: int) -> Iterator[Any]:
+    """Yield the next `size` values of a row. One list may serve several inputs."""
+    while size:
+        column = pending.pop()
+        if isinstance(column, np.ndarray) and column.shape[1] > size:
+            pending.append(column[:, size:])
+            column = column[:, :size]
+        size -= column.shape[1] if isinstance(column, np.ndarray) else 1
+        yield column
+
+
+def _is_plain_float(column: Any) -> bool:
+    return isinstance(column, pa.Array) and column.type in (pa.float32(), pa.float64())
+
+
+def _side_by_side(blocks: list[NDArray[Any]]) -> NDArray[Any]:
+    if len(blocks) == 1:
+        return blocks[0]
+    values = np.concatenate([np.ma.getdata(block) for block in blocks], axis=1)
+    if not any(isinstance(block, np.ma.MaskedArray) for block in blocks):
+        return values
+    return np.ma.array(values, mask=np.hstack([np.ma.getmaskarray(block) for block in blocks]))
+
+
+def _cells(column: Any, categories: Sequence[str]) -> NDArray[Any]:
+    """A cell stays as it is, unless the model's categories show that it means another, or none."""
+    known = set(categories)
+
+    def meant(cell: str) -> str | None:
+        if cell in known or cell.strip() in known:
+            return cell if cell in known else cell.strip()
+        return None if cell.strip() in (MISSING if known else [""]) else cell
+
+    return as_values(column, meant)

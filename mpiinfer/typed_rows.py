@@ -1,0 +1,151 @@
+"""Rows for a graph: each input's values in that input's own type."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.graph import Field
+
+Mask = NDArray[np.bool_]
+
+
+class Misfit(Exception):
+    """A value that an input cannot take. The text lacks the place, which its reader knows."""
+
+    def __init__(self, row: int, text: str) -> None:
+        super().__init__(text)
+        self.row = row
+
+
+@dataclass(frozen=True)
+class TypedRows:
+    values: tuple[NDArray[Any], ...]  # for each field, shaped (rows, its size)
+    is_valid: Mask
+    numbers: NDArray[np.int64]  # in the whole job, which decide their places in a batch
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: Any) -> "TypedRows":
+        values = tuple(each[rows] for each in self.values)
+        return TypedRows(values, self.is_valid[rows], self.numbers[rows])
+
+    def numbered_from(self, first: int) -> "TypedRows":
+        return TypedRows(self.values, self.is_valid, np.arange(first, first + len(self)))
+
+
+Rows = NDArray[Any] | TypedRows
+
+
+def joined_rows(parts: Sequence[TypedRows]) -> TypedRows:
+    values = tuple(map(np.concatenate, zip(*(part.values for part in parts), strict=True)))
+    is_valid = np.concatenate([part.is_valid for part in parts])
+    return TypedRows(values, is_valid, np.concatenate([part.numbers for part in parts]))
+
+
+def from_side_by_side(fields: Sequence[Field], rows: NDArray[Any]) -> TypedRows:
+    edges = np.cumsum([field.size for field in fields[:-1]], dtype=int)
+    width = sum(field.size for field in fields)
+    return from_parts(fields, np.split(rows.reshape(len(rows), width), edges, axis=1))
+
+
+def from_parts(
+    fields: Sequence[Field], parts: Sequence[NDArray[Any]], are_texts_checked: bool = False
+) -> TypedRows:
+    """Each part is shaped (rows, size). NaN, None or a mask marks a missing value."""
+    is_valid, values = np.ones(len(parts[0]), bool), []
+    for field, part in zip(fields, parts, strict=True):
+        convert = (
+            _texts if field.is_text else _floats if field.dtype.kind == "f" else _whole_numbers
+        )
+        converted, is_missing, is_bad = np.ma.getdata(part), _masked(part), None
+        if not (field.is_text and are_texts_checked and part.dtype.kind == "O"):
+            converted, is_missing, is_bad = convert(field, converted, is_missing)
+        if is_missing is not None and is_missing.any():
+            converted, is_missing = converted.copy(), is_missing.copy()
+            for column, placeholder in field.placeholders.items():
+                converted[is_missing[:, column], column] = placeholder
+                is_missing[:, column] = False
+            is_valid &= ~is_missing.any(axis=1)
+        if is_bad is not None:
+            is_valid &= ~is_bad.any(axis=1)
+        values.append(converted)
+    return TypedRows(tuple(values), is_valid, np.arange(len(is_valid)))
+
+
+_Converted = tuple[NDArray[Any], Mask | None, Mask | None]  # the values; missing, and infinite ones
+
+
+def _masked(part: NDArray[Any]) -> Mask | None:
+    return np.ma.getmaskarray(part) if isinstance(part, np.ma.MaskedArray) else None
+
+
+def _floats(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Converted:
+    with np.errstate(over="ignore"):  # such a value makes its row invalid
+        values = _numbers(field, part).astype(field.dtype, copy=False)
+    if is_masked is not None:
+        values = np.where(is_masked, field.dtype.type(np.nan), values)
+    if np.isfinite(values).all():
+        return values, None, None
+    return values, np.isnan(values), np.isinf(values)
+
+
+def _whole_numbers(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Converted:
+    part, is_missing, is_bad = _numbers(field, part), is_masked, None
+    if part.dtype == field.dtype:
+        return part, is_missing, None
+    if is_masked is not None:
+        part = np.where(is_masked, part.dtype.type(0), part)
+    low, high = (0, 1) if field.dtype.kind == "b" else _range_of(field.dtype)
+    if part.dtype.kind not in "biu":
+        is_bad = np.isinf(part)
+        is_missing = np.isnan(part) if is_masked is None else np.isnan(part) | is_masked
+        exact = 2 ** (np.finfo(part.dtype).nmant + 1) - 1
+        part = np.where(is_missing | is_bad, 0, part).astype(np.float64)
+        _require(field, part, part == np.floor(part), "is not a whole number; round it")
+        problem = "is too large to be exact in the type that holds it; save it as int64"
+        _require(field, part, np.abs(part) <= exact, problem)
+    if part.dtype.kind != "b":
+        _require(field, part, (part >= low) & (part <= high), "is out of that range; correct it")
+    return part.astype(field.dtype), is_missing, is_bad
+
+
+def _range_of(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def _texts(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Converted:
+    values = (np.char.decode(part) if part.dtype.kind == "S" else part).astype(object)
+    is_missing = np.asarray(np.frompyfunc(_is_gap, 1, 1)(values), bool)
+    is_missing |= False if is_masked is None else is_masked
+    is_text = np.asarray(np.frompyfunc(lambda value: isinstance(value, str), 1, 1)(values), bool)
+    _require(field, values, is_text | is_missing, "is not text; save that column as text")
+    return values, is_missing, None
+
+
+def _is_gap(value: object) -> bool:
+    return not isinstance(value, str) and str(value) in ("None", "nan", "<NA>")
+
+
+def _numbers(field: Field, part: NDArray[Any]) -> NDArray[Any]:
+    """Python's objects, as a list of mixed rows holds them, become an array of numbers."""
+    if part.dtype.kind not in "OUS":
+        return part
+    is_number = np.frompyfunc(lambda value: not isinstance(value, str | bytes), 1, 1)
+    _require(field, part, np.asarray(is_number(part), bool), "is text; pass a number")
+    is_gap = np.asarray(np.frompyfunc(_is_gap, 1, 1)(part), bool)
+    numbers = np.array(np.where(is_gap, np.nan, part).tolist()).reshape(part.shape)
+    return numbers.astype(float) if numbers.dtype.kind == "O" else numbers
+
+
+def _require(field: Field, part: NDArray[Any], is_fine: Mask, problem: str) -> None:
+    if not is_fine.all():
+        row, column = np.argwhere(~is_fine)[0].tolist()
+        raise Misfit(
+            row,
+            f"the model's input {field.name[:60]!r} takes {field.type_name}, "
+            f"and {str(part[row, column])[:40]!r} {problem}",
+        )
