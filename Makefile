@@ -80,6 +80,8 @@ bench: $(call environment,bench)
 	$(PYTHON) -m benchmarks.job
 	@echo
 	$(PYTHON) -m benchmarks.scoring
+	@echo
+	$(PYTHON) -m benchmarks.runtime
 
 # The PyTorch that pip finds is built for CUDA 13.
 bench-gpu: $(call environment,$(CUDA:cuda13=cuda13 torch))

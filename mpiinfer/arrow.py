@@ -36,13 +36,16 @@ def as_values(column: Any, meant: Callable[[str], str | None] | None = None) -> 
     """A column in its own type, and masked where it is null. `meant` may change or null a text."""
     if pa.types.is_dictionary(column.type) or "string" in str(column.type):
         is_coded = pa.types.is_dictionary(column.type)
+        if is_coded and len(column.dictionary) > len(column):  # most of them are of other rows
+            return as_values(column.dictionary.take(column.indices), meant)
         coded = column if is_coded else column.dictionary_encode()
         distinct = coded.dictionary.to_pylist()  # so that a category is one Python object
         distinct = [*(map(meant, distinct) if meant else distinct), None]
-        codes = np.ma.filled(as_values(coded.indices.cast(pa.int32())), -1)
+        codes = as_values(coded.indices.cast(pa.int32()))
+        codes = codes.filled(-1) if hasattr(codes, "mask") else codes
         is_null = np.array([value is None for value in distinct])
         kind = object if "string" in str(coded.dictionary.type) else None
-        values = np.array([0 if value is None else value for value in distinct], kind)[codes]
+        values = np.array([0 if value is None else value for value in distinct], kind).take(codes)
         has_nulls = column.null_count or is_null[:-1].any()
         return np.ma.array(values, mask=is_null[codes]) if has_nulls else values
     if column.type not in _NUMBERS:

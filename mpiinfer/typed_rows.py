@@ -23,7 +23,7 @@ class Misfit(Exception):
 @dataclass(frozen=True)
 class TypedRows:
     values: tuple[NDArray[Any], ...]  # for each field, shaped (rows, its size)
-    is_valid: Mask
+    is_valid: Mask  # as far as text and whole numbers go; `finite_rows` judges the floats
     numbers: NDArray[np.int64]  # in the whole job, which decide their places in a batch
 
     def __len__(self) -> int:
@@ -58,59 +58,67 @@ def from_parts(
     """Each part is shaped (rows, size). NaN, None or a mask marks a missing value."""
     is_valid, values = np.ones(len(parts[0]), bool), []
     for field, part in zip(fields, parts, strict=True):
-        convert = (
-            _texts if field.is_text else _floats if field.dtype.kind == "f" else _whole_numbers
-        )
-        converted, is_missing, is_bad = np.ma.getdata(part), _masked(part), None
-        if not (field.is_text and are_texts_checked and part.dtype.kind == "O"):
-            converted, is_missing, is_bad = convert(field, converted, is_missing)
+        # Not through numpy.ma, which is slow to import.
+        is_missing = np.broadcast_to(part.mask, part.shape) if hasattr(part, "mask") else None
+        part = np.asarray(part)
+        if field.dtype.kind == "f":
+            values.append(_floats(field, part, is_missing))
+            continue
+        if not field.is_text:
+            is_valid &= part.dtype.kind != "f" or ~np.isinf(part).any(axis=1)
+            part, is_missing = _whole_numbers(field, part, is_missing)
+        elif not (are_texts_checked and part.dtype.kind == "O"):
+            part, is_missing = _texts(field, part, is_missing)
         if is_missing is not None and is_missing.any():
-            converted, is_missing = converted.copy(), is_missing.copy()
+            part, is_missing = part.copy(), is_missing.copy()
             for column, placeholder in field.placeholders.items():
-                converted[is_missing[:, column], column] = placeholder
+                part[is_missing[:, column], column] = placeholder
                 is_missing[:, column] = False
             is_valid &= ~is_missing.any(axis=1)
-        if is_bad is not None:
-            is_valid &= ~is_bad.any(axis=1)
-        values.append(converted)
+        values.append(part)
     return TypedRows(tuple(values), is_valid, np.arange(len(is_valid)))
 
 
-_Converted = tuple[NDArray[Any], Mask | None, Mask | None]  # the values; missing, and infinite ones
+def finite_rows(fields: Sequence[Field], rows: TypedRows) -> Mask:
+    """The valid rows that have no infinity, and NaN only where the model takes it.
+
+    Call it on a batch just before that runs, so that its rows are fetched from memory only once.
+    """
+    is_valid = rows.is_valid
+    for field, values in zip(fields, rows.values, strict=True):
+        if field.dtype.kind == "f" and not np.isfinite(values).all():
+            is_bad, lenient = ~np.isfinite(values), list(field.placeholders)
+            is_bad[:, lenient] = np.isinf(values[:, lenient])
+            is_valid = is_valid & ~is_bad.any(axis=1) if is_bad.any() else is_valid
+    return is_valid
 
 
-def _masked(part: NDArray[Any]) -> Mask | None:
-    return np.ma.getmaskarray(part) if isinstance(part, np.ma.MaskedArray) else None
+_Converted = tuple[NDArray[Any], Mask | None]  # the values, and which are missing
 
 
-def _floats(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Converted:
+def _floats(field: Field, part: NDArray[Any], is_masked: Mask | None) -> NDArray[Any]:
     with np.errstate(over="ignore"):  # such a value makes its row invalid
         values = _numbers(field, part).astype(field.dtype, copy=False)
-    if is_masked is not None:
-        values = np.where(is_masked, field.dtype.type(np.nan), values)
-    if np.isfinite(values).all():
-        return values, None, None
-    return values, np.isnan(values), np.isinf(values)
+    return values if is_masked is None else np.where(is_masked, field.dtype.type(np.nan), values)
 
 
 def _whole_numbers(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Converted:
-    part, is_missing, is_bad = _numbers(field, part), is_masked, None
+    part, is_missing = _numbers(field, part), is_masked
     if part.dtype == field.dtype:
-        return part, is_missing, None
+        return part, is_missing
     if is_masked is not None:
         part = np.where(is_masked, part.dtype.type(0), part)
     low, high = (0, 1) if field.dtype.kind == "b" else _range_of(field.dtype)
     if part.dtype.kind not in "biu":
-        is_bad = np.isinf(part)
-        is_missing = np.isnan(part) if is_masked is None else np.isnan(part) | is_masked
+        is_missing = ~np.isfinite(part) | (False if is_masked is None else is_masked)
         exact = 2 ** (np.finfo(part.dtype).nmant + 1) - 1
-        part = np.where(is_missing | is_bad, 0, part).astype(np.float64)
+        part = np.where(is_missing, 0, part).astype(np.float64)
         _require(field, part, part == np.floor(part), "is not a whole number; round it")
         problem = "is too large to be exact in the type that holds it; save it as int64"
         _require(field, part, np.abs(part) <= exact, problem)
     if part.dtype.kind != "b":
         _require(field, part, (part >= low) & (part <= high), "is out of that range; correct it")
-    return part.astype(field.dtype), is_missing, is_bad
+    return part.astype(field.dtype), is_missing
 
 
 def _range_of(dtype: np.dtype[Any]) -> tuple[int, int]:
@@ -123,7 +131,7 @@ def _texts(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Convert
     is_missing |= False if is_masked is None else is_masked
     is_text = np.asarray(np.frompyfunc(lambda value: isinstance(value, str), 1, 1)(values), bool)
     _require(field, values, is_text | is_missing, "is not text; save that column as text")
-    return values, is_missing, None
+    return values, is_missing
 
 
 def _is_gap(value: object) -> bool:

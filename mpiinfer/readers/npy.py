@@ -41,9 +41,9 @@ class NpyShard(Shard):
 
     def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
         with self.path.open("rb", buffering=0) as file:
-            tasks = (
-                partial(self._chunk, file.fileno(), *s) for s in spans(start, stop, limits.rows)
-            )
+            # Chunks start at round numbers, where ONNX Runtime can take batches with no copy.
+            chunks = spans(start - start % limits.rows, stop, limits.rows)
+            tasks = (partial(self._chunk, file.fileno(), max(a, start), b) for a, b in chunks)
             yield from in_order(tasks, min(limits.threads, _MAX_THREADS))
 
     def mapped(self, start: int, stop: int) -> Floats:

@@ -26,6 +26,7 @@ OPEN_COLUMN_BYTES = 96 * 2**20
 _COLUMNS_PER_READER = 8
 _MAX_THREADS = 4  # each keeps memory of its own
 _BATCH_BYTES, _MAX_BATCH_ROWS = 12 * 2**20, 2**16
+_TEXTS = (pa.string(), pa.large_string())
 _PEEKED_ROWS = 64
 _ELEMENT_BYTES = 16  # a list's, while it is decoded
 
@@ -78,7 +79,9 @@ class ParquetShard(TableShard):
         features, carried = chosen.named(chosen.features), chosen.named(chosen.carried)
         names = [name for name in dict.fromkeys(features + carried) if name not in self._ranges]
         names = names or [next(iter(self._types))]  # any column will give the batches
-        with self._opened() as file:
+        # As codes, a category is decoded once and not for each row.
+        texts = [n for n in features if self._types[n] in _TEXTS and n not in carried]
+        with self._opened(texts) as file:
             try:
                 while start < stop:
                     group = bisect_right(self._edges, start) - 1
@@ -101,11 +104,12 @@ class ParquetShard(TableShard):
             except (pa.ArrowException, OSError) as error:
                 raise self._damaged(error, f" near row {start:,}") from None
 
-    def _opened(self) -> Any:
+    def _opened(self, coded: list[str] | None = None) -> Any:
         self.path.open("rb").close()  # for the system's own error
         try:
             return pq.ParquetFile(
                 pa.OSFile(bytes(self.path)),
+                read_dictionary=coded,
                 pre_buffer=False,
                 buffer_size=2**16,
                 page_checksum_verification=True,

@@ -60,8 +60,8 @@ def _is_plain_float(column: Any) -> bool:
 def _side_by_side(blocks: list[NDArray[Any]]) -> NDArray[Any]:
     if len(blocks) == 1:
         return blocks[0]
-    values = np.concatenate([np.ma.getdata(block) for block in blocks], axis=1)
-    if not any(isinstance(block, np.ma.MaskedArray) for block in blocks):
+    values = np.concatenate([np.asarray(block) for block in blocks], axis=1)
+    if not any(hasattr(block, "mask") for block in blocks):
         return values
     return np.ma.array(values, mask=np.hstack([np.ma.getmaskarray(block) for block in blocks]))
 

@@ -15,7 +15,8 @@ from mpiinfer.activations import ACTIVATIONS
 from mpiinfer.network import Network
 
 _ML = {"Scaler", "Normalizer", "Binarizer", "ZipMap", "ArrayFeatureExtractor", "Imputer"}
-_ML |= {"LinearClassifier", "LinearRegressor", "LabelEncoder"}
+_ML |= {"LinearClassifier", "LinearRegressor", "LabelEncoder", "OneHotEncoder"}
+_ML |= {"TreeEnsembleClassifier"}
 
 
 class Graph:

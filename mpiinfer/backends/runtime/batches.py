@@ -10,21 +10,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mpiinfer.backends.runtime.channels import BLOCKS, with_whole_blocks
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError, InputError
 from mpiinfer.graph import Graph, Lookup
 from mpiinfer.models.runtime.session import Failure, Session, Values, rows_of
 from mpiinfer.models.runtime.trial import Answers
-from mpiinfer.typed_rows import Mask, TypedRows
+from mpiinfer.resources import native
+from mpiinfer.typed_rows import Mask, TypedRows, finite_rows
 
-# For the largest tensor: a core's cache, or enough to keep a GPU busy.
-_CPU_BYTES, _CPU_ROWS = 2**19, 4096
+# For the largest tensor: what a core's caches hold, or enough to keep a GPU busy.
+_CPU_BYTES, _CPU_ROWS = 2**21, 8192
 _GPU_BYTES, _GPU_ROWS = 2**26, 65_536
+_PARAMETERS_PER_BYTE = 8
 _MIN_ROWS = 2  # at 1, a graph that squeezes its tensors loses the batch axis
 
 
 def batch_size(graph: Graph, is_gpu: bool) -> int:
     room, most = (_GPU_BYTES, _GPU_ROWS) if is_gpu else (_CPU_BYTES, _CPU_ROWS)
+    # Large weights leave the cache anyway, and more rows then share the cost of fetching them.
+    room = max(room, graph.parameters // _PARAMETERS_PER_BYTE)
     rows = min(max(room // graph.row_bytes, _MIN_ROWS), most)
     return graph.fixed_batch or 1 << rows.bit_length() - 1
 
@@ -33,7 +38,10 @@ class Batches:
     def __init__(self, graph: Graph, gpu: Gpu | None) -> None:
         self._graph, self._gpu = graph, gpu
         self.size = batch_size(graph, gpu is not None)
-        self._on_cpu = self._session = Session(graph.source)
+        source = graph.source
+        if "Conv" in graph.operators and not gpu and (block := BLOCKS.get(native().variants()[0])):
+            source = with_whole_blocks(source, block)
+        self._on_cpu = self._session = Session(source)
         self.left_to_cpu: list[str] = []
         if gpu:
             from mpiinfer.backends.runtime.cuda import open_on_gpu
@@ -43,7 +51,7 @@ class Batches:
 
     def answer(self, rows: TypedRows) -> tuple[Answers, Mask, dict[int, str]]:
         """The outputs for adjoining rows, which of them are valid, and why some were rejected."""
-        is_valid, first = rows.is_valid, int(rows.numbers[0]) % self.size
+        is_valid, first = finite_rows(self._graph.fields, rows), int(rows.numbers[0]) % self.size
         if not is_valid.any():
             return [], is_valid, {}
         try:

@@ -42,7 +42,7 @@ def _convert(model: ModelProto, runtime: str, are_outputs_picked: bool) -> Model
         raise
     except Refusal as error:
         refusal = error
-    reason = str(refusal).rpartition("; ")[0]
+    reason = str(refusal).rsplit("; ", 1)[0]
     reason = reason if "fused" in reason else f"it cannot be fused ({reason})"
     if runtime == "fused":  # advise ONNX Runtime only if it would take the model
         with suppress(Refusal):

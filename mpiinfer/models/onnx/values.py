@@ -59,7 +59,7 @@ class Node:
         if value is None:
             return self.attributes.get(name, default)
         if not isinstance(value, np.ndarray):
-            raise Refusal(f"its {name} must be constant, not computed from the rows")
+            raise Refusal(f"its {name} must be constant, not computed from the rows; export it so")
         return value.tolist()
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:

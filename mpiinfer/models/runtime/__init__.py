@@ -1,6 +1,5 @@
 """Any ONNX model as a `Graph` for ONNX Runtime, once it is known to answer row by row."""
 
-import math
 from collections import Counter
 
 from onnx import ModelProto
@@ -66,7 +65,7 @@ def _to_graph(original: ModelProto, reason: str, are_outputs_picked: bool) -> Gr
         lookups=tuple(lookup for _, lookup in analysis.lookups_of(model.graph, shapes)),
         trial_rows=trial.rows,
         operators=dict(Counter(node.op_type for node in original.graph.node).most_common()),
-        parameters=sum(math.prod(tensor.dims) for tensor in original.graph.initializer),
+        parameters=analysis.count_parameters(original.graph),
         output_names=picked.names,
         notes=tuple(notes),
     )

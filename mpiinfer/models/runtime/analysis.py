@@ -13,6 +13,7 @@ from mpiinfer.models.onnx.nodes import (
     constants_of,
     listed,
     names_read_by,
+    stored_tensors,
     title,
     with_inner_nodes,
 )
@@ -105,6 +106,12 @@ def bytes_per_row(graph: GraphProto, shapes: Shapes, batch: int) -> int:
         if node.op_type.startswith("TreeEnsemble")
     )
     return max(4 * values // batch, _BYTES_PER_TREE * trees, 1)
+
+
+def count_parameters(graph: GraphProto) -> int:
+    """Trees and linear models keep theirs in attributes."""
+    listed_floats = sum(len(each.floats) for node in graph.node for each in node.attribute)
+    return listed_floats + sum(math.prod(tensor.dims) for tensor in stored_tensors(graph))
 
 
 def lookups_of(graph: GraphProto, shapes: Shapes) -> list[tuple[NodeProto, Lookup]]:

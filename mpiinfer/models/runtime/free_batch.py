@@ -1,14 +1,20 @@
 """Frees a batch size that an exporter fixed. The result is a guess, which a trial must confirm."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
+from mpiinfer.graph import Field
 from mpiinfer.models.onnx.inputs import GraphInput
-from mpiinfer.models.onnx.nodes import constants_of, drop_unneeded
+from mpiinfer.models.onnx.nodes import drop_unneeded
 from mpiinfer.models.runtime.analysis import Shapes, fed_by_rows, set_batch, shapes_at
+from mpiinfer.models.runtime.session import Session
+from mpiinfer.models.runtime.trial import made_up_rows
 
+_MAX_FOLDED_VALUES = 2**16  # more is a weight
 _GROWTH = 7  # the batch at which shapes are compared with the file's, as a multiple
 _RECURRENT = ("LSTM", "GRU", "RNN")
 
@@ -24,6 +30,33 @@ def with_free_batch(model: ModelProto, inputs: list[GraphInput]) -> ModelProto:
     return freed
 
 
+def with_folded_shapes(model: ModelProto, fields: Sequence[Field], batch: int) -> ModelProto:
+    """All that the rows' values do not decide as constants, where inference cannot follow it."""
+    folded = ModelProto()
+    folded.CopyFrom(model)
+    graph, fed = folded.graph, fed_by_rows(model.graph)
+    read = {name for node in graph.node if fed & {*node.output} for name in node.input} - fed
+    names = [name for node in graph.node for name in node.output if name and name in read]
+    graph.output.extend(ValueInfoProto(name=name) for name in names)
+    rows = [each[:1] for each in made_up_rows(fields)]
+    values = Session(folded.SerializeToString()).run(fields, rows, names, batch) if names else []
+    small = {n: v for n, v in zip(names, values, strict=True) if np.size(v) <= _MAX_FOLDED_VALUES}
+    for node in graph.node:
+        node.input[:] = [f"{name}/folded" if name in small else name for name in node.input]
+    for name, value in small.items():
+        graph.initializer.append(numpy_helper.from_array(np.asarray(value), f"{name}/folded"))
+    del graph.output[len(model.graph.output) :]
+    drop_unneeded(graph)
+    return folded
+
+
+class _Place(NamedTuple):
+    """Where the rows are in a tensor. In attention an axis may run over tokens, and then rows."""
+
+    axis: int
+    outer: int = 1  # the length of what comes before the rows within that axis
+
+
 class _Rewriter:
     """A node can be mended once its input is known to grow, which takes those before it mended."""
 
@@ -32,52 +65,70 @@ class _Rewriter:
         self._before = shapes_at(model, inputs, self._batch)
         self._fed = fed_by_rows(model.graph)
         self._variable = fed_by_rows(model.graph, stop_at=())
-        self._done: set[str] = set()
+        self._outer = dict.fromkeys((each.name for each in inputs), 1)  # of each mended tensor
         self._added: list[NodeProto] = []
         self._count = 0
 
     def rewrite_what_is_known(self) -> bool:
-        graph, count = self._model.graph, self._count
+        graph, count_before = self._model.graph, self._count
         grown = shapes_at(self._model, self._inputs, _GROWTH * self._batch)
-        for index in reversed(range(len(graph.node))):
-            node = graph.node[index]
-            axes = (self._batch_axis(name, grown) for name in node.input)
-            axis = next((each for each in axes if each is not None), None)
-            if axis is not None and node.output[0] not in self._done:
-                self._done.add(node.output[0])
-                self._rewrite(node, axis)
-                while self._added:
-                    graph.node.insert(index, self._added.pop())
-        return self._count > count
+        stale: set[str] = set()  # their shapes change with what this pass has rewritten
+        inserts = []
+        for index, node in enumerate(graph.node):
+            count = self._count
+            place = next(filter(None, (self._place(name, grown) for name in node.input)), None)
+            is_ready = stale.isdisjoint(node.input)
+            if is_ready and place and node.output[0] not in self._outer:
+                self._outer |= dict.fromkeys(node.output, self._rewrite(node, place, grown))
+                inserts += [(index, added) for added in self._added]
+                self._added = []
+            if not is_ready or self._count > count:
+                stale.update(filter(None, node.output))
+        for index, added in reversed(inserts):
+            graph.node.insert(index, added)
+        return self._count > count_before
 
-    def _batch_axis(self, name: str, grown: Shapes) -> int | None:
-        if name not in self._fed:
-            return None
+    def _place(self, name: str, grown: Shapes) -> _Place | None:
         sizes = enumerate(zip(self._before.get(name, ()), grown.get(name, ()), strict=False))
-        return next((axis for axis, (old, new) in sizes if new == _GROWTH * old), None)
+        axis = next((axis for axis, (old, new) in sizes if new == _GROWTH * old), None)
+        if axis is None or name not in self._fed:
+            return None
+        return _Place(axis, self._outer.get(name, 1))
 
-    def _rewrite(self, node: NodeProto, axis: int) -> None:
+    def _rewrite(self, node: NodeProto, place: _Place, grown: Shapes) -> int:
+        """Returns the `outer` of the node's outputs."""
         old, new = (self._before.get(names[0], ()) for names in (node.input, node.output))
         fixed = [at for at, name in enumerate(node.input) if name and name not in self._variable]
-        if node.op_type == "Reshape" and 1 in fixed and new:
-            # The rows stay whole on the first axis that starts where theirs did.
-            starts = [n for n in range(len(new)) if math.prod(new[:n]) == math.prod(old[:axis])]
-            if fitting := [n for n in starts if new[n] % self._batch == 0]:
-                node.input[1] = self._constant([*new[: fitting[0]], -1, *new[fitting[0] + 1 :]])
+        axis = place.axis
+        if node.op_type == "Reshape":
+            places = self._places_after_reshape(math.prod(old[:axis]) * place.outer, new)
+            own = None if 1 in fixed else self._place(node.output[0], grown)
+            if fitting := [each for each in places if own and each.axis == own.axis]:
+                return fitting[0].outer  # it computes its shape, and rightly
+            if places:
+                axis = places[0].axis
+                node.input[1] = self._constant([*new[:axis], -1, *new[axis + 1 :]])
+                return places[0].outer
         elif node.op_type == "Resize" and 3 in fixed and len(new) == len(old):
             node.input[3] = self._with_rows(list(new), axis)
         elif node.op_type == "Concat" or node.op_type in _RECURRENT:  # a class token, or a state
             for at in (at for at in fixed if node.op_type == "Concat" or at > 4):
                 shape = self._before.get(node.input[at], ())
-                if len(shape) == 3 or (node.op_type == "Concat" and axis < len(shape)):
-                    first = self._first_row(node.input[at], axis)
+                if len(shape) == len(old):
+                    first = self._add("Gather", node.input[at], self._constant([0]), axis=axis)
                     sizes = self._with_rows([1] * len(shape), axis)
                     node.input[at] = self._add("Expand", first, sizes)
+        return place.outer
 
-    def _first_row(self, name: str, axis: int) -> str:
-        if self._batch == 1 or name not in constants_of(self._model.graph):
-            return name
-        return self._add("Gather", name, self._constant([0]), axis=axis)
+    def _places_after_reshape(self, before: int, shape: tuple[int, ...]) -> list[_Place]:
+        """Where rows could lie that have so many values `before` them. The likeliest is first."""
+        places = []
+        for axis, size in enumerate(shape):
+            outer, rest = divmod(before, math.prod(shape[:axis]))
+            if not rest and size % (outer * self._batch) == 0:
+                places.append(_Place(axis, outer))
+        last = len(shape) - 1  # which mostly holds features
+        return sorted(places, key=lambda p: (p.axis == last, shape[p.axis] != self._batch, p.outer))
 
     def _with_rows(self, sizes: list[int], axis: int) -> str:
         """These sizes, but with the number of rows on that axis."""

@@ -4,13 +4,14 @@ from contextlib import suppress
 
 import numpy as np
 import onnx
-from onnx import ModelProto, TensorProto, numpy_helper, shape_inference
+from onnx import ModelProto, TensorProto, helper, numpy_helper, shape_inference
 
 from mpiinfer.errors import describe
 from mpiinfer.models.limits import Refusal
 from mpiinfer.models.notes import precision_notes
 from mpiinfer.models.onnx.nodes import (
     STANDARD_DOMAINS,
+    attributes_of,
     keep_only,
     opset_of,
     stored_tensors,
@@ -59,6 +60,10 @@ def load(model: ModelProto) -> tuple[Session, list[str]]:
         value.type.tensor_type.elem_type == TensorProto.BFLOAT16 for value in model.graph.input
     )
     notes = _to_float32(model) if takes_bfloat16 else []  # NumPy cannot pass it one
+    for node in with_inner_nodes(model.graph.node):
+        if node.op_type == "StringNormalizer" and "locale" not in attributes_of(node):
+            # Its default is en_US, which few containers have. This one changes case alike.
+            node.attribute.append(helper.make_attribute("locale", "C.UTF-8"))
     try:
         return Session(model.SerializeToString()), notes
     except Failure as error:

@@ -1,5 +1,6 @@
 """A session of ONNX Runtime that takes and gives rows. Only this module imports the library."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -90,11 +91,13 @@ def rows_of(tensor: NDArray[Any], output: Output, size: int) -> NDArray[Any] | N
 
 
 def _batch_of(field: Field, rows: NDArray[Any], size: int, first: int) -> NDArray[Any]:
-    batch = _aligned_empty((size, field.size), field.dtype)
-    if len(rows) < size:  # a row that is there anyway cannot be rejected for nothing
-        batch[:] = rows[0]
-    head, tail = rows[: size - first], rows[size - first :]
-    batch[first : first + len(head)], batch[: len(tail)] = head, tail
+    batch, is_in_place = rows, len(rows) == size and not first and rows.flags.c_contiguous
+    if not is_in_place or (not field.is_text and rows.ctypes.data % _ALIGNMENT):
+        batch = _aligned_empty((size, field.size), field.dtype)
+        if len(rows) < size:  # pad with a row that is there anyway, so none is rejected for nothing
+            batch[:] = rows[0]
+        head, tail = rows[: size - first], rows[size - first :]
+        batch[first : first + len(head)], batch[: len(tail)] = head, tail
     if field.axis is None:
         return batch.reshape(field.shape)
     batch = batch.reshape(size, *field.shape)
@@ -109,7 +112,7 @@ def _batch_of(field: Field, rows: NDArray[Any], size: int, first: int) -> NDArra
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     if dtype.kind == "O":
         return np.empty(shape, dtype)
-    room = np.empty(int(np.prod(shape)) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    room = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, room, -room.ctypes.data % _ALIGNMENT)
 
 

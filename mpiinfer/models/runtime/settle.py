@@ -10,7 +10,7 @@ from mpiinfer.models.limits import Refusal
 from mpiinfer.models.onnx.inputs import GraphInput
 from mpiinfer.models.onnx.nodes import stored_tensors, title
 from mpiinfer.models.runtime import analysis
-from mpiinfer.models.runtime.free_batch import with_free_batch
+from mpiinfer.models.runtime.free_batch import with_folded_shapes, with_free_batch
 from mpiinfer.models.runtime.session import Failure, Session
 from mpiinfer.models.runtime.trial import ROWS, Trial, are_close
 
@@ -59,9 +59,11 @@ def settle_batch(
 
     row_bytes = analysis.bytes_per_row(model.graph, analysis.shapes_at(model, inputs, batch), batch)
     given = as_it_is(batch) if batch == 1 or batch * row_bytes <= _MAX_TRIAL_BYTES else None
-    if inputs[0].axis is not None:
+    ways = [] if inputs[0].axis is None else [False, True] if given else [False]
+    for is_folded in ways:
         with suppress(Refusal, Failure):
-            freed = with_free_batch(model, inputs)
+            source = with_folded_shapes(model, fields, batch) if is_folded else model
+            freed = with_free_batch(source, inputs)
             analysis.require_separate_rows(freed, inputs)
             trial = tried(freed, Session(freed.SerializeToString()), 0)
             count = ROWS if batch == 1 else min(batch, ROWS)
