@@ -23,6 +23,7 @@ environment = ready-python
 export PYTHONPATH := $(CURDIR)/build/site$(if $(PYTHONPATH),:$(PYTHONPATH))
 else
 PYTHON := .venv/bin/python
+OWN_VENV := yes
 # The stamp's name lists the extras that were installed.
 environment = .venv/installed$(subst $() ,,$(addprefix +,$(1)))
 endif
@@ -35,10 +36,16 @@ ONE_THREAD = OPENBLAS_NUM_THREADS=1
 AS_ROOT_TOO = OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 PYTEST = $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal
 comma := ,
+PIP = $(PYTHON) -m pip --quiet
+# The GPU build of ONNX Runtime is for CUDA 13. It has the CPU build's files, so that one must go.
+GPU_RUNTIME = $(PIP) install "onnxruntime-gpu[cuda,cudnn]>=1.24" && $(PIP) uninstall --yes onnxruntime \
+	&& $(PIP) install --force-reinstall --no-deps onnxruntime-gpu
+INSTALL_RUNTIME = $(if $(filter cuda13,$(CUDA)),$(GPU_RUNTIME),$(PIP) install "onnxruntime>=1.24")
 
 .PHONY: run scaling test test-fast test-exhaustive test-openmpi gpu-check test-gpu test-exporters bench bench-gpu check-kernels lint clean ready-python
 
 run: $(call environment,$(CUDA))
+	@$(if $(OWN_VENV),if $(PYTHON) -m tools.lacks_runtime $(ARGS); then $(INSTALL_RUNTIME); fi)
 	$(AS_ROOT_TOO) $(if $(MPIRUN),"$(MPIRUN)" -np $(RANKS)) $(PYTHON) -m mpiinfer $(ARGS)
 
 # It measures anew each time, so the last run's folder makes way.
@@ -66,6 +73,7 @@ test-openmpi: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 		tests/job tests/cli tests/cluster tests/test_api.py $(ARGS)
 
 gpu-check: $(call environment,dev $(or $(CUDA),dev-nvrtc))
+	-@$(if $(OWN_VENV),$(if $(filter cuda13,$(CUDA)),! $(PIP) show onnxruntime || { $(GPU_RUNTIME); }))
 	$(PYTHON) -m tests.gpu_check "$(LOG)" $(ARGS)
 
 test-gpu: $(call environment,dev $(CUDA))
@@ -75,7 +83,7 @@ test-exporters: $(call environment,dev exporters)
 	$(PYTHON) -m pytest tests/exporters $(ARGS)
 
 bench: $(call environment,bench)
-	$(ONE_THREAD) $(PYTHON) -m benchmarks.cpu
+	ORT_DISABLE_TELEMETRY=1 $(ONE_THREAD) $(PYTHON) -m benchmarks.cpu
 	@echo
 	$(PYTHON) -m benchmarks.job
 	@echo

@@ -84,8 +84,8 @@ class Graph:
         return self.fields[0].shape if len(self.fields) == 1 else ()
 
     @property
-    def input_names(self) -> tuple[str, ...]:
-        return tuple(each.name for each in self.fields)
+    def tensor_sizes(self) -> dict[str, int]:
+        return {each.name: each.size for each in self.fields}
 
 
 Model = Network | Graph

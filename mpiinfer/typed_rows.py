@@ -86,11 +86,18 @@ def finite_rows(fields: Sequence[Field], rows: TypedRows) -> Mask:
     """
     is_valid = rows.is_valid
     for field, values in zip(fields, rows.values, strict=True):
-        if field.dtype.kind == "f" and not np.isfinite(values).all():
+        if field.dtype.kind == "f" and not _is_plainly_finite(values):
             is_bad, lenient = ~np.isfinite(values), list(field.placeholders)
             is_bad[:, lenient] = np.isinf(values[:, lenient])
             is_valid = is_valid & ~is_bad.any(axis=1) if is_bad.any() else is_valid
     return is_valid
+
+
+def _is_plainly_finite(values: NDArray[Any]) -> bool:
+    """A sum of squares says so in one pass, at twice the speed. It may overflow, and say no."""
+    flat = values.ravel("K")
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(flat @ flat if flat.dtype == np.float32 else flat).all())
 
 
 _Converted = tuple[NDArray[Any], Mask | None]  # the values, and which are missing

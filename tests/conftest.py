@@ -9,6 +9,7 @@ from tests.support.commands import STANDIN, Job
 from tests.support.machine import Machine
 from tests.support.networks import random_network, random_rows
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import the library before mpiinfer does
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

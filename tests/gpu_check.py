@@ -20,11 +20,16 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import onnx
+
 import mpiinfer
 from mpiinfer.config import PRECISIONS
 from mpiinfer.errors import describe
 from mpiinfer.formatting import rate
-from tests.support.commands import MPIRUN, command, environment
+from tests.support import faults
+from tests.support import other_models as models
+from tests.support.commands import MPIRUN, calling, command, environment
 from tests.support.networks import exact_scores
 from tests.support.samples import ROOT, all_rows, sample_files
 
@@ -133,6 +138,26 @@ class Check:
             raise Failed("its labels differ from float64's")
         return judge(json.loads((self._folder / "results.timing.json").read_text()))
 
+    def other_models(self):
+        """A CNN, in which TF32 would show, and an embedding with an index that is out of range."""
+        images = np.random.default_rng(0).random((4096, 256), np.float32)
+        ids = models.embedding_rows(100)
+        means = models.embedding_scores(ids)
+        ids[5, 0], means[5] = 0, np.nan
+        launch = {"program": calling(faults.pretend_runtime_has_cuda)} if self._is_rehearsal else {}
+        for model, rows, exact in (
+            (models.embedding(), ids, means),
+            (models.model_of(models.small_cnn(batch=1)), images, models.cnn_scores(images)),
+        ):
+            onnx.save(model, self._folder / "model.onnx")
+            np.save(self._folder / "rows.npy", rows)
+            words = ("--seconds", 1, "--device", "gpu", "--emit", "scores", "-o", "results.npy")
+            self.run(command("model.onnx", "rows.npy", *words, **launch), self._folder)
+            if not np.allclose(np.load(self._folder / "results.npy"), exact, 0, 2e-5, True):
+                raise Failed("its scores differ from float64's")
+        record = json.loads((self._folder / "results.timing.json").read_text())
+        return f"right scores, {rate(record['inferences_per_second'])} rows/s of a small CNN"
+
     def tests(self, *paths):
         words = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", *paths]
         words += ["--continue-on-collection-errors", "-p", "no:cacheprovider", "--durations=5"]
@@ -205,6 +230,7 @@ def main():
             check.step(f"The main job in {precision}", partial(check.main_job, precision), 50)
         check.step("The job with no arguments", check.default_job, 40)
         check.step("Inline assembly", partial(check.tests, "tests/cuda/test_fragments.py"), 50)
+        check.step("ONNX Runtime's CUDA provider", check.other_models, 45)
         check.step("The other GPU tests", partial(check.tests, *OTHER_TESTS), 220, spare=120)
         check.step("The benchmark", check.benchmark, TOTAL_SECONDS)
         check.write("\n".join(["\n## Summary\n", *check.outcomes, ""]))

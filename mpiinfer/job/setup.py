@@ -119,7 +119,8 @@ def _load_model(config: JobConfig, world: World, clock: Stopwatch) -> Model:
         model = read_model(config.model_file)
         if isinstance(model, AnyWidth):
             first = locate(config.inputs)[0][0]
-            return model.fitted(row_shape_of(first, _table_spec(config, first)))
+            spec = replace(_table_spec(config, first), tensor_sizes=model.tensor_sizes)
+            return model.fitted(row_shape_of(first, spec))
         return model
 
     if world.size == 1:
@@ -214,7 +215,8 @@ def _open_inputs(
         spec,
         width=model.inputs,
         row_shape=model.row_shape,
-        input_names=model.input_names,
+        input_names=model.input_names if isinstance(model, Network) else (),
+        tensor_sizes=model.tensor_sizes,
         fields=model.fields if isinstance(model, Graph) else (),
     )
     share_out = partial(_share_out, world, clock)

@@ -42,6 +42,7 @@ class AnyWidth:
 
     file: ModelFile
     takes: str  # its inputs, in words
+    tensor_sizes: dict[str, int]  # 0 for one that is free
     inputs = outputs = 0
     labels = output_names = notes = ()
 
@@ -102,8 +103,8 @@ def read_model(file: ModelFile, rows: RowShape | None = None) -> Model | AnyWidt
         if activation is not None and activation.lower() != "relu":
             raise Refusal(f"text weights use relu, not {activation!r}; leave activation out")
         return read_text_model(path)
-    except FreeWidth as takes:
-        return AnyWidth(file, str(takes))
+    except FreeWidth as free:
+        return AnyWidth(file, *free.args)
     except Refusal as refusal:
         kind = MissingRuntime if isinstance(refusal, NoRuntime) else InputError
         raise kind(f"{path}: {refusal}") from None

@@ -23,7 +23,7 @@ class NoRuntime(Refusal):
 
 
 class FreeWidth(Exception):
-    """The model takes rows of any width, so it needs the data's. The text lists its inputs."""
+    """The model takes rows of any width, so it needs the data's. Its arguments are `AnyWidth`'s."""
 
 
 def require_within(count: int, limit: int, what: str) -> None:

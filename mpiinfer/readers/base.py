@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -35,7 +35,8 @@ class ReadSpec:
     dataset: str = ""  # what followed a colon in the file's name
     truth: str | None = None  # the column of true labels
     classes: frozenset[str] = frozenset()  # which tell such a column from its header
-    input_names: tuple[str, ...] = ()  # the model's own
+    input_names: tuple[str, ...] = ()  # a network's, if it names every value
+    tensor_sizes: dict[str, int] = field(default_factory=dict)  # of an ONNX model's inputs
     fields: tuple[Field, ...] = ()  # a graph's inputs, whose types a table's reader must keep
 
 
@@ -98,8 +99,8 @@ class Shard(ABC):
         if spec.width == ANY_WIDTH:
             self.row_shape = RowShape(shape[1:])
             return
-        if text := next((field.name for field in spec.fields if field.is_text), None):
-            if dtype.kind not in "US" or not all(field.is_text for field in spec.fields):
+        if text := next((each.name for each in spec.fields if each.is_text), None):
+            if dtype.kind not in "US" or not all(each.is_text for each in spec.fields):
                 raise InputError(
                     f"{self.name}: holds {dtype} values, but the model's input {text[:60]!r} takes "
                     "text; save the rows as CSV or Parquet, with a column for each input"
@@ -108,7 +109,7 @@ class Shard(ABC):
             raise InputError(f"{self.name}: holds {dtype} values; save real numbers")
         if problem := shape_problem(shape, spec.width, spec.row_shape):
             raise InputError(f"{self.name}: has {problem}")
-        if spec.fields and all(field.dtype != np.float32 for field in spec.fields):
+        if spec.fields and all(each.dtype != np.float32 for each in spec.fields):
             return
         if not np.can_cast(dtype, np.float32):
             self.notes.append(f"{dtype.name} values were rounded to fp32")

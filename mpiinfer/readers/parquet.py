@@ -137,11 +137,12 @@ class ParquetShard(TableShard):
         """The width of each feature that is a list."""
         widths: dict[str, int] = {}
         names = self.selection.named(self.selection.features)
+        sizes = list(spec.tensor_sizes.values())
         fields, place = field_of_each_value(spec.fields), 0
         for index, name in enumerate(names):
             kind, field = self._types[name], fields[place] if place < len(fields) else None
             if hasattr(kind, "value_field"):
-                own = field.size if field and len(names) == len(spec.fields) > 1 else 0
+                own = sizes[index] if len(names) == len(sizes) > 1 else 0
                 widths[name], kind = getattr(kind, "list_size", own), kind.value_type
             place += widths.get(name, 1) or max(1, spec.width - place - len(names[index + 1 :]))
             if field and field.is_text:

@@ -68,6 +68,8 @@ def select(
 def wanted_names(spec: ReadSpec, lists: Collection[str] = ()) -> list[str]:
     """The columns that would feed the model's inputs by name."""
     whole = set(map(exported_name, lists))
+    if not spec.fields and whole & set(map(exported_name, spec.tensor_sizes)):
+        return list(spec.tensor_sizes)
     names = ([f.name] if exported_name(f.name) in whole else f.column_names for f in spec.fields)
     return [name for each in names for name in each] or list(spec.input_names)
 

@@ -132,12 +132,14 @@ def test_weights_in_a_data_file(tmp_path):
         mpiinfer.load(path)
 
 
-def test_a_data_file_outside_the_models_folder_is_not_read(tmp_path):
+@pytest.mark.parametrize("place", ["../weights.data", "{}/weights.data", "up/weights.data"])
+def test_a_data_file_outside_the_models_folder_is_not_read(tmp_path, place):
     (folder := tmp_path / "inner").mkdir()
+    (folder / "up").symlink_to(tmp_path)
     g = plain_graph((30, 40), None)
     g.save(tmp_path / "model.onnx", save_as_external_data=True, location="weights.data")
     model = onnx.load(tmp_path / "model.onnx", load_external_data=False)
-    model.graph.initializer[0].external_data[0].value = "../weights.data"
+    model.graph.initializer[0].external_data[0].value = place.format(tmp_path)
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(mpiinfer.InputError, match="cannot be read"):
         mpiinfer.load(folder / "model.onnx")

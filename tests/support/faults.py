@@ -91,6 +91,14 @@ def hide_cupy():
     sys.modules["cupy"] = None
 
 
+def pretend_runtime_has_cuda():
+    """At its exit each rank writes the device that it asked for to the file `device-RANK`."""
+    from tests.support.runtime_standin import pretend_cuda
+
+    given = pretend_cuda(_set)
+    atexit.register(lambda: Path(f"device-{RANK}").write_text(given[0]["device_id"]))
+
+
 def set_cuda_driver(is_installed):
     from mpiinfer.devices import discovery
 
@@ -125,10 +133,12 @@ def print_peak_memory(chunk_bytes=None):
 def small_pieces():
     """Chunks of 20 rows, each a piece of its own, and CSV in blocks of a few rows."""
     from mpiinfer.backends.base import Backend
+    from mpiinfer.backends.runtime.backend import RuntimeBackend
     from mpiinfer.job import score
     from mpiinfer.readers.csv import rows
 
     _set(Backend, "chunk_rows", lambda *_: 20)
+    _set(RuntimeBackend, "chunk_rows", lambda *_: 20)
     _set(score, "_MAX_READERS", 1)
     _set(score, "BATCH_BYTES", 1)
     _set(rows, "BLOCK_BYTES", 2000)

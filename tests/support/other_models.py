@@ -93,3 +93,22 @@ def table_scores(table):
     plan = np.equal.outer(table["plan"].to_pylist(), PLANS)
     x = np.column_stack([(np.nan_to_num(age, nan=40) - 40) / 8, (spend - 8) / 4, plan])
     return _softmax(np.maximum(x @ first.T + first_bias, 0) @ last.T + last_bias)
+
+
+FIRST_ID = 2**40  # far past what float32 holds exactly
+
+
+def embedding():
+    """Takes 3 ids from FIRST_ID to FIRST_ID + 8. Its mean's last bits depend on a row's place."""
+    g = Graph(dtype=np.float32)
+    vectors = g.Gather(g.normal(9, 37), g.Sub("ids", FIRST_ID))
+    return model_of(g.gives(g.ReduceMean(vectors, [2], keepdims=0)), ids=(TensorProto.INT64, 3))
+
+
+def embedding_rows(count):
+    return FIRST_ID + np.random.default_rng(0).integers(9, size=(count, 3))
+
+
+def embedding_scores(rows):
+    table = numpy_helper.to_array(embedding().graph.initializer[1])
+    return table.astype(float).mean(axis=1)[rows - FIRST_ID]

@@ -26,6 +26,7 @@ from mpiinfer.threads import ThreadPool, abandon
 from mpiinfer.typed_rows import TypedRows, joined_rows
 
 _CHUNK_SECONDS = 0.1
+_GROUP_VALUES = 2**19
 _GPU_THREADS = 2  # one prepares a batch while the other's is on the card
 _COMPARED_ROWS = 16  # between a GPU and the CPU
 _FEW_BATCHES = 8  # with fewer rows than fill these, padding would take much of a benchmark's time
@@ -131,12 +132,15 @@ class RuntimeBackend(Backend):
         return stats
 
     def _spans(self, rows: TypedRows) -> Iterator[tuple[int, int]]:
-        """A benchmark's share may go past the last row, and on from the first."""
-        jumps = []
+        """Groups of batches that stay in the cache, and that are enough for all the threads."""
+        size = self._batches.size
+        fitting = _GROUP_VALUES // (size * max(self._graph.inputs, self._graph.outputs))
+        step = size * max(1, min(fitting, len(rows) // (self.full_load * self._threads)))
+        jumps = []  # a benchmark's share may go past the last row, and on from the first
         if rows.numbers[-1] - rows.numbers[0] != len(rows) - 1:
             jumps = (np.flatnonzero(np.diff(rows.numbers) != 1) + 1).tolist()
         for start, stop in pairwise([0, *jumps, len(rows)]):
-            yield from spans(start, stop, self._batches.size)
+            yield from spans(start, stop, step)
 
     def _fill(self, rows: TypedRows, emit: Emit, out: Results) -> None:
         answers, is_valid, rejected = self._batches.answer(rows)

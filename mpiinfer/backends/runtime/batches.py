@@ -1,15 +1,15 @@
-"""One batch at a time, on one device, with bad rows kept from spoiling the others.
+"""Batches on one device, with bad rows kept from spoiling the others.
 
 The library's last bits depend on a batch's size and, in sums, on a row's place in it. So every
 batch has one size, and row number n always takes place n modulo that size.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mpiinfer.arrays import spans
 from mpiinfer.backends.runtime.channels import BLOCKS, with_whole_blocks
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError, InputError
@@ -20,7 +20,7 @@ from mpiinfer.resources import native
 from mpiinfer.typed_rows import Mask, TypedRows, finite_rows
 
 # For the largest tensor: what a core's caches hold, or enough to keep a GPU busy.
-_CPU_BYTES, _CPU_ROWS = 2**21, 8192
+_CPU_BYTES, _CPU_ROWS = 2**23, 8192
 _GPU_BYTES, _GPU_ROWS = 2**26, 65_536
 _PARAMETERS_PER_BYTE = 8
 _MIN_ROWS = 2  # at 1, a graph that squeezes its tensors loses the batch axis
@@ -58,7 +58,10 @@ class Batches:
             return self.run(_with_stand_ins(rows.values, is_valid), first), is_valid, {}
         except Failure as error:
             failure = error
-        found = self._rejected(rows.values, np.flatnonzero(is_valid))
+        found: dict[int, str] = {}
+        valid = np.flatnonzero(is_valid)
+        for start, stop in spans(0, len(valid), self.size):
+            found |= self._rejected(rows.values, valid[start:stop])
         rejected = {int(rows.numbers[row]): reason for row, reason in found.items()}
         is_valid = is_valid.copy()
         is_valid[list(found)] = False
@@ -74,20 +77,19 @@ class Batches:
 
     def run(self, values: Values, first: int = 0) -> Answers:
         """Raises `Failure` if the library rejects any row."""
-        lookups = self._graph.lookups if self._gpu else ()
-        answers, indices = self._run(self._session, values, self.size, first, lookups)
-        for lookup, found in zip(lookups, indices, strict=True):
-            if found.min() < -lookup.entries or found.max() >= lookup.entries:
-                raise Failure("an index is out of range")
-        return answers
+        lookups, size, parts = self._graph.lookups if self._gpu else (), self.size, []
+        for start in range(0, len(values[0]), size):
+            batch = [each[start : start + size] for each in values]
+            parts.append(self._run(self._session, batch, size, first, lookups))
+        return parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))
 
     def run_on_cpu(self, values: Values) -> Answers:
         size = self._graph.fixed_batch or max(len(values[0]), _MIN_ROWS)
-        return self._run(self._on_cpu, values, size, 0, ())[0]
+        return self._run(self._on_cpu, values, size, 0, ())
 
     def _run(
         self, session: Session, values: Values, size: int, first: int, lookups: Sequence[Lookup]
-    ) -> tuple[Answers, list[NDArray[Any]]]:
+    ) -> Answers:
         names = [*(output.name for output in self._outputs), *(each.indices for each in lookups)]
         tensors = session.run(self._graph.fields, values, names, size, first)
         answers, count = [], len(values[0])
@@ -100,7 +102,10 @@ class Batches:
             wrapped = rows[: max(0, first + count - size)]
             rows = rows[first : first + count]
             answers.append(np.concatenate([rows, wrapped]) if len(wrapped) else rows)
-        return answers, tensors[len(self._outputs) :]
+        for lookup, indices in zip(lookups, tensors[len(answers) :], strict=True):
+            if indices.min() < -lookup.entries or indices.max() >= lookup.entries:
+                raise Failure("an index is out of range")
+        return answers
 
     def _rejected(self, values: Values, rows: NDArray[np.intp]) -> dict[int, str]:
         """Halve the rows until the bad ones stand alone. The CPU judges, so a GPU's fault shows."""

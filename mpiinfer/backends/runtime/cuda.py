@@ -8,14 +8,14 @@ import onnx
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError
 from mpiinfer.graph import Graph
-from mpiinfer.models.runtime.session import CPU_PROVIDER, Failure, Session, library
+from mpiinfer.models.runtime.session import CPU_PROVIDER, ONLY_FATAL, Failure, Session, library
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _OPTIONS = {
     "use_tf32": "0",  # its default rounds fp32 products to 10 bits
     "cudnn_conv_algo_search": "HEURISTIC",  # by default it times them, and ranks may pick others
 }
-_INSTALL = "`pip uninstall onnxruntime`, then `pip install 'onnxruntime-gpu[cuda,cudnn]'`"
+_INSTALL = "`pip install 'onnxruntime-gpu[cuda,cudnn]'`"
 # The library leaves such work on shapes to the CPU on purpose.
 _BOOKKEEPING = {"Shape", "Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Cast"}
 _BOOKKEEPING |= {"Identity", "Add", "Sub", "Mul", "Div", "Equal", "Where", "Range", "Constant"}
@@ -24,13 +24,16 @@ _BOOKKEEPING |= {"Identity", "Add", "Sub", "Mul", "Div", "Equal", "Where", "Rang
 def why_no_cuda() -> str | None:
     if CUDA_PROVIDER in library().get_available_providers():
         return None
-    return f"this ONNX Runtime is built without CUDA; run {_INSTALL}"
+    return (
+        f"this ONNX Runtime is built without CUDA; run `pip uninstall onnxruntime`, then {_INSTALL}"
+    )
 
 
 def open_on_gpu(graph: Graph, gpu: Gpu) -> tuple[Session, list[str]]:
     """The session, and the operators that it still computes on the CPU."""
     if problem := why_no_cuda():
         raise DeviceError(problem)
+    library().set_default_logger_severity(ONLY_FATAL)  # or each rank prints why it falls back
     with contextlib.redirect_stdout(io.StringIO()) as said:  # it prints what it cannot find
         library().preload_dlls()
     provider = (CUDA_PROVIDER, {"device_id": str(gpu.index), **_OPTIONS})

@@ -23,7 +23,9 @@ def read_onnx_model(
     inputs = graph_inputs(model.graph)
     if not all(each.size for each in inputs):
         if rows is None:
-            raise FreeWidth(", ".join(map(describe_input, inputs)))
+            raise FreeWidth(
+                ", ".join(map(describe_input, inputs)), {each.name: each.size for each in inputs}
+            )
         fit_inputs(model.graph, rows)
     return replace(_convert(model, runtime, outputs is not None), other_files=other_files)
 

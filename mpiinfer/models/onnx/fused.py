@@ -59,5 +59,11 @@ def _convert(model: ModelProto, any_batch: int, are_outputs_picked: bool) -> tup
     notes += [*side_by_side_notes(list(known)), *network.notes]
     row_shape = inputs[0].shape if len(inputs) == 1 else ()
     names = tuple(known) if len(inputs) == sum(sizes) > 1 else ()
-    network = replace(network, row_shape=row_shape, input_names=names, notes=tuple(notes))
+    network = replace(
+        network,
+        row_shape=row_shape,
+        input_names=names,
+        tensor_sizes=dict(zip(known, sizes, strict=True)),
+        notes=tuple(notes),
+    )
     return network, walk.has_read_a_shape and not inputs[0].batch

@@ -1,6 +1,7 @@
 """A session of ONNX Runtime that takes and gives rows. Only this module imports the library."""
 
 import math
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from mpiinfer.models.limits import NoRuntime
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _ALIGNMENT = 64  # bytes. A sum's order of terms can follow the address of its first.
-_ONLY_FATAL = 4
+ONLY_FATAL = 4  # of its levels of logging
 # Status codes, and places in its own source.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Non-zero status code returned while running "
@@ -28,6 +29,7 @@ class Failure(Exception):
 
 
 def library() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports each session to its maker
     try:
         import onnxruntime
     except ImportError:
@@ -45,7 +47,7 @@ class Session:
         runtime = library()
         options, self._run_options = runtime.SessionOptions(), runtime.RunOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = self._run_options.log_severity_level = _ONLY_FATAL
+        options.log_severity_level = self._run_options.log_severity_level = ONLY_FATAL
         if len(providers) > 1:
             options.use_deterministic_compute = True
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
