@@ -68,7 +68,7 @@ def exported(request, tmp_path):
     def export(model):
         batch, options = EXPORTS[request.param]
         torch.onnx.export(model.eval(), (torch.randn(batch, 6),), tmp_path / "m.onnx", **options)
-        return mpiinfer.load(tmp_path / "m.onnx")
+        return mpiinfer.load(tmp_path / "m.onnx", runtime="fused")
 
     torch.manual_seed(0)
     return export

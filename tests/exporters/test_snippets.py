@@ -1,4 +1,4 @@
-"""Each snippet of docs/exporting.md, and then the command on what it wrote."""
+"""Each snippet of docs/exporting.md and docs/recipes.md, and then the command on what it wrote."""
 
 import re
 
@@ -20,4 +20,21 @@ def test_a_snippet(job, monkeypatch, code):
     (model,) = (path for path in job.folder.glob("model.*") if path.suffix != ".data")
     activation = [] if model.suffix == ".onnx" else ["--activation", "tanh"]
     job.run(model, "rows.npy", *activation, "--emit", "scores", "-o", "scores.npy")
+    assert_close(np.load("scores.npy"), names["expected"])
+
+
+RECIPES = re.findall(
+    r"```python\n(.*?)```\s*```sh\nmpirun -np 2 mpiinfer (.*?)\n",
+    (ROOT / "docs/recipes.md").read_text(),
+    re.DOTALL,
+)
+
+
+@pytest.mark.parametrize(("code", "command"), RECIPES, ids=range(len(RECIPES)))
+def test_a_recipe(job, monkeypatch, code, command):
+    monkeypatch.chdir(job.folder)
+    exec(code, names := {})
+    words = command.split()
+    assert ("ONNX Runtime" in job.run(*words, ranks=2)) == ("Ensemble" not in code)
+    job.run(*words[:2], "--emit", "scores", "-o", "scores.npy")
     assert_close(np.load("scores.npy"), names["expected"])

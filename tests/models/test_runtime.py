@@ -130,6 +130,14 @@ def test_rows_that_affect_each_other_are_refused(load, kind):
         load(g.gives(MIXING[kind](g)), "onnxruntime")
 
 
+@pytest.mark.parametrize("batch", [1, 6])
+@pytest.mark.parametrize("kind", ["a mean", "a running sum", "a softmax", "batch statistics"])
+def test_a_fixed_batch_does_not_hide_that(load, kind, batch):
+    g = fp32(6, batch=batch)
+    with pytest.raises(mpiinfer.InputError, match=r"rows affect each other|mixes rows"):
+        load(g.gives(MIXING[kind](g)))
+
+
 def test_mixing_that_only_real_rows_show_is_refused_before_any_answer(load):
     g = fp32(2)
     model = load(g.gives(g.CumSum(g.Relu(g.Sub("x", 1e4)), 0)))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from mpiinfer.graph import Lookup
@@ -13,6 +14,7 @@ from mpiinfer.models.onnx.nodes import (
     constants_of,
     listed,
     names_read_by,
+    opset_of,
     stored_tensors,
     title,
     with_inner_nodes,
@@ -23,6 +25,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 _SOME_BATCH, _OTHER_BATCH = 5, 7
 _RANDOM = ("RandomNormal", "RandomUniform", "Multinomial", "Bernoulli")
+_ALONG_AXES = ("Reduce", "Softmax", "LogSoftmax", "CumSum")
 _BYTES_PER_TREE = 8  # a tree holds nothing, but takes time, which should keep a batch small too
 
 
@@ -94,6 +97,27 @@ def require_separate_rows(model: ModelProto, inputs: list[GraphInput]) -> None:
     for node in graph.node:
         for name in known.intersection(node.output):
             if math.prod(some[name]) * _OTHER_BATCH != math.prod(other[name]) * _SOME_BATCH:
+                raise RowsMix(f"{title(node)} works across the batch")
+
+
+def require_no_batch_statistics(freed: ModelProto, inputs: list[GraphInput]) -> None:
+    """At a batch of 1, a mean over the rows alone runs, but cannot be what its author meant."""
+    one, several = (shapes_at(freed, inputs, batch) for batch in (1, _SOME_BATCH))
+    constants, known = constants_of(freed.graph), fed_by_rows(freed.graph) & {*one} & {*several}
+    for node in freed.graph.node:
+        if node.op_type.startswith(_ALONG_AXES) and node.input[0] in known:
+            settings, given = attributes_of(node), constants.get(node.input[-1])
+            if "Softmax" in node.op_type and opset_of(freed) < 13:  # it takes all later axes too
+                continue
+            axes = (
+                numpy_helper.to_array(given)
+                if given
+                else settings.get("axes", settings.get("axis", []))
+            )
+            alone, among = (
+                np.take(each[node.input[0]], np.array(axes, int)).prod() for each in (one, several)
+            )
+            if alone == 1 < among:
                 raise RowsMix(f"{title(node)} works across the batch")
 
 

@@ -61,9 +61,13 @@ def settle_batch(
     given = as_it_is(batch) if batch == 1 or batch * row_bytes <= _MAX_TRIAL_BYTES else None
     ways = [] if inputs[0].axis is None else [False, True] if given else [False]
     for is_folded in ways:
-        with suppress(Refusal, Failure):
+        try:
             source = with_folded_shapes(model, fields, batch) if is_folded else model
-            freed = with_free_batch(source, inputs)
+        except Failure:
+            break
+        freed = with_free_batch(source, inputs)
+        analysis.require_no_batch_statistics(freed, inputs)
+        with suppress(Refusal, Failure):
             analysis.require_separate_rows(freed, inputs)
             trial = tried(freed, Session(freed.SerializeToString()), 0)
             count = ROWS if batch == 1 else min(batch, ROWS)
