@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import check_out, host_out, host_rows, is_on_gpu, result_layout, shape_problem
+from mpiinfer.arrays import check_out, host_out, is_on_gpu, result_layout, shape_problem
 from mpiinfer.backends import no_usable_gpu, open_backend
 from mpiinfer.backends.base import Backend, describe_slower_kernel
 from mpiinfer.backends.precision import measure_loss
@@ -21,7 +21,8 @@ from mpiinfer.formatting import printable
 from mpiinfer.graph import Graph, Model, require_classes
 from mpiinfer.models import AnyWidth
 from mpiinfer.mpi.world import local_rank_in
-from mpiinfer.named_rows import row_shape_of, typed_host_rows
+from mpiinfer.named_rows import graph_rows, network_rows, row_shape_of
+from mpiinfer.network import Network
 from mpiinfer.timing import Stopwatch
 from mpiinfer.typed_rows import Rows, TypedRows
 
@@ -106,8 +107,9 @@ class Engine:
         if out is not None and is_on_gpu(out) != on_gpu:
             raise InputError("only one of rows and out is on a GPU; put both in one place")
         if isinstance(model, Graph) and not on_gpu:
-            return _run_graph(backend, typed_host_rows(model, rows), emit, out)
-        rows = rows if on_gpu else host_rows(rows)
+            return _run_graph(backend, graph_rows(model, rows), emit, out)
+        if isinstance(model, Network) and not on_gpu:
+            rows = network_rows(model, rows)
         if problem := shape_problem(rows.shape, model.inputs, model.row_shape):
             raise InputError(f"rows have {problem}")
         if on_gpu:
@@ -116,7 +118,7 @@ class Engine:
         return _run_from_host(backend, rows, emit, out)
 
     def _fit(self, model: AnyWidth, rows: Any) -> Backend:
-        found = row_shape_of(rows)
+        found = row_shape_of(model.tensor_sizes, rows)
         key = found.shape, *found.lists.items()
         backend = self._fitted.pop(key, None) or self._open(model.fitted(found))
         self._fitted = dict([*self._fitted.items(), (key, backend)][-_MAX_FITTED:])

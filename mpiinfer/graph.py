@@ -35,10 +35,6 @@ class Field:
         return self.dtype.kind == "O"
 
     @property
-    def column_names(self) -> list[str]:
-        return [self.name] if self.size == 1 else [f"{self.name}_{n}" for n in range(self.size)]
-
-    @property
     def type_name(self) -> str:
         return "text" if self.is_text else self.dtype.name
 
@@ -96,6 +92,11 @@ class RowShape(NamedTuple):
 
     shape: tuple[int, ...]
     lists: Mapping[str, int] = {}  # the length of each named column of lists
+
+
+def value_names(tensor: str, size: int) -> list[str]:
+    """The names of a table's columns that hold an input's or an output's values."""
+    return [tensor] if size == 1 else [f"{tensor}_{place}" for place in range(size)]
 
 
 def runtime_of(model: Model) -> str:

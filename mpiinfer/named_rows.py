@@ -1,6 +1,7 @@
-"""What a caller may pass `Engine` for a graph: an array, or columns by name, as a DataFrame has."""
+"""Rows that a caller passes `Engine` by name, as a dict or a DataFrame has them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,78 +10,117 @@ from numpy.typing import NDArray
 from mpiinfer.arrays import host_rows, shape_problem, torch_of
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import exported_name, some_of
-from mpiinfer.graph import Field, Graph, RowShape
+from mpiinfer.graph import Graph, RowShape, value_names
+from mpiinfer.network import Network
 from mpiinfer.typed_rows import Misfit, TypedRows, from_parts, from_side_by_side
 
 
-def typed_host_rows(graph: Graph, rows: Any) -> TypedRows:
-    columns, fields = _columns_of(rows), graph.fields
+def network_rows(network: Network, rows: Any) -> NDArray[Any]:
+    """By name if every input has its columns there, and else as they lie."""
+    if type(rows) is np.ndarray and not rows.dtype.names:  # a simulation's call must stay quick
+        return host_rows(rows)
+    parts = list(_parts(network.tensor_sizes, rows).values())
+    if not parts or len(parts) < len(network.tensor_sizes):
+        return host_rows(rows)
+    shapes = [network.row_shape] * len(parts)  # it is empty where there are several
+    flat = _flattened(network.tensor_sizes, shapes, parts)
+    return np.hstack([host_rows(_as_floats(part)) for part in flat])
+
+
+def graph_rows(graph: Graph, rows: Any) -> TypedRows:
+    sizes, columns = graph.tensor_sizes, _columns_of(rows)
+    parts = _parts(sizes, rows)
     try:
-        if columns is None or (len(fields) == 1 and _is_unnamed(fields[0], columns, rows)):
-            array = _as_array(rows)
-            if problem := shape_problem(array.shape, graph.inputs, graph.row_shape):
-                raise InputError(f"rows have {problem}")
-            return from_side_by_side(fields, array)
-        parts = [_part(field, columns, rows) for field in fields]
-        if len(counts := sorted({len(part) for part in parts})) > 1:
+        if len(parts) == len(sizes):
+            shapes = [field.shape for field in graph.fields]
+            return from_parts(graph.fields, _flattened(sizes, shapes, list(parts.values())))
+        if columns and (len(sizes) > 1 or isinstance(rows, Mapping)):
+            lacking = next(name for name in sizes if name not in parts)
             raise InputError(
-                f"the inputs have {counts[0]:,} and {counts[-1]:,} rows; give all as many"
+                f"rows have no column for the model's input {lacking[:60]!r}; add it to "
+                f"{some_of([str(name) for name in dict.fromkeys(columns.values())], 8)}"
             )
-        return from_parts(fields, parts)
+        array = _as_array(rows)
+        if problem := shape_problem(array.shape, graph.inputs, graph.row_shape):
+            raise InputError(f"rows have {problem}")
+        return from_side_by_side(graph.fields, array)
     except Misfit as misfit:
         raise InputError(f"row {misfit.row:,}: {misfit}") from None
 
 
-def row_shape_of(rows: Any) -> RowShape:
-    if hasattr(rows, "shape") and len(rows.shape) > 1:
-        return RowShape(tuple(rows.shape[1:]))
-    if (columns := _columns_of(rows)) is None:
-        return RowShape(_as_array(rows).shape[1:])
-    shapes = {str(name): _as_array(rows[name]).shape[1:] for name in columns.values()}
-    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-    return RowShape(
-        next(iter(shapes.values())) if len(shapes) == 1 else (sum(sizes.values()),), sizes
-    )
+def row_shape_of(sizes: dict[str, int], rows: Any) -> RowShape:
+    """For a model in which some of these inputs have a size of 0, which means any."""
+    parts = _parts(sizes, rows)
+    if len(parts) < len(sizes):
+        return RowShape(tuple(rows.shape if hasattr(rows, "shape") else _as_array(rows).shape)[1:])
+    widths = {name: math.prod(part.shape[1:]) for name, part in parts.items()}
+    first, *others = parts.values()
+    return RowShape((sum(widths.values()),) if others else first.shape[1:], widths)
 
 
-def _columns_of(rows: Any) -> dict[str, Any] | None:
+def _columns_of(rows: Any) -> dict[str, Any]:
     """Their keys, under their own names and as an exporter would spell those."""
-    names = getattr(rows, "column_names", None) or getattr(getattr(rows, "dtype", 0), "names", None)
-    if (
-        names := list(rows.keys()) if hasattr(rows, "keys") and not _is_flat(rows) else names
-    ) is None:
-        return None
-    return {exported_name(str(name)): name for name in names} | {str(n): n for n in names}
+    names = getattr(rows, "column_names", None) or getattr(getattr(rows, "dtype", 0), "names", ())
+    if hasattr(rows, "keys") and getattr(rows, "ndim", 2) > 1:  # a Series' keys name its rows
+        names = list(rows.keys())
+    return {exported_name(str(name)): name for name in names or ()} | {
+        str(name): name for name in names or ()
+    }
 
 
-def _is_flat(rows: Any) -> bool:
-    return getattr(rows, "ndim", 2) == 1  # a Series has keys, but they name its rows
+def _parts(sizes: dict[str, int], rows: Any) -> dict[str, NDArray[Any]]:
+    """For each input that has them: the column of its name, or those of its values' names."""
+    if isinstance(rows, tuple) and len(sizes) > 1 and len(rows) and np.ndim(rows[0]) > 1:
+        raise InputError(f"rows are a tuple of arrays; pass a dict of {some_of(list(sizes), 8)}")
+    if not (columns := _columns_of(rows)):
+        return {}
+
+    def column(name: str) -> NDArray[Any] | None:
+        key = columns.get(name, columns.get(exported_name(name)))
+        return None if key is None else _as_array(rows[key])
+
+    parts = {}
+    for name, size in sizes.items():
+        whole = column(name)
+        # Among a table's x, y and z, the x is not the whole of a wide input that is called so.
+        if whole is not None and (whole.ndim > 1 or size == 1 or isinstance(rows, Mapping)):
+            parts[name] = whole
+        elif 1 < size <= len(columns):
+            values = [each for n in value_names(name, size) if (each := column(n)) is not None]
+            if len(values) == size:
+                parts[name] = np.column_stack(values)
+    return parts
 
 
-def _is_unnamed(field: Field, columns: dict[str, Any], rows: Any) -> bool:
-    """Whether a whole table is one input, column by column."""
-    is_table = len(getattr(rows, "shape", ())) == 2
-    is_all = is_table and rows.shape[1] == field.size > 1
-    return is_table and (is_all or not {field.name, exported_name(field.name)} & columns.keys())
+def _flattened(
+    sizes: dict[str, int], shapes: list[tuple[int, ...]], parts: list[NDArray[Any]]
+) -> list[NDArray[Any]]:
+    for (name, size), shape, part in zip(sizes.items(), shapes, parts, strict=True):
+        if problem := shape_problem(part.shape, size, shape):
+            raise InputError(f"input {name[:60]!r} has {problem}")
+    if len(counts := sorted({len(part) for part in parts})) > 1:
+        raise InputError(f"the inputs have {counts[0]:,} and {counts[-1]:,} rows; give all as many")
+    return [part.reshape(len(part), size) for part, size in zip(parts, sizes.values(), strict=True)]
 
 
-def _part(field: Field, columns: dict[str, Any], rows: Any) -> NDArray[Any]:
-    key = columns.get(field.name, columns.get(exported_name(field.name)))
-    if key is None:
-        raise InputError(
-            f"rows have no column for the model's input {field.name[:60]!r}; add it to "
-            f"{some_of([str(name) for name in dict.fromkeys(columns.values())], 8)}"
-        )
-    array = _as_array(rows[key])
-    if problem := shape_problem(array.shape, field.size, field.shape):
-        raise InputError(f"input {field.name[:60]!r} has {problem}")
-    return array.reshape(len(array), field.size)
+def _as_floats(part: NDArray[Any]) -> NDArray[Any]:
+    if part.dtype.kind != "O":
+        return part
+    is_number = np.frompyfunc(lambda value: isinstance(value, str | int | float), 1, 1)(part)
+    return np.array(np.where(is_number.astype(bool), part, np.nan).tolist()).reshape(part.shape)
 
 
 def _as_array(values: Any) -> NDArray[Any]:
     if torch_of(values):
         return host_rows(values)
-    array = np.asanyarray(values) if isinstance(values, np.ma.MaskedArray) else np.asarray(values)
+    try:
+        array: NDArray[Any] = np.asanyarray(values)
+    except ValueError:
+        raise InputError("the rows differ in length; pad them to one") from None
+    is_whole = "int" in str(getattr(values, "dtype", getattr(values, "type", ""))).lower()
+    if is_whole and array.dtype.kind == "f":  # a null made floats of them, which would round
+        listed = values.to_pylist() if hasattr(values, "to_pylist") else values.tolist()
+        array = np.array(listed, object)
     if array.dtype.kind in "US" and not hasattr(values, "dtype"):  # NumPy made text of the numbers
         array = np.asarray(values, object)
     if array.dtype.kind == "O" and array.ndim == 1 and len(array) and np.ndim(array[0]):

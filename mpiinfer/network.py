@@ -29,7 +29,6 @@ class Network:
     class_buffer: int | None = field(default=None, repr=False)  # only a classifier has one
     output_names: tuple[str, ...] = field(default=(), repr=False)
     row_shape: tuple[int, ...] = field(default=(), repr=False)  # where the file states it
-    input_names: tuple[str, ...] = field(default=(), repr=False)  # if it names every value
     tensor_sizes: dict[str, int] = field(default_factory=dict, repr=False)  # of a graph's inputs
     notes: tuple[str, ...] = field(default=(), repr=False)
     other_files: tuple[Path, ...] = field(default=(), repr=False)  # that hold its weights

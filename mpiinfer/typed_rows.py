@@ -1,6 +1,7 @@
 """Rows for a graph: each input's values in that input's own type."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,12 +106,14 @@ _Converted = tuple[NDArray[Any], Mask | None]  # the values, and which are missi
 
 def _floats(field: Field, part: NDArray[Any], is_masked: Mask | None) -> NDArray[Any]:
     with np.errstate(over="ignore"):  # such a value makes its row invalid
-        values = _numbers(field, part).astype(field.dtype, copy=False)
+        part, is_masked = _numbers(field, part, is_masked)
+        values = part.astype(field.dtype, copy=False)
     return values if is_masked is None else np.where(is_masked, field.dtype.type(np.nan), values)
 
 
 def _whole_numbers(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Converted:
-    part, is_missing = _numbers(field, part), is_masked
+    part, is_masked = _numbers(field, part, is_masked)
+    is_missing = is_masked
     if part.dtype == field.dtype:
         return part, is_missing
     if is_masked is not None:
@@ -133,27 +136,34 @@ def _range_of(dtype: np.dtype[Any]) -> tuple[int, int]:
 
 
 def _texts(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Converted:
-    values = (np.char.decode(part) if part.dtype.kind == "S" else part).astype(object)
+    values = np.frompyfunc(_decoded, 1, 1)(part.astype(object))
     is_missing = np.asarray(np.frompyfunc(_is_gap, 1, 1)(values), bool)
     is_missing |= False if is_masked is None else is_masked
     is_text = np.asarray(np.frompyfunc(lambda value: isinstance(value, str), 1, 1)(values), bool)
-    _require(field, values, is_text | is_missing, "is not text; save that column as text")
+    _require(field, values, is_text | is_missing, "is not text; save that column as text in UTF-8")
     return values, is_missing
+
+
+def _decoded(value: object) -> object:
+    with suppress(UnicodeDecodeError):
+        return value.decode() if isinstance(value, bytes) else value
+    return value
 
 
 def _is_gap(value: object) -> bool:
     return not isinstance(value, str) and str(value) in ("None", "nan", "<NA>")
 
 
-def _numbers(field: Field, part: NDArray[Any]) -> NDArray[Any]:
+def _numbers(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Converted:
     """Python's objects, as a list of mixed rows holds them, become an array of numbers."""
     if part.dtype.kind not in "OUS":
-        return part
+        return part, is_masked
     is_number = np.frompyfunc(lambda value: not isinstance(value, str | bytes), 1, 1)
     _require(field, part, np.asarray(is_number(part), bool), "is text; pass a number")
     is_gap = np.asarray(np.frompyfunc(_is_gap, 1, 1)(part), bool)
-    numbers = np.array(np.where(is_gap, np.nan, part).tolist()).reshape(part.shape)
-    return numbers.astype(float) if numbers.dtype.kind == "O" else numbers
+    numbers = np.array(np.where(is_gap, 0, part).tolist()).reshape(part.shape)
+    numbers = numbers.astype(float) if numbers.dtype.kind == "O" else numbers
+    return numbers, is_gap if is_masked is None else is_gap | is_masked
 
 
 def _require(field: Field, part: NDArray[Any], is_fine: Mask, problem: str) -> None:

@@ -215,7 +215,6 @@ def _open_inputs(
         spec,
         width=model.inputs,
         row_shape=model.row_shape,
-        input_names=model.input_names if isinstance(model, Network) else (),
         tensor_sizes=model.tensor_sizes,
         fields=model.fields if isinstance(model, Graph) else (),
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from mpiinfer.activations import Array
 from mpiinfer.errors import InputError
+from mpiinfer.graph import value_names
 from mpiinfer.textfiles import read_lines
 
 LETTERS = tuple(case for upper in string.ascii_uppercase for case in (upper, upper.lower()))
@@ -18,9 +19,7 @@ def default_labels(classes: int) -> tuple[str, ...]:
 
 
 def column_names(output: str, width: int, own: tuple[str, ...] | None) -> tuple[str, ...]:
-    if width == 1:
-        return (output,)
-    return own if own and len(own) == width else tuple(f"{output}_{n}" for n in range(width))
+    return own if own and len(own) == width > 1 else tuple(value_names(output, width))
 
 
 def name_outputs(

@@ -35,7 +35,6 @@ class ReadSpec:
     dataset: str = ""  # what followed a colon in the file's name
     truth: str | None = None  # the column of true labels
     classes: frozenset[str] = frozenset()  # which tell such a column from its header
-    input_names: tuple[str, ...] = ()  # a network's, if it names every value
     tensor_sizes: dict[str, int] = field(default_factory=dict)  # of an ONNX model's inputs
     fields: tuple[Field, ...] = ()  # a graph's inputs, whose types a table's reader must keep
 
@@ -100,7 +99,7 @@ class Shard(ABC):
             self.row_shape = RowShape(shape[1:])
             return
         if text := next((each.name for each in spec.fields if each.is_text), None):
-            if dtype.kind not in "US" or not all(each.is_text for each in spec.fields):
+            if dtype.kind not in "USO" or not all(each.is_text for each in spec.fields):
                 raise InputError(
                     f"{self.name}: holds {dtype} values, but the model's input {text[:60]!r} takes "
                     "text; save the rows as CSV or Parquet, with a column for each input"

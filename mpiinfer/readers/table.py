@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import exported_name, some_of
+from mpiinfer.graph import value_names
 from mpiinfer.readers.base import ReadSpec, Shard, ShareOut
 
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
@@ -61,17 +62,20 @@ def select(
         raise InputError(f"{path}: --columns picks {twice!r} twice; name each feature once")
     if not features:
         features = tuple(place for place in usual if place not in kept + truth)
-        _require_order(path, [names[place] for place in features], wanted)
+        _require_order(path, [names[place] for place in features], wanted, spec)
     return Selection(tuple(names), features, kept, truth)
 
 
 def wanted_names(spec: ReadSpec, lists: Collection[str] = ()) -> list[str]:
     """The columns that would feed the model's inputs by name."""
-    whole = set(map(exported_name, lists))
-    if not spec.fields and whole & set(map(exported_name, spec.tensor_sizes)):
-        return list(spec.tensor_sizes)
-    names = ([f.name] if exported_name(f.name) in whole else f.column_names for f in spec.fields)
-    return [name for each in names for name in each] or list(spec.input_names)
+    whole, sizes = set(map(exported_name, lists)), spec.tensor_sizes
+    has_several = len(sizes) > 1 and all(sizes.values())  # with no free width
+    if not (spec.fields or has_several or whole & set(map(exported_name, sizes))):
+        return []
+    each_input = (
+        value_names(n, 1 if exported_name(n) in whole else size or 1) for n, size in sizes.items()
+    )
+    return [name for names in each_input for name in names]
 
 
 def _by_name(path: Path, names: Sequence[str], wanted: list[str], spec: ReadSpec) -> list[str]:
@@ -103,8 +107,8 @@ def wrong_width(path: Path, selection: Selection, found: int, spec: ReadSpec) ->
     )
 
 
-def _require_order(path: Path, features: list[str], inputs: Sequence[str]) -> None:
-    known = set(map(_plain, inputs))
+def _require_order(path: Path, features: list[str], inputs: list[str], spec: ReadSpec) -> None:
+    known = set(map(_plain, spec.tensor_sizes))  # not x_1, since a table may count from 1
     for feature, name in zip(features, inputs, strict=False):
         if _plain(feature) in known and _plain(feature) != _plain(name):
             raise InputError(

@@ -49,6 +49,13 @@ def test_a_rejected_row_is_named_and_changes_no_other(load):
     assert found.tobytes() == clean.tobytes()
 
 
+def test_a_null_does_not_round_the_ids_beside_it(load):
+    g = Graph()
+    model = load(models.model_of(g.gives(g.Sub("x", 2**60)), x=(TensorProto.INT64, 1)))
+    found = mpiinfer.Engine(model, "cpu").scores(pa.table({"x": [2**60 + 1, None]}))
+    np.testing.assert_array_equal(found, [[1], [np.nan]])
+
+
 def test_rows_by_name_in_every_form(load):
     engine, table = mpiinfer.Engine(load(models.table_pipeline()), "cpu"), models.table_rows(40)
     columns = table.to_pydict()

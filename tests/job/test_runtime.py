@@ -130,6 +130,9 @@ def test_a_dense_models_inputs_take_the_lists_of_their_names(job):
     pq.write_table(table, job.folder / "rows.parquet")
     job.run("model.onnx", "rows.parquet", *TO_SCORES)
     assert np.load(job.folder / "out.npy").tolist() == [[4, 6]]
+    (job.folder / "rows.csv").write_text("b_0,b_1,a_0,a_1\n1,2,5,9\n")
+    job.run("model.onnx", "rows.csv", *TO_SCORES)
+    assert np.load(job.folder / "out.npy").tolist() == [[4, 7]]
 
 
 def test_inspect(job):

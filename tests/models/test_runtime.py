@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import onnx
+import pyarrow as pa
 import pytest
 from onnx import TensorProto, helper
 
@@ -14,6 +15,9 @@ from tests.support.graphs import Graph, assert_close, plain_graph, random_graph
 from tests.support.other_models import cnn_scores, model_of, saved, small_cnn
 
 FLOAT, INT64, STRING = TensorProto.FLOAT, TensorProto.INT64, TensorProto.STRING
+
+
+LARGE = onnx.numpy_helper.from_array(np.array(2.0**24))
 
 
 def fp32(*shape, **options):
@@ -99,6 +103,55 @@ def test_what_works_only_a_row_at_a_time_runs_so(load):
     model = load(g.gives(g.Div("x", g.ReduceMax("x"))))
     assert "only at a batch size of 1" in model.notes[0]
     assert_close(scores(model, rows := g.rows()), g.answers(rows))
+
+
+@pytest.mark.parametrize("batch", [1, "rows"])
+def test_a_lookup_that_would_read_the_first_row_for_all(tmp_path, batch):
+    """As CLIP pools its last token, with the row's number baked in as 0."""
+    g = fp32(3, batch=batch)
+    tokens = g.Reshape(g.Gather(table := g.normal(50, 2), "x"), [-1, 2])
+    model = model_of(g.gives(g.Gather(tokens, g.ArgMax("x", axis=1, keepdims=0))))
+    model.graph.input[0].type.tensor_type.elem_type = INT64
+    onnx.save(model, path := tmp_path / "model.onnx")
+    if batch == 1:
+        ids = g.rng.integers(50, size=(20, 3))
+        assert_close(scores(mpiinfer.load(path), ids), table[ids.max(axis=1)])
+    else:
+        with pytest.raises(mpiinfer.InputError, match="picks among the rows"):
+            mpiinfer.load(path)
+
+
+def test_ids_beside_features_at_a_fixed_batch_and_a_whole_divisor(tmp_path):
+    g = fp32(2, batch=8)
+    model = model_of(g.gives(g.Add("x", g.Gather(table := g.normal(7, 2), g.Div(6, "id")))))
+    model.graph.input.append(helper.make_tensor_value_info("id", INT64, [8]))
+    onnx.save(model, tmp_path / "model.onnx")
+    found = scores(mpiinfer.load(tmp_path / "model.onnx"), {"id": [2], "x": [[0, 0]]})
+    assert_close(found, table[[3]])
+
+
+@pytest.mark.parametrize("runtime", ["fused", "onnxruntime"])
+@pytest.mark.parametrize("has_map", [False, True])
+def test_classes_keep_their_names_when_the_label_is_left_out(load, runtime, has_map):
+    g = fp32(3)
+    chances = g.Softmax("x")
+    label = g.ArrayFeatureExtractor([1, 2, 3], g.ArgMax(chances, axis=1))
+    g.gives(label=label, p=g.ZipMap(chances, classlabels_int64s=[1, 2, 3]) if has_map else chances)
+    model = load(g, runtime, ["p"])
+    assert model.labels == model.output_names == ("1", "2", "3")
+
+
+@pytest.mark.parametrize("runtime", ["fused", "onnxruntime"])
+def test_an_engine_takes_inputs_by_name(load, runtime):
+    g = fp32()
+    model = load(g.gives(g.Sub("a", "b")), runtime, a=(FLOAT, 2), b=(FLOAT, 1))
+    columns = {"id": ["u", "v"], "b": [1, None], "a_1": [8, 0], "a_0": [5, 0]}
+    for rows in (pa.table(columns), {"b": [1, None], "a": [[5, 8], [0, 0]]}):
+        np.testing.assert_array_equal(scores(model, rows), [[4, 7], [np.nan] * 2])
+    with pytest.raises(mpiinfer.InputError, match="pass a dict of a, b"):
+        scores(model, (np.ones((2, 2)), np.ones((2, 1))))
+    with pytest.raises(mpiinfer.InputError, match="differ in length"):
+        scores(model, {"b": [1, 2], "a": [[5, 8], [0]]})
 
 
 def test_dynamic_quantisation_takes_each_rows_own_scale(load):
@@ -222,6 +275,7 @@ def column(g, place):
         (lambda g: g.Add(impute(g, column(g, 1)), g.Relu(column(g, 0))), [False, True]),
         (lambda g: g.Add(impute(g, "x"), g.Relu(column(g, 1))), [True, False]),
         (lambda g: impute(g, g.Relu("x")), [False, False]),
+        (lambda g: g.Where(g.Equal("x", "x"), "x", 0.0), [True, True]),
         (lambda g: g.Relu(g.Where(g.IsNaN("x"), 0.0, "x")), [True, True]),
     ],
 )
@@ -250,6 +304,7 @@ def test_whole_numbers_that_float32_would_round_are_not_written(load):
     ("make", "expected"),
     [
         (lambda g: g.Equal("x", 2**24 + 1), [0, 1]),
+        (lambda g: g.Sub(g.Cast("x", to=11), g.Constant(value=LARGE)), [0, 1]),
         (lambda g: g.Cast("x", to=TensorProto.UINT8), [0, 1]),
     ],
 )
@@ -257,6 +312,13 @@ def test_what_needs_exact_whole_numbers_is_not_fused(load, make, expected):
     g = fp32()
     model = load(g.gives(g.Cast(make(g), to=FLOAT)), x=(INT64, 1))
     assert scores(model, [2**24, 2**24 + 1]).ravel().tolist() == expected
+
+
+def test_the_gap_between_two_timestamps_is_exact(load):
+    g = fp32()
+    g.gives(g.Sub(g.Cast("end", to=11), g.Cast("start", to=11)))
+    model = load(g, start=(INT64, 1), end=(INT64, 1))
+    assert scores(model, [[1_700_000_000, 1_700_000_040]]).tolist() == [[40]]
 
 
 def test_rows_on_another_axis(load):
@@ -281,6 +343,7 @@ def test_a_free_width_is_taken_from_each_call(load):
     engine = mpiinfer.Engine(load(g.gives(g.CumSum("x", 1))), "cpu")
     for width in (3, 1, 2, 4, 5, 3):
         assert_close(engine.scores(rows := g.normal(4, width)), rows.cumsum(axis=1))
+    assert engine.scores(pa.table({"id": [7], "x": [[1, 2]]})).tolist() == [[1, 3]]
     assert (engine.backend, engine.precision) == ("cpu", "fp32")
 
 

@@ -72,6 +72,11 @@ def test_parquet_lists_go_to_the_inputs_of_their_names(tmp_path):
     assert read(path, TOKENS, mask) == [[BIG, 2, 1, 0, 1], None, None, [4, 5, 1, 0, 1]]
 
 
+def test_columns_that_count_from_1_go_by_position(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("tokens_1,tokens_2\n4,5\n")
+    assert read(path, TOKENS) == [[4, 5]]
+
+
 def test_free_text_keeps_its_separators_and_spaces(tmp_path):
     (path := tmp_path / "rows.csv").write_text('text\nso; so\n"good, NA"\nNA\n it | is\n')
     assert read(path, TEXT) == [["so; so"], ["good, NA"], ["NA"], [" it | is"]]
@@ -86,6 +91,9 @@ def test_arrays_keep_int64(tmp_path):
     np.save(tmp_path / "rows.npy", np.asfortranarray(rows))
     with h5py.File(tmp_path / "rows.h5", "w") as file:
         file["rows"] = rows
+    with h5py.File(tmp_path / "text.h5", "w") as file:
+        file["rows"] = ["é", "007"]
+    assert read(tmp_path / "text.h5", TEXT) == [["é"], ["007"]]
     assert (
         read(tmp_path / "rows.npy", TOKENS) == read(tmp_path / "rows.h5", TOKENS) == rows.tolist()
     )

@@ -180,10 +180,10 @@ class RuntimeBackend(Backend):
         if count := len(values[0]):
             answers = self._batches.run(values)
             self._compare_with_cpu(values, answers)
-            first_alone = [each[np.zeros(count, int)] for each in values]
+            neighbours = [np.roll(each, 1, axis=0) for each in values]
             try:
                 with suppress(Failure):
-                    require_no_leak(self._batches.run, values, first_alone, answers)
+                    require_no_leak(self._batches.run, values, neighbours, answers)
             except Refusal as refusal:
                 raise InputError(f"the model is refused, as {refusal}") from None
         self._is_checked = count >= min(2, self._batches.size)

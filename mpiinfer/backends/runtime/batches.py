@@ -19,17 +19,17 @@ from mpiinfer.models.runtime.trial import Answers
 from mpiinfer.resources import native
 from mpiinfer.typed_rows import Mask, TypedRows, finite_rows
 
-# For the largest tensor: what a core's caches hold, or enough to keep a GPU busy.
+# For the largest tensor: enough that the work around a batch hardly counts, or enough to keep a GPU busy.
 _CPU_BYTES, _CPU_ROWS = 2**23, 8192
 _GPU_BYTES, _GPU_ROWS = 2**26, 65_536
-_PARAMETERS_PER_BYTE = 8
+_MANY_PARAMETERS, _HEAVY_CPU_BYTES = 2**20, 2**20  # more would make a batch take a second
 _MIN_ROWS = 2  # at 1, a graph that squeezes its tensors loses the batch axis
 
 
 def batch_size(graph: Graph, is_gpu: bool) -> int:
     room, most = (_GPU_BYTES, _GPU_ROWS) if is_gpu else (_CPU_BYTES, _CPU_ROWS)
-    # Large weights leave the cache anyway, and more rows then share the cost of fetching them.
-    room = max(room, graph.parameters // _PARAMETERS_PER_BYTE)
+    if graph.parameters > _MANY_PARAMETERS and not is_gpu:
+        room = _HEAVY_CPU_BYTES
     rows = min(max(room // graph.row_bytes, _MIN_ROWS), most)
     return graph.fixed_batch or 1 << rows.bit_length() - 1
 

@@ -12,6 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 from mpiinfer.errors import describe
 from mpiinfer.formatting import some_of
 from mpiinfer.models.limits import Refusal, require_small_file, require_within
+from mpiinfer.models.onnx.classes import keep_class_names
 from mpiinfer.models.onnx.nodes import (
     drop_unneeded,
     keep_only,
@@ -93,6 +94,7 @@ def _pick_outputs(graph: GraphProto, names: Sequence[str]) -> None:
                 f"--outputs names {name[:60]!r}, {problem}; choose among {some_of(list(known), 12)}"
             )
     read_before = names_read_by(graph.node) | known.keys()
+    keep_class_names(graph, names)
     del graph.output[:]
     graph.output.extend(known[name] for name in names)
     drop_unneeded(graph)

@@ -11,7 +11,6 @@ from mpiinfer.models.limits import MAX_WEIGHTS, Refusal, require_within
 from mpiinfer.models.notes import precision_notes, side_by_side_notes
 from mpiinfer.models.onnx.graph import Walk, require_supported
 from mpiinfer.models.onnx.inputs import graph_inputs
-from mpiinfer.models.onnx.nodes import opset_of
 from mpiinfer.models.onnx.outputs import network_giving
 from mpiinfer.models.onnx.plumbing import FLOAT_TYPES, WHOLE_TYPES
 from mpiinfer.models.onnx.values import Rows
@@ -52,17 +51,18 @@ def _convert(model: ModelProto, any_batch: int, are_outputs_picked: bool) -> tup
 
     types = [each.elem_type for each in inputs]
     batch = inputs[0].batch or any_batch
-    walk = Walk(builder, opset_of(model), batch, max(WHOLE_TYPES.get(kind, 0) for kind in types))
+    walk = Walk(builder, model, batch)
     outputs = dict(zip((out.name for out in graph.output), walk.run(graph, known), strict=True))
+    has_whole_output = any(isinstance(out, Rows) and not out.is_float for out in outputs.values())
+    if are_outputs_picked and has_whole_output and WHOLE_TYPES.intersection(types):
+        raise Refusal("an output may need exact whole numbers; pick outputs that are floats")
     network = network_giving(builder, outputs, batch, are_outputs_picked)
     notes = precision_notes(walk.float_types | {FLOAT_TYPES.get(t, "float32") for t in types})
     notes += [*side_by_side_notes(list(known)), *network.notes]
     row_shape = inputs[0].shape if len(inputs) == 1 else ()
-    names = tuple(known) if len(inputs) == sum(sizes) > 1 else ()
     network = replace(
         network,
         row_shape=row_shape,
-        input_names=names,
         tensor_sizes=dict(zip(known, sizes, strict=True)),
         notes=tuple(notes),
     )

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import (
     AttributeProto,
     GraphProto,
+    ModelProto,
     NodeProto,
     TensorProto,
     helper,
@@ -19,7 +20,14 @@ from mpiinfer.errors import describe
 from mpiinfer.models.builder import Builder
 from mpiinfer.models.limits import MAX_WEIGHTS, FinalRefusal, Refusal, require_within
 from mpiinfer.models.onnx import elementwise, layers, plumbing, sklearn
-from mpiinfer.models.onnx.nodes import STANDARD_DOMAINS, attributes_of, needed_nodes, title
+from mpiinfer.models.onnx.nodes import (
+    STANDARD_DOMAINS,
+    attributes_of,
+    needed_nodes,
+    opset_of,
+    stored_tensors,
+    title,
+)
 from mpiinfer.models.onnx.values import Classes, Node, Rows, require_small
 
 _MAX_HELD = 2 * MAX_WEIGHTS  # an exporter may transpose or cast each weight
@@ -58,6 +66,17 @@ def _is_supported(node: NodeProto) -> bool:
     return node.domain in STANDARD_DOMAINS and (node.op_type in _OPERATORS or node.op_type == "If")
 
 
+def _takes_differences(graph: GraphProto) -> bool:
+    """Whether it subtracts or compares two of its inputs' values, as they come."""
+    raw = {value.name for value in graph.input}
+    for node in graph.node:
+        if node.op_type in ("Sub", *_COMPARISONS) and raw.issuperset(node.input):
+            return True
+        if node.op_type in plumbing.OPERATORS and not raw.isdisjoint(node.input):
+            raw.update(node.output)
+    return False
+
+
 def _before_jumps(nodes: Sequence[NodeProto]) -> set[str]:
     """The values that a comparison or a rounding rests on, back to the last dense layer."""
     sums = {node.output[0] for node in nodes if node.op_type in _PRODUCTS}
@@ -76,12 +95,19 @@ def _before_jumps(nodes: Sequence[NodeProto]) -> set[str]:
 
 
 class Walk:
-    def __init__(self, builder: Builder, opset: int, batch: int, whole_bits: int) -> None:
-        """`whole_bits` is the size of the widest whole numbers among the inputs, or 0."""
-        self._builder, self._opset, self._batch = builder, opset, batch
-        self._whole_bits = whole_bits
-        self._held = 0
+    def __init__(self, builder: Builder, model: ModelProto, batch: int) -> None:
+        self._builder, self._opset, self._batch = builder, opset_of(model), batch
         self.float_types: set[str] = set()
+        kinds = {value.type.tensor_type.elem_type for value in model.graph.input}
+        self._whole_types = list(map(helper.tensor_dtype_to_np_dtype, kinds & plumbing.WHOLE_TYPES))
+        # A timestamp needs float64 where it is centred, or taken from another.
+        self._needs_float64 = bool(self._whole_types) and _takes_differences(model.graph)
+        self._needs_float64 |= bool(self._whole_types) and any(
+            np.abs(self._array(tensor)).max(initial=0) >= _EXACT_IN_FLOAT32
+            for tensor in stored_tensors(model.graph)
+            if tensor.data_type == TensorProto.DOUBLE
+        )
+        self._held = 0
         self.has_read_a_shape = False
 
     def run(self, graph: GraphProto, known: dict[str, Any]) -> list[Any]:
@@ -147,6 +173,8 @@ class Walk:
         rows = [value for value in inputs if isinstance(value, Rows)]
         if name in _ON_FLOATS and not all(value.is_float for value in rows):
             raise Refusal("it computes with whole numbers; cast the rows to float first")
+        if name == "Equal" and rows and proto.input[0] == proto.input[1]:
+            raise Refusal("it tests for NaN, which makes a row invalid here; impute the rows first")
         if rows and not any(value.is_float for value in rows):
             self._require_exact(name, node)
         self.has_read_a_shape |= name in ("Shape", "Size")
@@ -158,10 +186,15 @@ class Walk:
             isinstance(value, Rows) or np.abs(value).max() >= _EXACT_IN_FLOAT32
             for value in node.inputs
         )
-        is_inexact = name in _COMPARISONS and self._whole_bits > 16 and all(may_be_large)
-        bits = plumbing.WHOLE_TYPES.get(node.attributes.get("to", 0), 64)
-        if is_inexact or bits < min(self._whole_bits, 32):
-            raise Refusal("it needs exact whole numbers; cast the rows to float first")
+        to, types = node.attributes.get("to", 0), self._whole_types
+        is_wide = any(kind.itemsize > 2 for kind in types)
+        rounds = name in _COMPARISONS and all(may_be_large)
+        rounds |= to == TensorProto.DOUBLE and self._needs_float64
+        wraps = to in plumbing.WHOLE_TYPES and to not in (TensorProto.INT32, TensorProto.INT64)
+        if (is_wide and rounds) or (
+            wraps and not all(np.can_cast(t, helper.tensor_dtype_to_np_dtype(to)) for t in types)
+        ):
+            raise Refusal("it needs exact whole numbers; cast the rows to float32 first")
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)

@@ -8,6 +8,7 @@ from onnx import GraphProto, TensorProto, TypeProto, ValueInfoProto
 from mpiinfer.graph import RowShape
 from mpiinfer.models.limits import Refusal, require_within
 
+RECURRENT = ("LSTM", "GRU", "RNN")  # their first axis is time, and their second the batch
 _MAX_AXES = 16
 
 
@@ -27,6 +28,9 @@ def graph_inputs(graph: GraphProto) -> list[GraphInput]:
     """They must make one batch of rows."""
     inputs: list[GraphInput] = []
     batch_name = ""
+    shapes = (value.type.tensor_type.shape.dim for value in graph.input)
+    first_sizes = {axes[0].dim_value for axes in shapes if len(axes) > 1}
+    sequences = {node.input[0] for node in graph.node if node.op_type in RECURRENT and node.input}
     for value in graph.input:
         tensor = value.type.tensor_type
         if tensor.elem_type == TensorProto.UNDEFINED:
@@ -35,10 +39,11 @@ def graph_inputs(graph: GraphProto) -> list[GraphInput]:
         require_within(len(sizes), _MAX_AXES, "axes in an input")
         if not tensor.HasField("shape"):
             inputs.append(GraphInput(value.name, tensor.elem_type, 0, 0, (0,)))
-        elif len(sizes) < 2 and 0 not in sizes:
+        elif len(sizes) < 2 and 0 not in sizes and first_sizes.isdisjoint(sizes):
             inputs.append(GraphInput(value.name, tensor.elem_type, None, 1, tuple(sizes)))
         else:
-            axis = _batch_axis(tensor, batch_name)
+            is_one_sequence = value.name in sequences and sizes[0] > 1 and sizes[1:2] == [1]
+            axis = 1 if is_one_sequence else _batch_axis(tensor, batch_name)
             batch_name = batch_name or tensor.shape.dim[axis].dim_param
             batch = sizes.pop(axis)
             inputs.append(GraphInput(value.name, tensor.elem_type, axis, batch, tuple(sizes)))

@@ -38,6 +38,8 @@ def network_giving(
         raise Refusal("an output holds no values; export the model without it")
     network = builder.finish(np.concatenate(cells), classes[0].cells if classes else None)
     class_names = tuple(map(str, classes[0].names.tolist())) if classes else None
+    first, *others = scores.values()
+    class_names = class_names or (first.names if not others else None)
     class_names = class_names or (network.labels if network.class_buffer else None)
     parts = [column_names(name, value.cells.size, value.names) for name, value in scores.items()]
     labels, names = name_outputs(parts, class_names, network.is_classifier)

@@ -31,8 +31,8 @@ FLOAT_TYPES: dict[int, str] = {
     TensorProto.FLOAT16: "float16",
     TensorProto.BFLOAT16: "bfloat16",
 }
-WHOLE_TYPES: dict[int, int] = {  # and their bits
-    getattr(TensorProto, f"{sign}INT{bits}"): bits for sign in ("", "U") for bits in (8, 16, 32, 64)
+WHOLE_TYPES: set[int] = {
+    getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)
 }
 _NO_END = 2**31 - 1
 

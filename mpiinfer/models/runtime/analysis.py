@@ -25,6 +25,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 _SOME_BATCH, _OTHER_BATCH = 5, 7
 _RANDOM = ("RandomNormal", "RandomUniform", "Multinomial", "Bernoulli")
+_NUMBER_ROWS = ("Shape", "Size", "NonZero")
 _ALONG_AXES = ("Reduce", "Softmax", "LogSoftmax", "CumSum")
 _BYTES_PER_TREE = 8  # a tree holds nothing, but takes time, which should keep a batch small too
 
@@ -48,7 +49,11 @@ class IsRandom(FinalRefusal):
 
 def fed_by_rows(graph: GraphProto, stop_at: Iterable[str] = ("Shape", "Size")) -> set[str]:
     """The tensors whose values depend on those of the inputs."""
-    fed = {value.name for value in graph.input}
+    return fed_by(graph, [value.name for value in graph.input], stop_at)
+
+
+def fed_by(graph: GraphProto, sources: Iterable[str], stop_at: Iterable[str] = ()) -> set[str]:
+    fed = set(sources)
     for node in graph.node:
         if node.op_type not in stop_at and not fed.isdisjoint(names_read_by([node])):
             fed.update(filter(None, node.output))
@@ -58,8 +63,9 @@ def fed_by_rows(graph: GraphProto, stop_at: Iterable[str] = ("Shape", "Size")) -
 def require_repeatable(graph: GraphProto) -> None:
     constants = constants_of(graph)
     for node in with_inner_nodes(graph.node):
-        mode = constants.get(node.input[2]) if len(node.input) > 2 else None
-        drops = node.op_type == "Dropout" and mode and numpy_helper.to_array(mode).any()
+        ratio, mode = (constants.get(name) for name in [*node.input, "", "", ""][1:3])
+        settings = (numpy_helper.to_array(each).any() for each in (ratio, mode) if each)
+        drops = node.op_type == "Dropout" and mode and all(settings)
         if node.op_type.startswith(_RANDOM) or drops:
             raise IsRandom(f"it has {title(node)}")
         if node.op_type == "BatchNormalization" and attributes_of(node).get("training_mode"):
@@ -94,7 +100,14 @@ def require_separate_rows(model: ModelProto, inputs: list[GraphInput]) -> None:
     some, other = (shapes_at(model, inputs, batch) for batch in (_SOME_BATCH, _OTHER_BATCH))
     used = names_read_by(graph.node) | {output.name for output in graph.output}
     known = fed_by_rows(graph) & used & some.keys() & other.keys()
+    counting = [out for node in graph.node if node.op_type in _NUMBER_ROWS for out in node.output]
+    may_number_rows = fed_by(graph, counting)
     for node in graph.node:
+        if node.op_type in ("Gather", "GatherND") and node.input[1] not in may_number_rows:
+            table, settings = node.input[0], attributes_of(node)
+            axis = settings.get("axis", settings.get("batch_dims", 0))
+            if table in known and some[table][axis] != other[table][axis]:
+                raise RowsMix(f"{title(node)} picks among the rows of the batch")
         for name in known.intersection(node.output):
             if math.prod(some[name]) * _OTHER_BATCH != math.prod(other[name]) * _SOME_BATCH:
                 raise RowsMix(f"{title(node)} works across the batch")
@@ -146,6 +159,16 @@ def lookups_of(graph: GraphProto, shapes: Shapes) -> list[tuple[NodeProto, Looku
         if node.op_type == "Gather" and node.input[1] in fed and node.input[0] in shapes
         if node.input[0] not in fed
     ]
+
+
+def table_sizes(graph: GraphProto, shapes: Shapes) -> dict[str, int]:
+    """For each input that indexes tables, the entries of the smallest."""
+    lookups, sizes = [lookup for _, lookup in lookups_of(graph, shapes)], {}
+    for value in graph.input if lookups else ():
+        fed = fed_by(graph, [value.name], ("Shape", "Size"))
+        if own := [lookup.entries for lookup in lookups if lookup.indices in fed]:
+            sizes[value.name] = min(own)
+    return sizes
 
 
 def made_lenient(model: ModelProto, shapes: Shapes) -> ModelProto:

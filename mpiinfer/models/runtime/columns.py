@@ -20,6 +20,7 @@ from mpiinfer.models.onnx import plumbing, sklearn
 from mpiinfer.models.onnx.inputs import GraphInput
 from mpiinfer.models.onnx.nodes import attributes_of, constants_of, listed, names_read_by, opset_of
 from mpiinfer.models.onnx.values import Node
+from mpiinfer.models.runtime.analysis import shapes_at
 from mpiinfer.textfiles import MISSING
 
 Trace = NDArray[Any] | set[int]
@@ -55,6 +56,7 @@ def trace_fields(model: ModelProto, inputs: list[GraphInput]) -> tuple[Field, ..
 class _Tracer:
     def __init__(self, model: ModelProto, inputs: list[GraphInput]) -> None:
         self._constants, self._opset = constants_of(model.graph), opset_of(model)
+        self._shapes = shapes_at(model, inputs, inputs[0].batch or 1)
         self._traces: dict[str, Trace] = {}
         self._width = 0  # a column's number is raised by this once it can no longer be NaN
         for each in inputs:
@@ -97,7 +99,7 @@ class _Tracer:
         if kind in _MOVE and (kind == "Concat" or self._traces.keys().isdisjoint(node.input[1:])):
             self._traces.update(zip(node.output, self._moved(node, numbers), strict=False))
         elif kind == "IsNaN" or (kind == "Equal" and node.input[0] == node.input[1]):
-            self._tested |= numbers
+            (self._filled if isinstance(alone, set) else self._tested).update(numbers)
         elif kind.startswith("TreeEnsemble"):
             self._filled |= numbers
         elif kind == "Imputer" and math.isnan(settings.get("replaced_value_float", 0)):
@@ -134,6 +136,13 @@ class _Tracer:
     def _moved(self, node: NodeProto, numbers: set[int]) -> tuple[Trace, ...]:
         """The operators of the fused importer move these numbers as they do any constant."""
         operands = [self._traces.get(name, self._constants.get(name)) for name in node.input]
+        first, shape = operands[0], self._shapes.get(node.output[0], (0,))
+        if (
+            node.op_type == "Reshape"
+            and isinstance(first, np.ndarray)
+            and math.prod(shape) == first.size
+        ):
+            return (first.reshape(shape),)
         is_known = all(
             isinstance(value, np.ndarray) or (isinstance(value, TensorProto) and at) or not name
             for at, (name, value) in enumerate(zip(node.input, operands, strict=True))

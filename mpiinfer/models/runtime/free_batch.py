@@ -8,15 +8,13 @@ import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from mpiinfer.graph import Field
-from mpiinfer.models.onnx.inputs import GraphInput
+from mpiinfer.models.onnx.inputs import RECURRENT, GraphInput
 from mpiinfer.models.onnx.nodes import drop_unneeded
 from mpiinfer.models.runtime.analysis import Shapes, fed_by_rows, set_batch, shapes_at
-from mpiinfer.models.runtime.session import Session
-from mpiinfer.models.runtime.trial import made_up_rows
+from mpiinfer.models.runtime.session import Session, Values
 
 _MAX_FOLDED_VALUES = 2**16  # more is a weight
 _GROWTH = 7  # the batch at which shapes are compared with the file's, as a multiple
-_RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def with_free_batch(model: ModelProto, inputs: list[GraphInput]) -> ModelProto:
@@ -30,7 +28,9 @@ def with_free_batch(model: ModelProto, inputs: list[GraphInput]) -> ModelProto:
     return freed
 
 
-def with_folded_shapes(model: ModelProto, fields: Sequence[Field], batch: int) -> ModelProto:
+def with_folded_shapes(
+    model: ModelProto, fields: Sequence[Field], rows: Values, batch: int
+) -> ModelProto:
     """All that the rows' values do not decide as constants, where inference cannot follow it."""
     folded = ModelProto()
     folded.CopyFrom(model)
@@ -38,7 +38,7 @@ def with_folded_shapes(model: ModelProto, fields: Sequence[Field], batch: int) -
     read = {name for node in graph.node if fed & {*node.output} for name in node.input} - fed
     names = [name for node in graph.node for name in node.output if name and name in read]
     graph.output.extend(ValueInfoProto(name=name) for name in names)
-    rows = [each[:1] for each in made_up_rows(fields)]
+    rows = [each[:1] for each in rows]
     values = Session(folded.SerializeToString()).run(fields, rows, names, batch) if names else []
     small = {n: v for n, v in zip(names, values, strict=True) if np.size(v) <= _MAX_FOLDED_VALUES}
     for node in graph.node:
@@ -111,7 +111,7 @@ class _Rewriter:
                 return places[0].outer
         elif node.op_type == "Resize" and 3 in fixed and len(new) == len(old):
             node.input[3] = self._with_rows(list(new), axis)
-        elif node.op_type == "Concat" or node.op_type in _RECURRENT:  # a class token, or a state
+        elif node.op_type == "Concat" or node.op_type in RECURRENT:  # a class token, or a state
             for at in (at for at in fixed if node.op_type == "Concat" or at > 4):
                 shape = self._before.get(node.input[at], ())
                 if len(shape) == len(old):

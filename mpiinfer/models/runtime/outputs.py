@@ -10,9 +10,9 @@ from mpiinfer.graph import Output
 from mpiinfer.models.labels import agree_mostly, column_names, name_outputs
 from mpiinfer.models.limits import FinalRefusal, require_within
 from mpiinfer.models.notes import left_out_notes
+from mpiinfer.models.onnx.classes import expose_choice, final_softmax, unzip_maps
 from mpiinfer.models.onnx.nodes import drop_unneeded, keep_only
 from mpiinfer.models.runtime.analysis import fed_by_rows
-from mpiinfer.models.runtime.classes import expose_choice, final_softmax, unzip_maps
 from mpiinfer.models.runtime.trial import Trial
 
 MAX_OUTPUTS = 2**22  # values for a row
@@ -73,6 +73,8 @@ class OutputPicker:
         is_classifier = bool(class_index) or _is_softmax(graph, outputs, values)
         ranks = not class_index or agree_mostly(values, answers[class_index.name][:, 0])
         parts = [column_names(n, each.width, self._own_names.get(n)) for n, each in scores.items()]
+        own_names = self._own_names.get(outputs[0].name, ()) if len(outputs) == 1 else ()
+        class_names = class_names or (own_names if len(own_names) == outputs[0].width else None)
         labels, columns = name_outputs(parts, class_names, is_classifier)
 
         kept = {each.name for each in (*outputs, class_index) if each}

@@ -11,8 +11,8 @@ from mpiinfer.models.onnx.inputs import GraphInput
 from mpiinfer.models.onnx.nodes import stored_tensors, title
 from mpiinfer.models.runtime import analysis
 from mpiinfer.models.runtime.free_batch import with_folded_shapes, with_free_batch
-from mpiinfer.models.runtime.session import Failure, Session
-from mpiinfer.models.runtime.trial import ROWS, Trial, are_close
+from mpiinfer.models.runtime.session import Failure, Session, Values
+from mpiinfer.models.runtime.trial import ROWS, Trial, are_close, made_up_rows
 
 _MAX_TRIAL_BYTES = 2**28  # one public file claims a batch of 789,444
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2  # the latter for 16 bits or fewer
@@ -34,42 +34,56 @@ def settle_batch(
 ) -> Settled:
     """The model at any batch size if that gives the same answers, and else as it is."""
 
-    def tried(candidate: ModelProto, session: Session, batch: int) -> Trial:
-        try:
-            trial = Trial(session, fields, outputs, batch)
-        except Failure:
-            shapes = analysis.shapes_at(candidate, inputs, batch or ROWS)
-            lenient = analysis.made_lenient(candidate, shapes)
-            trial = Trial(Session(lenient.SerializeToString()), fields, outputs, batch)
+    def tried(candidate: ModelProto, session: Session, batch: int, choices: list[Values]) -> Trial:
+        """On the first rows that give finite answers, or failing that any answers."""
+        trial = None
+        for rows in choices:
+            with suppress(Failure):
+                if (trial := Trial(session, fields, rows, outputs, batch)).is_finite:
+                    break
+        if not trial:
+            lenient = analysis.made_lenient(
+                candidate, analysis.shapes_at(candidate, inputs, batch or ROWS)
+            )
+            trial = Trial(Session(lenient.SerializeToString()), fields, choices[0], outputs, batch)
         trial.require_separate_rows(tolerance)
         return trial
 
     def as_it_is(batch: int) -> Trial:
         try:
-            return tried(model, session, batch)
+            return tried(model, session, batch, choices)
         except Failure as failure:
-            raise Refusal(f"ONNX Runtime cannot run it ({failure}); export it again") from None
+            remedy = "check that the rows suit it, or export it again"
+            raise Refusal(f"ONNX Runtime cannot run it ({failure}); {remedy}") from None
 
     batch, tolerance = inputs[0].batch, tolerance_of(model)
+    shapes = analysis.shapes_at(model, inputs, batch or ROWS)
+    choices = list(made_up_rows(fields, analysis.table_sizes(model.graph, shapes)))
     if (node := analysis.scales_by_batch(model.graph)) and batch < 2:
         note = f"it runs a row at a time, or {title(node)} would let rows affect each other"
         return Settled(model, as_it_is(1), 1, [note])
     if not batch:
         return Settled(model, as_it_is(0), 0, [])
 
-    row_bytes = analysis.bytes_per_row(model.graph, analysis.shapes_at(model, inputs, batch), batch)
+    row_bytes = analysis.bytes_per_row(model.graph, shapes, batch)
     given = as_it_is(batch) if batch == 1 or batch * row_bytes <= _MAX_TRIAL_BYTES else None
-    ways = [] if inputs[0].axis is None else [False, True] if given else [False]
+    ways = [] if any(each.axis is None for each in inputs) else [False, True] if given else [False]
     for is_folded in ways:
         try:
-            source = with_folded_shapes(model, fields, batch) if is_folded else model
+            source = (
+                with_folded_shapes(model, fields, given.rows, batch)
+                if given and is_folded
+                else model
+            )
         except Failure:
             break
         freed = with_free_batch(source, inputs)
         analysis.require_no_batch_statistics(freed, inputs)
         with suppress(Refusal, Failure):
             analysis.require_separate_rows(freed, inputs)
-            trial = tried(freed, Session(freed.SerializeToString()), 0)
+            trial = tried(
+                freed, Session(freed.SerializeToString()), 0, [given.rows] if given else choices
+            )
             count = ROWS if batch == 1 else min(batch, ROWS)
             ours, theirs = ([rows[:count] for rows in t.answers] for t in (trial, given or trial))
             if are_close(ours, theirs, tolerance):

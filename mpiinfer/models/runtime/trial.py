@@ -1,6 +1,6 @@
 """Runs a graph on made-up rows, to learn its outputs and to see that rows stay apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,33 +17,59 @@ _SCALE_OF_OTHERS = 100.0
 Answers = list[NDArray[Any]]  # for each output, shaped (rows, width)
 
 
-def made_up_rows(fields: Sequence[Field], scale: float = 1.0) -> tuple[NDArray[Any], ...]:
-    """Values that nearly any model takes: its own categories, 0 and 1, or small positive floats."""
-    rng, found = np.random.default_rng(int(scale)), []
-    for field in fields:
-        shape = (ROWS, field.size)
-        if field.dtype.kind == "f":
-            values = rng.uniform(0.1 if scale == 1 else -1, 1, shape) * scale
-        else:
-            values = rng.choice(["a b", "c"] if field.is_text else [0, 1], shape)
-            if not field.is_text:
+def made_up_rows(fields: Sequence[Field], table_sizes: dict[str, int]) -> Iterator[Values]:
+    """Yield ever tamer sets of rows, from the model's own categories and from small numbers.
+
+    Whole numbers may be indices, divisors or a mask, so they take several tries.
+    """
+    has_whole_numbers = any(field.dtype.kind in "iub" for field in fields)
+    for tameness in range(3 if has_whole_numbers else 1):
+        rng, found = np.random.default_rng(1), []
+        for field in fields:
+            shape, entries = (ROWS, field.size), table_sizes.get(field.name)
+            values: NDArray[Any]
+            if field.dtype.kind == "f":
+                values = rng.uniform(0.1, 1, shape)
+            elif field.is_text:
+                values = rng.choice(["a b", "c"], shape)
+            elif entries and tameness < 2:
+                values = rng.integers(min(entries, 100), size=shape)
+            elif tameness == 0 and field.dtype.kind != "b":
+                values = rng.integers(1, 6, shape)
+            else:
+                values = rng.integers(2, size=shape)
                 values[:, 0] = 1  # a mask must let something through
-        values = values.astype(field.dtype)
-        for column, categories in field.categories.items():
-            values[:, column] = [categories[n] for n in rng.integers(len(categories), size=ROWS)]
-        found.append(values)
-    return tuple(found)
+            values = values.astype(field.dtype)
+            for column, known in field.categories.items():
+                values[:, column] = [known[n] for n in rng.integers(len(known), size=ROWS)]
+            found.append(values)
+        yield found
+
+
+def _wilder(fields: Sequence[Field], rows: Values) -> Values:
+    """Each row's neighbour in its place, with large floats of either sign."""
+    rng, others = np.random.default_rng(2), [np.roll(each, 1, axis=0) for each in rows]
+    for field, values in zip(fields, others, strict=True):
+        if field.dtype.kind == "f":
+            free = [column for column in range(field.size) if column not in field.categories]
+            values[:, free] = rng.uniform(-1, 1, (len(values), len(free))) * _SCALE_OF_OTHERS
+    return others
 
 
 class Trial:
     """Raises `Failure` if the graph does not take the rows."""
 
     def __init__(
-        self, session: Session, fields: Sequence[Field], names: list[str], fixed_batch: int
+        self,
+        session: Session,
+        fields: Sequence[Field],
+        rows: Values,
+        names: list[str],
+        fixed_batch: int,
     ) -> None:
         self._session, self._fields, self._names = session, fields, names
         self._size = fixed_batch or ROWS
-        self.rows = made_up_rows(fields)
+        self.rows = tuple(rows)
         tensors = session.run(fields, _taken(self.rows, range(self._size)), names, self._size)
         self._fewer = None
         if not fixed_batch:  # other places, other neighbours and another count
@@ -55,11 +81,15 @@ class Trial:
             rest = (self._run(_taken(self.rows, [row])) for row in range(1, ROWS))
             self.answers = list(map(np.concatenate, zip(self.answers, *rest, strict=True)))
 
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(each).all() for each in self.answers)
+
     def require_separate_rows(self, tolerance: float) -> None:
         rows = _taken(self.rows, range(self._size))
         with suppress(Failure):  # wild values show most, but a graph may not take them
-            others = _taken(made_up_rows(self._fields, _SCALE_OF_OTHERS), range(self._size))
-            require_no_leak(self._run, rows, others, [each[: self._size] for each in self.answers])
+            answers = [each[: self._size] for each in self.answers]
+            require_no_leak(self._run, rows, _wilder(self._fields, rows), answers)
         if self._size == 1:
             return
         if self._fewer:

@@ -1,5 +1,6 @@
 """Finds a classifier's label, and makes the graph give it as an index and not as text or a map."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
@@ -39,6 +40,25 @@ def unzip_maps(graph: GraphProto) -> dict[str, tuple[str, ...]]:
             node.op_type, node.domain = "Identity", ""
             del node.attribute[:]
     return names
+
+
+def keep_class_names(graph: GraphProto, picked: Sequence[str]) -> None:
+    """If the label is not picked, put its classes' names on the scores that decide it."""
+    producers = {name: node for node in graph.node for name in node.output}
+    constants, through = constants_of(graph), (*_KEEP_VALUES, "Normalizer", "Softmax")
+    choices = (_trace(output.name, producers, constants) for output in graph.output)
+    for choice in (each for each in choices if each and each.names and each.label not in picked):
+        scores = _source(choice.among, producers, through)
+        for name in picked:
+            if name in producers and _source(name, producers, through) == scores:
+                plain, names = f"{name}/unnamed", [str(n) for n in (choice.names or {}).values()]
+                for node in graph.node:
+                    for slots in (node.input, node.output):
+                        slots[:] = [plain if each == name else each for each in slots]
+                named = helper.make_node("ZipMap", [plain], [name], classlabels_strings=names)
+                named.domain = "ai.onnx.ml"
+                graph.node.append(named)
+                return
 
 
 def final_softmax(graph: GraphProto, name: str) -> str | None:
