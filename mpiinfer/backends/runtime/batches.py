@@ -19,7 +19,7 @@ from mpiinfer.models.runtime.trial import Answers
 from mpiinfer.resources import native
 from mpiinfer.typed_rows import Mask, TypedRows, finite_rows
 
-# For the largest tensor: enough that the work around a batch hardly counts, or enough to keep a GPU busy.
+# For the largest tensor: enough to hide the work around a batch, or to keep a GPU busy.
 _CPU_BYTES, _CPU_ROWS = 2**23, 8192
 _GPU_BYTES, _GPU_ROWS = 2**26, 65_536
 _MANY_PARAMETERS, _HEAVY_CPU_BYTES = 2**20, 2**20  # more would make a batch take a second
