@@ -1,5 +1,7 @@
 """The ONNX Runtime backend: bits, rejected rows, typed inputs, and its CUDA provider."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import onnx
 import pyarrow as pa
@@ -36,6 +38,15 @@ def test_a_row_has_the_same_bits_in_any_part_of_a_job_and_on_any_threads(load, s
     part = np.empty_like(whole[start:stop])
     backend.predict(from_side_by_side(model.fields, ids)[start:stop], "scores", part)
     assert part.tobytes() == whole[start:stop].tobytes()
+
+
+def test_a_call_of_one_row_runs_one_batch_after_the_first(load, monkeypatch):
+    engine, row = mpiinfer.Engine(load(models.embedding()), "cpu"), models.embedding_rows(1)
+    engine.scores(row)
+    batches = engine._backend._batches
+    monkeypatch.setattr(batches, "run", run := Mock(wraps=batches.run))
+    assert_close(engine.scores(row), models.embedding_scores(row))
+    assert run.call_count == 1
 
 
 def test_a_rejected_row_is_named_and_changes_no_other(load):

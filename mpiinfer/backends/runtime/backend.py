@@ -51,7 +51,8 @@ class RuntimeBackend(Backend):
         self._pool = ThreadPool(self._threads)
         weakref.finalize(self, self._pool.dismiss)
         self._batch_seconds = _CHUNK_SECONDS
-        self._is_checked, self._lock = size == 1 and not gpu, threading.Lock()
+        self._checked_rows = 2 if size == 1 and not gpu else 0
+        self._lock = threading.Lock()
 
     def warm_up(self) -> None:
         """Run the made-up rows, for a digest that other devices of this kind must match."""
@@ -70,7 +71,7 @@ class RuntimeBackend(Backend):
         self.startup_digest = zlib.crc32(b"".join(each.tobytes() for each in answers))
 
     def predict(self, rows: Any, emit: Emit, out: Results) -> RunStats:
-        if not self._is_checked:
+        if min(len(rows), 2) > self._checked_rows:  # one row alone says nothing about neighbours
             self._check_on(rows)
         began, batches = time.perf_counter(), list(self._spans(rows))
         remaining, share = iter(batches), min(self._threads, len(batches))
@@ -186,7 +187,7 @@ class RuntimeBackend(Backend):
                     require_no_leak(self._batches.run, values, neighbours, answers)
             except Refusal as refusal:
                 raise InputError(f"the model is refused, as {refusal}") from None
-        self._is_checked = count >= min(2, self._batches.size)
+        self._checked_rows = 2 if count == self._batches.size else max(self._checked_rows, count)
 
     def _compare_with_cpu(self, values: Values, answers: list[Results]) -> None:
         if not self.gpu:
