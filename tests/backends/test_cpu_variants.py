@@ -60,10 +60,11 @@ def request_for(network, rows):
 def every_function():
     """Side by side, on the positive and the negative."""
     names = list(ACTIVATIONS)
-    steps = [Activate(0, 1, "abs")]
-    steps += [Activate(int(name in ("log", "sqrt")), 1, name, (0.25, 3.0)) for name in names]
+    steps = [Activate(0, 1, "abs"), Activate(0, 1, "clip", (-6e4, 6e4))]
+    sources = {"log": 1, "sqrt": 1, "to_float16": 2}  # which keep these finite
+    steps += [Activate(sources.get(name, 0), 1, name, (0.25, 3.0)) for name in names]
     steps += [
-        Pick(tuple(range(2, len(steps) + 1)), np.arange(len(names)), np.zeros(len(names), int))
+        Pick(tuple(range(3, len(steps) + 1)), np.arange(len(names)), np.zeros(len(names), int))
     ]
     return Network(1, tuple(steps), tuple(names))
 
