@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Parameters = tuple[float, float]
 
+FP32_STEP_ERROR = 5e-8  # relative, of one step
+
 
 def _erf(x: Array, *_: float) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
@@ -28,7 +30,7 @@ class Activation:
     names: tuple[str, ...] = ()  # that --activation takes; with none, only a graph can use it
     # How the kernels' approximation errs, for the start-up check to allow.
     error: Literal["relative", "absolute"] | None = "relative"
-    error_size: float = 5e-8
+    error_size: float = FP32_STEP_ERROR
 
     def __call__(self, values: Array, first: float = 0.0, second: float = 0.0) -> Array:
         return self.reference(values, first, second)

@@ -32,15 +32,15 @@ def as_rows(columns: Sequence[Any], count: int) -> NDArray[Any]:
     return np.asarray(batch.to_tensor(null_to_nan=has_nulls, row_major=False).to_numpy())
 
 
-def as_values(column: Any, meant: Callable[[str], str | None] | None = None) -> NDArray[Any]:
-    """A column in its own type, and masked where it is null. `meant` may change or null a text."""
+def as_values(column: Any, cleaned: Callable[[str], str | None] | None = None) -> NDArray[Any]:
+    """A column in its own type, masked where it is null. `cleaned` may change or null a text."""
     if pa.types.is_dictionary(column.type) or "string" in str(column.type):
         is_coded = pa.types.is_dictionary(column.type)
         if is_coded and len(column.dictionary) > len(column):  # most of them are of other rows
-            return as_values(column.dictionary.take(column.indices), meant)
+            return as_values(column.dictionary.take(column.indices), cleaned)
         coded = column if is_coded else column.dictionary_encode()
         distinct = coded.dictionary.to_pylist()  # so that a category is one Python object
-        distinct = [*(map(meant, distinct) if meant else distinct), None]
+        distinct = [*(map(cleaned, distinct) if cleaned else distinct), None]
         codes = as_values(coded.indices.cast(pa.int32()))
         codes = np.ma.filled(codes, -1) if column.null_count else codes
         is_null = np.array([value is None for value in distinct])

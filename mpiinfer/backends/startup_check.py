@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from mpiinfer.activations import ACTIVATIONS, Array
+from mpiinfer.activations import ACTIVATIONS, FP32_STEP_ERROR, Array
 from mpiinfer.arrays import Results, count_invalid, empty_results
 from mpiinfer.backends.base import FP32_TOLERANCE, Backend
 from mpiinfer.backends.checksum import expected_checksum
@@ -20,7 +20,6 @@ _PAST_FP16 = 1e6
 _ROWS_PER_SCALE = 15
 _MAX_VALUES = 2**24
 _NEAR_OVERFLOW, _NEAR_UNDERFLOW = 1e33, 1e-33
-_STEP_ERROR = 5e-8
 _ALL_ROUNDING = 0.1  # of a row's largest score
 _TRIALS = 16  # ways to round the fp32 reference
 _FLUSHED = 2e-38  # the kernels may take anything smaller as 0
@@ -158,7 +157,7 @@ def _rough_buffers(network: Network, rows: Floats, trial: int) -> list[Array]:
         for step in network.steps:
             values = step.evaluate(buffers)
             curve = ACTIVATIONS.get(getattr(step, "activation", ""))
-            kind, size = (curve.error, curve.error_size) if curve else (None, _STEP_ERROR)
+            kind, size = (curve.error, curve.error_size) if curve else (None, FP32_STEP_ERROR)
             if trial or kind:
                 error = size * rng.standard_normal(values.shape, np.float32)
                 values = values + error * np.maximum(np.abs(values), kind == "absolute")

@@ -21,14 +21,14 @@ from mpiinfer.errors import InputError
 from mpiinfer.graph import Graph, Model, require_classes, runtime_of
 from mpiinfer.job.agreement import check_same_job
 from mpiinfer.models import AnyWidth, is_text_model, read_model
-from mpiinfer.models.labels import agree_mostly, read_labels
+from mpiinfer.models.labels import is_label_mostly_top, read_labels
 from mpiinfer.models.text import MAX_FILE_MIB
 from mpiinfer.mpi.launcher import was_launched
 from mpiinfer.mpi.world import World
 from mpiinfer.network import Network, deciding_buffer, reference_buffers
 from mpiinfer.readers import CSV, TENSOR_FOLDER
 from mpiinfer.readers.base import ANY_WIDTH, Chunk, ReadSpec
-from mpiinfer.readers.inputs import Inputs, open_shards, row_shape_of, sample_digest
+from mpiinfer.readers.inputs import Inputs, open_shards, peek_row_shape, sample_digest
 from mpiinfer.readers.locate import Location, has_known_suffix, locate, would_take
 from mpiinfer.readers.truth import TrueLabels, TruthColumn, TruthFile, open_truth
 from mpiinfer.results import output_format
@@ -120,7 +120,7 @@ def _load_model(config: JobConfig, world: World, clock: Stopwatch) -> Model:
         if isinstance(model, AnyWidth):
             first = locate(config.inputs)[0][0]
             spec = replace(_table_spec(config, first), tensor_sizes=model.tensor_sizes)
-            return model.fitted(row_shape_of(first, spec))
+            return model.fitted(peek_row_shape(first, spec))
         return model
 
     if world.size == 1:
@@ -161,7 +161,9 @@ def _require_ranking(path: Path, model: Model, count: int) -> None:
         ranks_classes = model.scores_rank_classes
     else:
         buffers = reference_buffers(model, np.random.default_rng(0).normal(size=(16, model.inputs)))
-        ranks_classes = agree_mostly(buffers[-1], buffers[deciding_buffer(model)].argmax(axis=1))
+        ranks_classes = is_label_mostly_top(
+            buffers[-1], buffers[deciding_buffer(model)].argmax(axis=1)
+        )
     if model.outputs != len(model.labels) or not ranks_classes:
         raise InputError(
             f"{path}: its scores are not one for each class with the likeliest highest, which "

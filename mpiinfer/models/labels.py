@@ -33,7 +33,7 @@ def name_outputs(
     return labels, labels if len(parts) == 1 and len(labels) == len(names) else names
 
 
-def agree_mostly(scores: Array, labels: Array) -> bool:
+def is_label_mostly_top(scores: Array, labels: Array) -> bool:
     """Whether the largest score is the label's, as it is not where the scores are distances."""
     is_valid = np.isfinite(scores).all(axis=1) & (labels < scores.shape[1])
     scores, labels = scores[is_valid], labels[is_valid]

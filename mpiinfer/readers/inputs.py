@@ -129,7 +129,7 @@ def open_shards(locations: list[Location], spec: ReadSpec, share_out: ShareOut) 
     return shards
 
 
-def row_shape_of(location: Location, spec: ReadSpec) -> RowShape:
+def peek_row_shape(location: Location, spec: ReadSpec) -> RowShape:
     return _open(location, replace(spec, width=ANY_WIDTH)).row_shape
 
 

@@ -18,11 +18,11 @@ def field_of_each_value(fields: Sequence[Field]) -> list[Field]:
 
 
 def typed_rows(
-    fields: Sequence[Field], columns: Sequence[Any], count: int, is_typed_in: bool = False
+    fields: Sequence[Field], columns: Sequence[Any], count: int, is_csv: bool = False
 ) -> TypedRows:
     """Each column is an Arrow array, or an array of rows that a list column gave.
 
-    `is_typed_in` is for CSV, where a gap, a stray space and "NA" are all just text.
+    `is_csv` is for CSV, where a gap, a stray space and "NA" are all just text.
     """
     pending, parts = list(reversed(columns)), []
     for field in fields:
@@ -33,7 +33,7 @@ def typed_rows(
         blocks, first = [], 0
         for column in own:
             if isinstance(column, pa.Array):
-                is_cell = field.is_text and is_typed_in
+                is_cell = field.is_text and is_csv
                 known = field.categories.get(first, ())
                 column = (_cells(column, known) if is_cell else as_values(column))[:, None]
             blocks.append(column)
@@ -70,9 +70,9 @@ def _cells(column: Any, categories: Sequence[str]) -> NDArray[Any]:
     """A cell stays as it is, unless the model's categories show that it means another, or none."""
     known = set(categories)
 
-    def meant(cell: str) -> str | None:
+    def cleaned(cell: str) -> str | None:
         if cell in known or cell.strip() in known:
             return cell if cell in known else cell.strip()
         return None if cell.strip() in (MISSING if known else [""]) else cell
 
-    return as_values(column, meant)
+    return as_values(column, cleaned)

@@ -50,9 +50,8 @@ def test_the_same_bytes_on_any_ranks_and_after_a_resume(job):
 
     killed = job.start(*files, *TO_SCORES, ranks=2, program=calling(faults.kill_at_step, 12))
     assert job.finish(killed).returncode
-    assert "--outputs" not in job.run(
-        *files, *TO_SCORES, "--resume", "--runtime", "onnxruntime", ranks=3
-    )
+    report = job.run(*files, *TO_SCORES, "--resume", "--runtime", "onnxruntime", ranks=3)
+    assert "rows were finished before" in report
     assert job.read("out.npy") == expected
     assert 0 < job.record("out.timing.json")["resumed_rows"] < len(exact)
 

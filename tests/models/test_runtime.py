@@ -14,9 +14,7 @@ from mpiinfer.graph import Graph as RuntimeGraph
 from tests.support.graphs import Graph, assert_close, plain_graph, random_graph
 from tests.support.other_models import cnn_scores, model_of, saved, small_cnn
 
-FLOAT, INT64, STRING = TensorProto.FLOAT, TensorProto.INT64, TensorProto.STRING
-
-
+FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 LARGE = onnx.numpy_helper.from_array(np.array(2.0**24))
 
 

@@ -78,9 +78,9 @@ class Graph:
         onnx.save(self.model(), path, **options)
         return path
 
-    def network(self, runtime="fused", **options):
+    def network(self):
         with tempfile.TemporaryDirectory() as folder:
-            return mpiinfer.load(self.save(Path(folder) / "model.onnx"), runtime=runtime, **options)
+            return mpiinfer.load(self.save(Path(folder) / "model.onnx"), runtime="fused")
 
     def rows(self, count=24):
         return self.normal(count, *self.shape[1:]).astype(np.float32)

@@ -19,7 +19,7 @@ from mpiinfer.config import MAX_NAMED_ROWS, Emit
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError, InputError
 from mpiinfer.graph import Graph
-from mpiinfer.models.limits import Refusal
+from mpiinfer.models.limits import EXACT_IN_FLOAT32, Refusal
 from mpiinfer.models.runtime.session import Failure, Values, library
 from mpiinfer.models.runtime.trial import are_close, require_no_leak
 from mpiinfer.threads import ThreadPool, abandon
@@ -30,7 +30,6 @@ _GROUP_VALUES = 2**19
 _GPU_THREADS = 2  # one prepares a batch while the other's is on the card
 _COMPARED_ROWS = 16  # between a GPU and the CPU
 _FEW_BATCHES = 8  # with fewer rows than fill these, padding would take much of a benchmark's time
-_EXACT_IN_FLOAT32 = 2**24
 
 
 class _Resident(NamedTuple):
@@ -51,6 +50,7 @@ class RuntimeBackend(Backend):
         self._pool = ThreadPool(self._threads)
         weakref.finalize(self, self._pool.dismiss)
         self._batch_seconds = _CHUNK_SECONDS
+        # How many real rows `_check_on` has seen together. From 2 on it has nothing to add.
         self._checked_rows = 2 if size == 1 and not gpu else 0
         self._lock = threading.Lock()
 
@@ -165,7 +165,7 @@ class RuntimeBackend(Backend):
         if len(parts) == 1 and parts[0].dtype == np.float32:
             return parts[0]
         for part, output in zip(parts, self._graph.scores, strict=True):
-            if part.dtype.kind in "iu" and np.abs(part.astype(float)).max() > _EXACT_IN_FLOAT32:
+            if part.dtype.kind in "iu" and np.abs(part.astype(float)).max() > EXACT_IN_FLOAT32:
                 raise InputError(
                     f"the model's output {output.name[:60]!r} holds whole numbers that results "
                     "in float32 would round; pick other outputs with --outputs"

@@ -31,7 +31,7 @@ def batch_size(graph: Graph, is_gpu: bool) -> int:
     if graph.parameters > _MANY_PARAMETERS and not is_gpu:
         room = _HEAVY_CPU_BYTES
     rows = min(max(room // graph.row_bytes, _MIN_ROWS), most)
-    return graph.fixed_batch or 1 << rows.bit_length() - 1
+    return graph.fixed_batch or 2 ** (rows.bit_length() - 1)
 
 
 class Batches:
@@ -55,7 +55,7 @@ class Batches:
         if not is_valid.any():
             return [], is_valid, {}
         try:
-            return self.run(_with_stand_ins(rows.values, is_valid), first), is_valid, {}
+            return self.run(_with_invalid_replaced(rows.values, is_valid), first), is_valid, {}
         except Failure as error:
             failure = error
         found: dict[int, str] = {}
@@ -68,7 +68,11 @@ class Batches:
         if not is_valid.any():
             return [], is_valid, rejected
         try:
-            return self.run(_with_stand_ins(rows.values, is_valid), first), is_valid, rejected
+            return (
+                self.run(_with_invalid_replaced(rows.values, is_valid), first),
+                is_valid,
+                rejected,
+            )
         except Failure:
             raise DeviceError(
                 f"ONNX Runtime failed on {self._gpu or 'the CPU'} near row {rows.numbers[0]:,}, "
@@ -119,7 +123,7 @@ class Batches:
         return {}
 
 
-def _with_stand_ins(values: Values, is_valid: Mask) -> Values:
+def _with_invalid_replaced(values: Values, is_valid: Mask) -> Values:
     """The first valid row takes the place of each that is not."""
     if is_valid.all():
         return values

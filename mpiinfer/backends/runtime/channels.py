@@ -32,6 +32,7 @@ def with_whole_blocks(source: bytes, block: int) -> bytes:
         is_own = all(each and each.data_type == TensorProto.FLOAT for each in weights)
         return node.op_type == "Conv" and is_own and attributes_of(node).get("group", 1) == 1
 
+    is_padded = False
     for conv in filter(is_plain_conv, graph.node):
         dims, after = stored[conv.input[1]].dims, reader.get(conv.output[0])
         while after and after.op_type in _BY_CHANNEL and len(after.output) == 1:
@@ -40,7 +41,8 @@ def with_whole_blocks(source: bytes, block: int) -> bytes:
             for name in conv.input[1:]:
                 _pad(stored[name], 0, extra)
             _pad(stored[after.input[1]], 1, extra)
-    return bytes(model.SerializeToString())
+            is_padded = True
+    return bytes(model.SerializeToString()) if is_padded else source
 
 
 def _pad(tensor: TensorProto, axis: int, extra: int) -> None:

@@ -9,9 +9,9 @@ from mpiinfer.models.onnx.nodes import (
     attributes_of,
     constants_of,
     drop_unneeded,
+    fed_by,
     keep_only,
     listed,
-    names_read_by,
 )
 
 _CLASSIFIERS = ("TreeEnsembleClassifier", "LinearClassifier", "SVMClassifier")
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 
 def unzip_maps(graph: GraphProto) -> dict[str, tuple[str, ...]]:
     """Give plain probabilities for each ZipMap. Returns those outputs' column names."""
-    producers = {name: node for node in graph.node for name in node.output}
+    producers = _producers(graph)
     names = {}
     for output in graph.output:
         node = producers.get(_source(output.name, producers, ("Identity",)))
@@ -44,7 +44,7 @@ def unzip_maps(graph: GraphProto) -> dict[str, tuple[str, ...]]:
 
 def keep_class_names(graph: GraphProto, picked: Sequence[str]) -> None:
     """If the label is not picked, put its classes' names on the scores that decide it."""
-    producers = {name: node for node in graph.node for name in node.output}
+    producers = _producers(graph)
     constants, through = constants_of(graph), (*_KEEP_VALUES, "Normalizer", "Softmax")
     choices = (_trace(output.name, producers, constants) for output in graph.output)
     for choice in (each for each in choices if each and each.names and each.label not in picked):
@@ -63,14 +63,14 @@ def keep_class_names(graph: GraphProto, picked: Sequence[str]) -> None:
 
 def final_softmax(graph: GraphProto, name: str) -> str | None:
     """The operator, if a softmax of some kind gives this output."""
-    producers = {each: node for node in graph.node for each in node.output}
+    producers = _producers(graph)
     node = producers.get(_source(name, producers, _KEEP_VALUES))
     return node.op_type if node and node.op_type in ("Softmax", "LogSoftmax") else None
 
 
 def expose_choice(graph: GraphProto) -> Choice | None:
     """If one output is a chosen class, add its index, and what decides it, to the outputs."""
-    producers = {name: node for node in graph.node for name in node.output}
+    producers = _producers(graph)
     constants = constants_of(graph)
     found = [_trace(output.name, producers, constants) for output in graph.output]
     if len(choices := [each for each in found if each]) != 1:
@@ -88,6 +88,10 @@ def expose_choice(graph: GraphProto) -> Choice | None:
             graph.output.add(name=name)
     drop_unneeded(graph)
     return choice
+
+
+def _producers(graph: GraphProto) -> dict[str, NodeProto]:
+    return {name: node for node in graph.node for name in node.output}
 
 
 def _source(name: str, producers: dict[str, NodeProto], through: tuple[str, ...]) -> str:
@@ -133,10 +137,7 @@ def _chained(tables: list[dict[Any, Any]]) -> dict[Any, Any] | None:
 
 
 def _leads_only_to(graph: GraphProto, name: str, label: str) -> bool:
-    reached = {name}
-    for node in graph.node:
-        if not reached.isdisjoint(names_read_by([node])):
-            reached.update(node.output)
+    reached = fed_by(graph, [name])
     return [output.name for output in graph.output if output.name in reached] == [label]
 
 

@@ -28,7 +28,7 @@ def combine(node: Node, operation: str, *operands: Tensor | float) -> Tensor:
     (left, right), axis = node.aligned(tensors)
     require_small(np.broadcast_shapes(array_of(left).shape, array_of(right).shape))
     has_rows = isinstance(left, Rows) or isinstance(right, Rows)
-    if operation == "divide" and node.builder.is_exact and has_rows and _is_divisor(right):
+    if operation == "divide" and node.builder.is_exact and has_rows and _needs_true_division(right):
         return Rows(node.builder.combine(operation, node.cells(left), node.cells(right)), axis)
     if isinstance(left, Rows):
         if isinstance(right, Rows):
@@ -48,7 +48,7 @@ def combine(node: Node, operation: str, *operands: Tensor | float) -> Tensor:
     return np.asarray(COMBINATIONS[operation](left * 1, right * 1))  # times 1: no truth values
 
 
-def _is_divisor(tensor: Tensor) -> bool:
+def _needs_true_division(tensor: Tensor) -> bool:
     """Whether a product with its inverse could round otherwise than a division."""
     return isinstance(tensor, Rows) or bool((np.abs(np.frexp(tensor * 1.0)[0]) > 0.5).any())
 

@@ -18,7 +18,13 @@ from onnx import (
 from mpiinfer.activations import Array
 from mpiinfer.errors import describe
 from mpiinfer.models.builder import Builder
-from mpiinfer.models.limits import MAX_WEIGHTS, FinalRefusal, Refusal, require_within
+from mpiinfer.models.limits import (
+    EXACT_IN_FLOAT32,
+    MAX_WEIGHTS,
+    FinalRefusal,
+    Refusal,
+    require_within,
+)
 from mpiinfer.models.onnx import elementwise, layers, plumbing, sklearn
 from mpiinfer.models.onnx.nodes import (
     STANDARD_DOMAINS,
@@ -47,9 +53,8 @@ _REMEDIES = {
     "": "write the model without it",
 }
 _COMPARISONS = ("Greater", "Less", "GreaterOrEqual", "LessOrEqual", "Equal")
-_JUMPS = (*_COMPARISONS, "Sign", "Binarizer")  # where a value's last bit can change the answer
+_THRESHOLDS = (*_COMPARISONS, "Sign", "Binarizer")  # where a value's last bit can change the answer
 _PRODUCTS = ("Gemm", "MatMul", "Conv", "LinearClassifier", "LinearRegressor")
-_EXACT_IN_FLOAT32 = 2**24
 
 
 def require_supported(nodes: Sequence[NodeProto]) -> None:
@@ -77,7 +82,7 @@ def _takes_differences(graph: GraphProto) -> bool:
     return False
 
 
-def _before_jumps(nodes: Sequence[NodeProto]) -> set[str]:
+def _feeding_thresholds(nodes: Sequence[NodeProto]) -> set[str]:
     """The values that a comparison or a rounding rests on, back to the last dense layer."""
     sums = {node.output[0] for node in nodes if node.op_type in _PRODUCTS}
     exact: set[str] = set()
@@ -89,7 +94,7 @@ def _before_jumps(nodes: Sequence[NodeProto]) -> set[str]:
         )
         if is_layer:
             exact.difference_update(node.output)
-        elif node.op_type in _JUMPS or is_rounding or exact.intersection(node.output):
+        elif node.op_type in _THRESHOLDS or is_rounding or exact.intersection(node.output):
             exact.update(node.input, node.output)
     return exact
 
@@ -103,7 +108,7 @@ class Walk:
         # A timestamp needs float64 where it is centred, or taken from another.
         self._needs_float64 = bool(self._whole_types) and _takes_differences(model.graph)
         self._needs_float64 |= bool(self._whole_types) and any(
-            np.abs(self._array(tensor)).max(initial=0) >= _EXACT_IN_FLOAT32
+            np.abs(self._array(tensor)).max(initial=0) >= EXACT_IN_FLOAT32
             for tensor in stored_tensors(model.graph)
             if tensor.data_type == TensorProto.DOUBLE
         )
@@ -126,7 +131,7 @@ class Walk:
 
         nodes = needed_nodes(graph)
         require_supported(nodes)
-        exact = _before_jumps(nodes)
+        exact = _feeding_thresholds(nodes)
         for node in nodes:
             self._builder.is_exact = is_exact = not exact.isdisjoint(node.output)
             try:
@@ -183,7 +188,7 @@ class Walk:
     def _require_exact(self, name: str, node: Node) -> None:
         """The kernels hold whole numbers as float32, which rounds large ones and wraps none."""
         may_be_large = (
-            isinstance(value, Rows) or np.abs(value).max() >= _EXACT_IN_FLOAT32
+            isinstance(value, Rows) or np.abs(value).max() >= EXACT_IN_FLOAT32
             for value in node.inputs
         )
         to, types = node.attributes.get("to", 0), self._whole_types

@@ -73,15 +73,16 @@ def fit_inputs(graph: GraphProto, found: RowShape) -> None:
     """Give each free axis within a row the size that it has in the data."""
     inputs = graph_inputs(graph)
     for value, each, shape in zip(graph.input, inputs, _fitted(graph, inputs, found), strict=True):
-        if each.axis is not None:
-            set_sizes(value, [*shape[: each.axis], each.batch, *shape[each.axis :]])
+        set_shape(value, each._replace(shape=shape))
 
 
-def set_sizes(value: ValueInfoProto, sizes: list[int]) -> None:
-    """A 0 stands for a free batch."""
+def set_shape(value: ValueInfoProto, given: GraphInput) -> None:
+    """Declare that batch size and row shape. An input with no batch axis stays as it is."""
+    if given.axis is None:
+        return
     axes = value.type.tensor_type.shape.dim
     del axes[:]
-    for size in sizes:
+    for size in (*given.shape[: given.axis], given.batch, *given.shape[given.axis :]):
         axes.add(dim_value=size) if size else axes.add(dim_param="batch")
 
 

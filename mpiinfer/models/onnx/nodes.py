@@ -1,4 +1,4 @@
-"""Questions about a graph's nodes that any runtime has."""
+"""Helpers for walking and pruning a graph, shared by both runtimes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -44,6 +44,15 @@ def names_read_by(nodes: Iterable[NodeProto]) -> set[str]:
     for node in with_inner_nodes(nodes):
         names.update(node.input, (out.name for each in node.attribute for out in each.g.output))
     return names - {""}
+
+
+def fed_by(graph: GraphProto, sources: Iterable[str], stop_at: Iterable[str] = ()) -> set[str]:
+    """The sources, and all tensors computed from them other than through those operators."""
+    fed = set(sources)
+    for node in graph.node:
+        if node.op_type not in stop_at and not fed.isdisjoint(names_read_by([node])):
+            fed.update(filter(None, node.output))
+    return fed
 
 
 def stored_tensors(graph: GraphProto) -> Iterator[TensorProto]:

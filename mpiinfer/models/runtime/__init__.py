@@ -26,12 +26,12 @@ def to_graph(original: ModelProto, reason: str, are_outputs_picked: bool) -> Gra
 
 def _to_graph(original: ModelProto, reason: str, are_outputs_picked: bool) -> Graph:
     # First what needs no library, so that a refusal for good comes before any advice to install.
-    model = loading.without_claims(original)
+    model = loading.without_declared_shapes(original)
     inputs = graph_inputs(model.graph)
     require_within(sum(each.size for each in inputs), MAX_INPUTS, "values in a row")
     analysis.require_repeatable(model.graph)
     picker = OutputPicker(model.graph, are_outputs_picked)
-    if not inputs[0].batch and not analysis.scales_by_batch(model.graph):
+    if not inputs[0].batch and not analysis.dynamic_quantiser(model.graph):
         analysis.require_separate_rows(model, inputs)
     try:
         session, notes = loading.load(model)

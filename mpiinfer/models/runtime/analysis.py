@@ -8,10 +8,11 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from mpiinfer.graph import Lookup
 from mpiinfer.models.limits import FinalRefusal
-from mpiinfer.models.onnx.inputs import GraphInput, set_sizes
+from mpiinfer.models.onnx.inputs import GraphInput, set_shape
 from mpiinfer.models.onnx.nodes import (
     attributes_of,
     constants_of,
+    fed_by,
     listed,
     names_read_by,
     opset_of,
@@ -25,12 +26,12 @@ Shapes = dict[str, tuple[int, ...]]
 
 _SOME_BATCH, _OTHER_BATCH = 5, 7
 _RANDOM = ("RandomNormal", "RandomUniform", "Multinomial", "Bernoulli")
-_NUMBER_ROWS = ("Shape", "Size", "NonZero")
+_MAY_GIVE_ROW_NUMBERS = ("Shape", "Size", "NonZero")
 _ALONG_AXES = ("Reduce", "Softmax", "LogSoftmax", "CumSum")
 _BYTES_PER_TREE = 8  # a tree holds nothing, but takes time, which should keep a batch small too
 
 
-class RowsMix(FinalRefusal):
+class RowsAffectEachOther(FinalRefusal):
     def __init__(self, sign: str) -> None:
         super().__init__(
             f"its rows affect each other: {sign}; export a model whose answer for a row depends "
@@ -52,14 +53,6 @@ def fed_by_rows(graph: GraphProto, stop_at: Iterable[str] = ("Shape", "Size")) -
     return fed_by(graph, [value.name for value in graph.input], stop_at)
 
 
-def fed_by(graph: GraphProto, sources: Iterable[str], stop_at: Iterable[str] = ()) -> set[str]:
-    fed = set(sources)
-    for node in graph.node:
-        if node.op_type not in stop_at and not fed.isdisjoint(names_read_by([node])):
-            fed.update(filter(None, node.output))
-    return fed
-
-
 def require_repeatable(graph: GraphProto) -> None:
     constants = constants_of(graph)
     for node in with_inner_nodes(graph.node):
@@ -75,7 +68,7 @@ def require_repeatable(graph: GraphProto) -> None:
             )
 
 
-def scales_by_batch(graph: GraphProto) -> NodeProto | None:
+def dynamic_quantiser(graph: GraphProto) -> NodeProto | None:
     """Dynamic quantisation takes its scale from all the rows that it is given."""
     fed, nodes = fed_by_rows(graph), graph.node
     found = (n for n in nodes if n.op_type.startswith("DynamicQuantize") and n.input[0] in fed)
@@ -90,8 +83,7 @@ def shapes_at(model: ModelProto, inputs: list[GraphInput], batch: int) -> Shapes
 
 def set_batch(graph: GraphProto, inputs: list[GraphInput], batch: int) -> None:
     for value, each in zip(graph.input, inputs, strict=False):  # weights may follow
-        if each.axis is not None:
-            set_sizes(value, [*each.shape[: each.axis], batch, *each.shape[each.axis :]])
+        set_shape(value, each._replace(batch=batch))
 
 
 def require_separate_rows(model: ModelProto, inputs: list[GraphInput]) -> None:
@@ -100,17 +92,19 @@ def require_separate_rows(model: ModelProto, inputs: list[GraphInput]) -> None:
     some, other = (shapes_at(model, inputs, batch) for batch in (_SOME_BATCH, _OTHER_BATCH))
     used = names_read_by(graph.node) | {output.name for output in graph.output}
     known = fed_by_rows(graph) & used & some.keys() & other.keys()
-    counting = [out for node in graph.node if node.op_type in _NUMBER_ROWS for out in node.output]
+    counting = [
+        out for node in graph.node if node.op_type in _MAY_GIVE_ROW_NUMBERS for out in node.output
+    ]
     may_number_rows = fed_by(graph, counting)
     for node in graph.node:
         if node.op_type in ("Gather", "GatherND") and node.input[1] not in may_number_rows:
             table, settings = node.input[0], attributes_of(node)
             axis = settings.get("axis", settings.get("batch_dims", 0))
             if table in known and some[table][axis] != other[table][axis]:
-                raise RowsMix(f"{title(node)} picks among the rows of the batch")
+                raise RowsAffectEachOther(f"{title(node)} picks among the rows of the batch")
         for name in known.intersection(node.output):
             if math.prod(some[name]) * _OTHER_BATCH != math.prod(other[name]) * _SOME_BATCH:
-                raise RowsMix(f"{title(node)} works across the batch")
+                raise RowsAffectEachOther(f"{title(node)} works across the batch")
 
 
 def require_no_batch_statistics(freed: ModelProto, inputs: list[GraphInput]) -> None:
@@ -131,7 +125,7 @@ def require_no_batch_statistics(freed: ModelProto, inputs: list[GraphInput]) -> 
                 np.take(each[node.input[0]], np.array(axes, int)).prod() for each in (one, several)
             )
             if alone == 1 < among:
-                raise RowsMix(f"{title(node)} works across the batch")
+                raise RowsAffectEachOther(f"{title(node)} works across the batch")
 
 
 def bytes_per_row(graph: GraphProto, shapes: Shapes, batch: int) -> int:

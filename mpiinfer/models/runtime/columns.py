@@ -7,6 +7,7 @@ Where their places are lost, it is a set of those numbers, and all that follows 
 import math
 from collections import defaultdict
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from mpiinfer.models.onnx import plumbing, sklearn
 from mpiinfer.models.onnx.inputs import GraphInput
 from mpiinfer.models.onnx.nodes import attributes_of, constants_of, listed, names_read_by, opset_of
 from mpiinfer.models.onnx.values import Node
-from mpiinfer.models.runtime.analysis import shapes_at
+from mpiinfer.models.runtime.analysis import Shapes, shapes_at
 from mpiinfer.textfiles import MISSING
 
 Trace = NDArray[Any] | set[int]
@@ -56,7 +57,7 @@ def trace_fields(model: ModelProto, inputs: list[GraphInput]) -> tuple[Field, ..
 class _Tracer:
     def __init__(self, model: ModelProto, inputs: list[GraphInput]) -> None:
         self._constants, self._opset = constants_of(model.graph), opset_of(model)
-        self._shapes = shapes_at(model, inputs, inputs[0].batch or 1)
+        self._model, self._inputs = model, inputs
         self._traces: dict[str, Trace] = {}
         self._width = 0  # a column's number is raised by this once it can no longer be NaN
         for each in inputs:
@@ -71,6 +72,10 @@ class _Tracer:
         self._exposed: set[int] = set()  # and these something that could hide a NaN
         self._markers: dict[int, Any] = {}  # a whole number or a word that an imputer replaces
         self._categories: defaultdict[int, dict[Any, None]] = defaultdict(dict)
+
+    @cached_property
+    def _shapes(self) -> Shapes:
+        return shapes_at(self._model, self._inputs, self._inputs[0].batch or 1)
 
     def findings(
         self, columns: range, dtype: np.dtype[Any]

@@ -31,7 +31,7 @@ def with_free_batch(model: ModelProto, inputs: list[GraphInput]) -> ModelProto:
 def with_folded_shapes(
     model: ModelProto, fields: Sequence[Field], rows: Values, batch: int
 ) -> ModelProto:
-    """All that the rows' values do not decide as constants, where inference cannot follow it."""
+    """Constant-fold all that does not depend on the rows' values, so shapes can be inferred."""
     folded = ModelProto()
     folded.CopyFrom(model)
     graph, fed = folded.graph, fed_by_rows(model.graph)
@@ -58,14 +58,14 @@ class _Place(NamedTuple):
 
 
 class _Rewriter:
-    """A node can be mended once its input is known to grow, which takes those before it mended."""
+    """Works in passes: a node's new shapes are known only once those before it are rewritten."""
 
     def __init__(self, model: ModelProto, inputs: list[GraphInput]) -> None:
         self._model, self._inputs, self._batch = model, inputs, inputs[0].batch
         self._before = shapes_at(model, inputs, self._batch)
         self._fed = fed_by_rows(model.graph)
         self._variable = fed_by_rows(model.graph, stop_at=())
-        self._outer = dict.fromkeys((each.name for each in inputs), 1)  # of each mended tensor
+        self._outer = dict.fromkeys((each.name for each in inputs), 1)  # of each visited tensor
         self._added: list[NodeProto] = []
         self._count = 0
 

@@ -24,11 +24,11 @@ from mpiinfer.models.runtime.session import Failure, Session
 
 # The library refuses a newer file for its numbers alone, whatever it holds.
 _NEWEST_IR, _OPSETS = 10, range(9, 22)
-_ILL_SERVED = (TensorProto.DOUBLE, TensorProto.BFLOAT16)  # Conv, among others, lacks these
+_POORLY_SUPPORTED = (TensorProto.DOUBLE, TensorProto.BFLOAT16)  # Conv, among others, lacks these
 
 
-def without_claims(model: ModelProto) -> ModelProto:
-    """A copy that says nothing about itself that a change of batch or outputs could make untrue."""
+def without_declared_shapes(model: ModelProto) -> ModelProto:
+    """A copy without the shapes and output types that a change of batch would make untrue."""
     copy = ModelProto()
     copy.CopyFrom(model)
     copy.ir_version = min(copy.ir_version, _NEWEST_IR)
@@ -81,23 +81,23 @@ def load(model: ModelProto) -> tuple[Session, list[str]]:
 def _convert_opset(model: ModelProto, opset: int) -> None:
     from onnx.version_converter import convert_version
 
-    model.CopyFrom(without_claims(convert_version(model, opset)))
+    model.CopyFrom(without_declared_shapes(convert_version(model, opset)))
 
 
 def _to_float32(model: ModelProto) -> list[str]:
     found = set()
     for tensor in stored_tensors(model.graph):
-        if tensor.data_type in _ILL_SERVED:
+        if tensor.data_type in _POORLY_SUPPORTED:
             found.add(FLOAT_TYPES[tensor.data_type])
             with np.errstate(over="ignore"):
                 values = numpy_helper.to_array(tensor).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
     for value in model.graph.input:
-        if value.type.tensor_type.elem_type in _ILL_SERVED:
+        if value.type.tensor_type.elem_type in _POORLY_SUPPORTED:
             found.add(FLOAT_TYPES[value.type.tensor_type.elem_type])
             value.type.tensor_type.elem_type = TensorProto.FLOAT
     for attribute in (a for node in with_inner_nodes(model.graph.node) for a in node.attribute):
-        if attribute.name == "to" and attribute.i in _ILL_SERVED:
+        if attribute.name == "to" and attribute.i in _POORLY_SUPPORTED:
             found.add(FLOAT_TYPES[attribute.i])
             attribute.i = TensorProto.FLOAT
     return precision_notes(found)

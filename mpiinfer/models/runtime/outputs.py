@@ -7,7 +7,7 @@ from onnx import GraphProto
 
 from mpiinfer.activations import Array
 from mpiinfer.graph import Output
-from mpiinfer.models.labels import agree_mostly, column_names, name_outputs
+from mpiinfer.models.labels import column_names, is_label_mostly_top, name_outputs
 from mpiinfer.models.limits import FinalRefusal, require_within
 from mpiinfer.models.notes import left_out_notes
 from mpiinfer.models.onnx.classes import expose_choice, final_softmax, unzip_maps
@@ -71,7 +71,7 @@ class OutputPicker:
         require_within(sum(each.width for each in outputs), MAX_OUTPUTS, "outputs for a row")
         values = np.hstack([answers[each.name] for each in outputs])
         is_classifier = bool(class_index) or _is_softmax(graph, outputs, values)
-        ranks = not class_index or agree_mostly(values, answers[class_index.name][:, 0])
+        ranks = not class_index or is_label_mostly_top(values, answers[class_index.name][:, 0])
         parts = [column_names(n, each.width, self._own_names.get(n)) for n, each in scores.items()]
         own_names = self._own_names.get(outputs[0].name, ()) if len(outputs) == 1 else ()
         class_names = class_names or (own_names if len(own_names) == outputs[0].width else None)

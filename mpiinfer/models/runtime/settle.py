@@ -1,5 +1,6 @@
 """Settles by trial at which batch sizes a model may run, or refuses it."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ def settle_batch(
     batch, tolerance = inputs[0].batch, tolerance_of(model)
     shapes = analysis.shapes_at(model, inputs, batch or ROWS)
     choices = list(made_up_rows(fields, analysis.table_sizes(model.graph, shapes)))
-    if (node := analysis.scales_by_batch(model.graph)) and batch < 2:
+    if (node := analysis.dynamic_quantiser(model.graph)) and batch < 2:
         note = f"it runs a row at a time, or {title(node)} would let rows affect each other"
         return Settled(model, as_it_is(1), 1, [note])
     if not batch:
@@ -67,17 +68,7 @@ def settle_batch(
 
     row_bytes = analysis.bytes_per_row(model.graph, shapes, batch)
     given = as_it_is(batch) if batch == 1 or batch * row_bytes <= _MAX_TRIAL_BYTES else None
-    ways = [] if any(each.axis is None for each in inputs) else [False, True] if given else [False]
-    for is_folded in ways:
-        try:
-            source = (
-                with_folded_shapes(model, fields, given.rows, batch)
-                if given and is_folded
-                else model
-            )
-        except Failure:
-            break
-        freed = with_free_batch(source, inputs)
+    for freed in _freed_versions(model, inputs, fields, given):
         analysis.require_no_batch_statistics(freed, inputs)
         with suppress(Refusal, Failure):
             analysis.require_separate_rows(freed, inputs)
@@ -92,6 +83,21 @@ def settle_batch(
         raise Refusal(f"it works only on {batch:,} rows at a time; export it with a free batch")
     note = f"it works only at a batch size of {batch:,}; an export with a free one may run faster"
     return Settled(model, given, batch, [note])
+
+
+def _freed_versions(
+    model: ModelProto, inputs: list[GraphInput], fields: tuple[Field, ...], given: Trial | None
+) -> Iterator[ModelProto]:
+    """The model with a free batch: first as it is, and then with its shapes folded to constants."""
+    if any(each.axis is None for each in inputs):
+        return
+    yield with_free_batch(model, inputs)
+    if given:
+        try:
+            folded = with_folded_shapes(model, fields, given.rows, inputs[0].batch)
+        except Failure:
+            return
+        yield with_free_batch(folded, inputs)
 
 
 def tolerance_of(model: ModelProto) -> float:

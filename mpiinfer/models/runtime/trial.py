@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.graph import Field, Output
-from mpiinfer.models.runtime.analysis import IsRandom, RowsMix
+from mpiinfer.models.runtime.analysis import IsRandom, RowsAffectEachOther
 from mpiinfer.models.runtime.session import Failure, Session, Values, rows_of
 
 ROWS = 4
@@ -46,7 +46,7 @@ def made_up_rows(fields: Sequence[Field], table_sizes: dict[str, int]) -> Iterat
         yield found
 
 
-def _wilder(fields: Sequence[Field], rows: Values) -> Values:
+def _other_rows(fields: Sequence[Field], rows: Values) -> Values:
     """Each row's neighbour in its place, with large floats of either sign."""
     rng, others = np.random.default_rng(2), [np.roll(each, 1, axis=0) for each in rows]
     for field, values in zip(fields, others, strict=True):
@@ -89,7 +89,7 @@ class Trial:
         rows = _taken(self.rows, range(self._size))
         with suppress(Failure):  # wild values show most, but a graph may not take them
             answers = [each[: self._size] for each in self.answers]
-            require_no_leak(self._run, rows, _wilder(self._fields, rows), answers)
+            require_no_leak(self._run, rows, _other_rows(self._fields, rows), answers)
         if self._size == 1:
             return
         if self._fewer:
@@ -98,7 +98,9 @@ class Trial:
             order = list(reversed(range(self._size)))
             moved = self._run(_taken(rows, order))
         if not are_close(moved, _taken(self.answers, order), tolerance):
-            raise RowsMix("a row's answer changed with its place in the batch, or the batch's size")
+            raise RowsAffectEachOther(
+                "a row's answer changed with its place in the batch, or the batch's size"
+            )
 
     def _run(self, values: Values) -> Answers:
         tensors = self._session.run(self._fields, values, self._names, self._size)
@@ -112,14 +114,16 @@ class Trial:
         else:
             axes = [axis for axis, length in enumerate(shape) if length % size == 0]
         if not axes and size > 1:
-            raise RowsMix(f"output {name[:60]!r} has no part of a fixed size for each row")
+            raise RowsAffectEachOther(
+                f"output {name[:60]!r} has no part of a fixed size for each row"
+            )
         return Output(name, axes[0] if axes else 0, tensor.size // size)
 
     def _as_rows(self, tensors: Answers, size: int) -> Answers:
         answers = []
         for tensor, output in zip(tensors, self.outputs, strict=True):
             if (rows := rows_of(tensor, output, size)) is None or not output.width:
-                raise RowsMix(
+                raise RowsAffectEachOther(
                     f"output {output.name[:60]!r} has no part of a fixed size for each row"
                 )
             answers.append(rows)
@@ -137,7 +141,7 @@ def require_no_leak(
         if not _are_same(run(mixed), answers, slice(start, None, 2)):
             if not _are_same(run(rows), answers, slice(None)):
                 raise IsRandom("the same rows gave other answers a second time")
-            raise RowsMix("a row's answer changed with the rows beside it")
+            raise RowsAffectEachOther("a row's answer changed with the rows beside it")
 
 
 def are_close(answers: Answers, expected: Answers, tolerance: float) -> bool:

@@ -117,9 +117,7 @@ class CsvShard(TableShard):
         columns = [column.slice(skipped, count) for column in columns]
         features, carried = columns[: len(chosen.features)], columns[len(chosen.features) :]
         rows = (
-            typed_rows(fields, features, count, is_typed_in=True)
-            if fields
-            else as_rows(features, count)
+            typed_rows(fields, features, count, is_csv=True) if fields else as_rows(features, count)
         )
         return Chunk(rows, carried)
 
