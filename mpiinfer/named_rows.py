@@ -12,7 +12,7 @@ from mpiinfer.errors import InputError
 from mpiinfer.formatting import exported_name, some_of
 from mpiinfer.graph import Graph, RowShape, value_names
 from mpiinfer.network import Network
-from mpiinfer.typed_rows import Misfit, TypedRows, from_parts, from_side_by_side
+from mpiinfer.typed_rows import Misfit, TypedRows, find_gaps, from_parts, from_side_by_side
 
 
 def network_rows(network: Network, rows: Any) -> NDArray[Any]:
@@ -106,8 +106,7 @@ def _flattened(
 def _as_floats(part: NDArray[Any]) -> NDArray[Any]:
     if part.dtype.kind != "O":
         return part
-    is_number = np.frompyfunc(lambda value: isinstance(value, str | int | float), 1, 1)(part)
-    return np.array(np.where(is_number.astype(bool), part, np.nan).tolist()).reshape(part.shape)
+    return np.array(np.where(find_gaps(part), np.nan, part).tolist()).reshape(part.shape)
 
 
 def _as_array(values: Any) -> NDArray[Any]:

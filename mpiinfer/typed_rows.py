@@ -137,7 +137,7 @@ def _range_of(dtype: np.dtype[Any]) -> tuple[int, int]:
 
 def _texts(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Converted:
     values = np.frompyfunc(_decoded, 1, 1)(part.astype(object))
-    is_missing = np.asarray(np.frompyfunc(_is_gap, 1, 1)(values), bool)
+    is_missing = find_gaps(values)
     is_missing |= False if is_masked is None else is_masked
     is_text = np.asarray(np.frompyfunc(lambda value: isinstance(value, str), 1, 1)(values), bool)
     _require(field, values, is_text | is_missing, "is not text; save that column as text in UTF-8")
@@ -150,6 +150,11 @@ def _decoded(value: object) -> object:
     return value
 
 
+def find_gaps(objects: NDArray[Any]) -> Mask:
+    """Where an array of Python objects holds None, NaN or pandas' NA."""
+    return np.asarray(np.frompyfunc(_is_gap, 1, 1)(objects), bool)
+
+
 def _is_gap(value: object) -> bool:
     return not isinstance(value, str) and str(value) in ("None", "nan", "<NA>")
 
@@ -160,7 +165,7 @@ def _numbers(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Conve
         return part, is_masked
     is_number = np.frompyfunc(lambda value: not isinstance(value, str | bytes), 1, 1)
     _require(field, part, np.asarray(is_number(part), bool), "is text; pass a number")
-    is_gap = np.asarray(np.frompyfunc(_is_gap, 1, 1)(part), bool)
+    is_gap = find_gaps(part)
     numbers = np.array(np.where(is_gap, 0, part).tolist()).reshape(part.shape)
     numbers = numbers.astype(float) if numbers.dtype.kind == "O" else numbers
     return numbers, is_gap if is_masked is None else is_gap | is_masked

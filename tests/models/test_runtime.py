@@ -152,6 +152,12 @@ def test_an_engine_takes_inputs_by_name(load, runtime):
         scores(model, {"b": [1, 2], "a": [[5, 8], [0]]})
 
 
+def test_a_numpy_number_beside_a_gap_is_no_gap(load):
+    g = fp32(1)
+    found = scores(load(g.gives(g.Neg("x")), "fused"), {"x": [np.float32(2), np.int64(3), None]})
+    np.testing.assert_array_equal(found[:, 0], [-2, -3, np.nan])
+
+
 def test_dynamic_quantisation_takes_each_rows_own_scale(load):
     g = fp32(6)
     model = load(g.gives(g.DequantizeLinear(*g.DynamicQuantizeLinear("x", outputs=3))))
