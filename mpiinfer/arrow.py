@@ -27,9 +27,16 @@ def as_rows(columns: Sequence[Any], count: int) -> NDArray[Any]:
     has_nulls = any(column.null_count for column in columns)
     is_plain = len(types) == 1 and not has_nulls
     if not types <= _NUMBERS or (types & _BAD_MIXERS and not is_plain):
-        columns = [column.cast(pa.float32(), safe=False) for column in columns]
+        columns = [as_floats(column, pa.float32()) for column in columns]
     batch = pa.RecordBatch.from_arrays(columns, [""] * len(columns))
     return np.asarray(batch.to_tensor(null_to_nan=has_nulls, row_major=False).to_numpy())
+
+
+def as_floats(column: Any, kind: Any) -> Any:
+    """The nearest floats. Arrow's own cast of a decimal may be a step off, so parse its digits."""
+    if pa.types.is_decimal(getattr(column.type, "value_type", column.type)):
+        column = column.cast(pa.string())
+    return column.cast(kind, safe=False)
 
 
 def as_values(column: Any, cleaned: Callable[[str], str | None] | None = None) -> NDArray[Any]:
@@ -50,7 +57,7 @@ def as_values(column: Any, cleaned: Callable[[str], str | None] | None = None) -
         return np.ma.array(values, mask=is_null[codes]) if has_nulls else values
     if column.type not in _NUMBERS:
         is_whole = pa.types.is_boolean(column.type) or getattr(column.type, "scale", 1) == 0
-        column = column.cast(pa.int64() if is_whole else pa.float64())
+        column = column.cast(pa.int64()) if is_whole else as_floats(column, pa.float64())
     valid, data = column.buffers()
     dtype, end = np.dtype(column.type.to_pandas_dtype()), column.offset + len(column)
     values = np.frombuffer(data or b"", dtype, end)[column.offset :]
@@ -74,6 +81,35 @@ def as_text(column: Any) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
     _, offsets, data = text.buffers()
     edges = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
     return edges, np.frombuffer(data or b"", np.uint8)
+
+
+def row_bytes(column: Any) -> NDArray[np.int64]:
+    """About what each row takes in memory. It depends on the row's values alone."""
+    column = getattr(column, "storage", column)
+    if pa.types.is_struct(column.type):
+        return sum(map(row_bytes, column.flatten()), np.zeros(len(column), np.int64))
+    if isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        if pa.types.is_map(column.type):
+            column = column.view(pa.list_(column.type.field(0)))
+        before = np.cumsum(np.append(0, row_bytes(column.flatten())))
+        return np.asarray(np.diff(before[np.cumsum(np.append(0, lengths_of(column)))]))
+    if is_text_or_bytes(column.type):
+        import pyarrow.compute
+
+        lengths = as_values(pyarrow.compute.binary_length(column.cast(pa.large_binary())))
+        return np.asarray(np.ma.filled(lengths + 4, 4) if column.null_count else lengths + 4)
+    is_plain = pa.types.is_primitive(column.type) and not pa.types.is_null(column.type)
+    return np.full(len(column), -(-column.type.bit_width // 8) if is_plain else 16)
+
+
+def lengths_of(lists: Any) -> NDArray[np.int64]:
+    """A null has none."""
+    lengths = as_values(lists.value_lengths())
+    return np.asarray(np.ma.filled(lengths, 0) if lists.null_count else lengths, np.int64)
+
+
+def is_text_or_bytes(kind: Any) -> bool:
+    return not kind.num_fields and ("string" in str(kind) or "binary" in str(kind))
 
 
 def text_column(texts: Sequence[str]) -> Any:

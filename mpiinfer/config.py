@@ -13,6 +13,7 @@ Policy = str | tuple[int, ...]  # one of POLICIES, or a list of CUDA's indices
 POLICIES = ("local-rank", "idle", "most-free")
 PRECISIONS = ("fp32", "fp16", "bf16")
 RUNTIMES = ("auto", "fused", "onnxruntime")
+FOLDER = "/"  # in place of a suffix: the results are a folder of Parquet parts
 MAX_NAMED_ROWS = 10  # of those that ONNX Runtime rejects
 MAX_THREADS = 4096
 MAX_REPEATS = 1000
@@ -67,9 +68,11 @@ class JobConfig:
     keep: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--keep")
     header: str | None = _option(must_agree=_ARGUMENTS, affects_results="--header")
     empty_rows: str | None = _option(must_agree=_ARGUMENTS, affects_results="--empty-rows")
+    encoding: str | None = _option(must_agree=_ARGUMENTS, affects_results="--encoding")
+    feature_dims: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--feature-dims")
     emit: Emit | None = _option(must_agree=_ARGUMENTS, affects_results="--emit")
     precision: str = _option(must_agree=_ARGUMENTS, affects_results="--precision")
-    output_suffix: str = _option(must_agree=_ARGUMENTS)
+    output_suffix: str = _option(must_agree=_ARGUMENTS)  # or FOLDER
     verify: str = _option(must_agree=_ARGUMENTS)
     repeat: int = _option(must_agree=_ARGUMENTS)
     seconds: float | None = _option(must_agree=_ARGUMENTS)

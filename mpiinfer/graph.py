@@ -83,6 +83,10 @@ class Graph:
     def tensor_sizes(self) -> dict[str, int]:
         return {each.name: each.size for each in self.fields}
 
+    @property
+    def output_sizes(self) -> dict[str, int]:
+        return {each.name: each.width for each in self.scores}
+
 
 Model = Network | Graph
 

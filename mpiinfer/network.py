@@ -32,6 +32,7 @@ class Network:
     tensor_sizes: dict[str, int] = field(default_factory=dict, repr=False)  # of a graph's inputs
     notes: tuple[str, ...] = field(default=(), repr=False)
     other_files: tuple[Path, ...] = field(default=(), repr=False)  # that hold its weights
+    output_sizes: dict[str, int] = field(default_factory=dict, repr=False)  # of a graph's outputs
 
     @property
     def outputs(self) -> int:

@@ -10,24 +10,30 @@ from mpiinfer.network import Floats
 
 # Spreadsheets pad short lines with separators, and may put quotes around cells.
 PADDING = ',; \t"'
+NAME_THE_ENCODING = "name its encoding, as in --encoding cp1252, or save it as UTF-8"
 MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>")
 
 
-def read_lines(path: Path, max_mib: int, trim: str | None = None) -> list[tuple[int, str]]:
+def read_lines(
+    path: Path,
+    max_mib: int,
+    trim: str | None = None,
+    encoding: str | None = None,
+    remedy: str = "give a text file saved as UTF-8",
+) -> list[tuple[int, str]]:
     """The lines that hold anything, each with its number. They lose `trim`, or else all spaces."""
     limit = max_mib * 2**20
     too_large = InputError(f"{path}: larger than the limit of {max_mib} MiB; is it the right file?")
     try:
         if path.stat().st_size > limit:
             raise too_large
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open(encoding=encoding or "utf-8-sig") as file:
             text = file.read(limit + 1)  # a pipe or a device reports no size
     except OSError as error:
         raise unreadable(path, error) from None
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path}: not UTF-8 text (at byte {error.start}); give a text file saved as UTF-8"
-        ) from None
+    except UnicodeError as error:
+        place = f"at byte {getattr(error, 'start', 0)}"
+        raise InputError(f"{path}: not {encoding or 'UTF-8'} text ({place}); {remedy}") from None
     if len(text) > limit:
         raise too_large
     lines = enumerate((line.strip(trim) for line in text.split("\n")), start=1)

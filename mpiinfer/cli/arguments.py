@@ -1,6 +1,7 @@
 """The command line: a job's options, and those of `devices`, `inspect`, `report` and `sweep`."""
 
 import argparse
+import codecs
 import csv
 import math
 import re
@@ -150,14 +151,21 @@ def _build_parser() -> argparse.ArgumentParser:
 def _add_job_options(parser: _Parser) -> None:
     add = partial(_add, parser)
     add("model", ".onnx, .safetensors, .npz, or text", "MODEL", nargs="?", type=Path)
-    kinds = [f"FILE{s}:DATASET" if f.has_datasets else s for f in INPUT_FORMATS for s in f.suffixes]
+    kinds = [
+        f"FILE{suffix}:{'A,B' if each.is_grid else 'DATASET'}" if each.has_datasets else suffix
+        for each in INPUT_FORMATS
+        for suffix in each.suffixes
+    ]
     about = (
         f"{either(kinds)}; several shards, or a folder or a pattern of them; or a folder of "
         "NNout.txt. ITERATIONS over them defaults to 1"
     )
     add("inputs", about, "INPUTS", nargs="*")
-    about = f"results, as {either(list(OUTPUT_FORMATS))} (default results.csv)"
-    add("-o", about, "FILE", dest="output", type=Path)
+    about = (
+        f"results, as {either(list(OUTPUT_FORMATS))} (default results.csv); "
+        "or DIR/, where each rank writes its own Parquet parts"
+    )
+    add("-o", about, "FILE", dest="output")
     about = "timing record, or /dev/stdout (default: the results' name, ending in .timing.json)"
     add("--report", about, "FILE", type=Path)
     about = "each row's class (default for a classifier), or the model's own outputs"
@@ -191,6 +199,12 @@ def _add_job_options(parser: _Parser) -> None:
     add("--header", "whether a CSV has one, where its names are numbers", choices=("yes", "no"))
     about = "what a CSV line of empty cells is: a gap, or a row of missing values"
     add("--empty-rows", about, choices=("skip", "invalid"))
+    about = "of text inputs, such as cp1252 or utf-16 (default UTF-8)"
+    add("--encoding", about, "NAME", type=_parse_encoding)
+
+    add = partial(_add, parser.add_argument_group("for NetCDF and Zarr inputs"))
+    about = "the dimensions within a row, such as lev; all others number the rows"
+    add("--feature-dims", about, "LIST", type=parse_names, action="extend", default=[])
     _add_model_options(parser)
 
 
@@ -214,8 +228,11 @@ def _job_config(given: argparse.Namespace) -> config.JobConfig:
     threads = given.threads
     if threads is not None:
         threads = parse_count("--threads", threads, config.MAX_THREADS, "use fewer")
-    output = given.output or Path("results.csv")
-    report = given.report or output.parent / f"{output.stem}.timing.json"
+    output = Path("results.csv" if given.output is None else given.output)
+    suffix, stem = output.suffix.lower(), output.stem
+    if (given.output or "").endswith("/") and suffix not in OUTPUT_FORMATS.keys() - {".parquet"}:
+        suffix, stem = config.FOLDER, stem if suffix == ".parquet" else output.name
+    report = given.report or output.parent / f"{stem}.timing.json"
     outputs = ((output, given.output), (report, given.report))
     found: dict[str, Any] = vars(given) | {
         "model": model,
@@ -223,6 +240,7 @@ def _job_config(given: argparse.Namespace) -> config.JobConfig:
         "iterations": iterations,
         "columns": tuple(given.columns),
         "keep": tuple(given.keep),
+        "feature_dims": tuple(name.strip() for name in given.feature_dims),
         "outputs": given.outputs and tuple(given.outputs),
         "top": None if given.top is None else parse_count("--top", given.top),
         "threads": threads,
@@ -232,7 +250,7 @@ def _job_config(given: argparse.Namespace) -> config.JobConfig:
         "gpus": parse_policy(given.gpus),
         "wait": parse_seconds("--wait", given.wait),
         "output": output,
-        "output_suffix": output.suffix.lower(),
+        "output_suffix": suffix,
         "report": report,
         "default_outputs": tuple(path for path, name in outputs if name is None),
     }
@@ -252,8 +270,8 @@ def _files_and_iterations(given: argparse.Namespace) -> tuple[Path, list[Path], 
         refuse(f"{model} is taken as MODEL, so INPUTS must follow it")
     if len(words) == 1 or looks_like_inputs(words[-1]):
         return model, list(map(Path, words)), 1
-    if (given.columns or given.keep) and words[-1][:1].isalpha():
-        refuse(f"{words[-1]} is no file; put commas between the names of columns")
+    if (given.columns or given.keep or given.feature_dims) and words[-1][:1].isalpha():
+        refuse(f"{words[-1]} is no file; put commas between the names of columns or dimensions")
     iterations = parse_count("ITERATIONS", words[-1])
     if given.seconds:
         refuse("--seconds takes the place of ITERATIONS, so give only one of them")
@@ -306,6 +324,18 @@ def parse_names(text: str) -> list[str]:
     if not (names := [name for name in cells if name.strip()]):
         raise argparse.ArgumentTypeError("give column names, with commas between them")
     return names
+
+
+def _parse_encoding(text: str) -> str | None:
+    """Python's own name for it, or None for UTF-8."""
+    try:
+        "".encode(text)  # which also refuses codecs that are not for text, such as base64
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"{text[:40]!r} is not known; give a name such as cp1252, latin-1 or utf-16"
+        ) from None
+    name = codecs.lookup(text).name
+    return None if name in ("utf-8", "utf-8-sig") else name
 
 
 def parse_duration(text: str) -> float:

@@ -126,7 +126,7 @@ def job_record(
     hosts = [host_record(assignment, on_cpus) for assignment in assignments]
     detected = [host.gpus_detected for host in hosts if host.gpus_detected is not None]
     total = output.journal.total()  # of the whole file, of which an earlier job may have done part
-    notes = [*model.notes, *inputs.notes]
+    notes = [*model.notes, *inputs.notes, *job.writer.notes]
     if isinstance(model, Network) and model.outputs == 1 and isinstance(model.steps[-1], Softmax):
         notes.append(_ONE_OUTPUT)
     if not config.seconds and measured.job_iterations > config.iterations:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mpiinfer.arrays import Ranges, Results, empty_results
-from mpiinfer.config import Emit, JobConfig
+from mpiinfer.config import FOLDER, Emit, JobConfig
 from mpiinfer.console import Progress
 from mpiinfer.devices.host import fair_threads
 from mpiinfer.errors import InputError
@@ -29,11 +29,12 @@ from mpiinfer.network import Network, deciding_buffer, reference_buffers
 from mpiinfer.readers import CSV, TENSOR_FOLDER
 from mpiinfer.readers.base import ANY_WIDTH, Chunk, ReadSpec
 from mpiinfer.readers.inputs import Inputs, open_shards, peek_row_shape, sample_digest
-from mpiinfer.readers.locate import Location, has_known_suffix, locate, would_take
+from mpiinfer.readers.locate import Location, locate, names_a_file, would_take
 from mpiinfer.readers.truth import TrueLabels, TruthColumn, TruthFile, open_truth
-from mpiinfer.results import output_format
+from mpiinfer.results import OutputFormat, output_format
 from mpiinfer.results.base import Batch, ResultColumns, Writer
-from mpiinfer.results.files import check_apart, check_outputs
+from mpiinfer.results.files import check_apart, check_outputs, check_report
+from mpiinfer.results.folders import check_folder
 from mpiinfer.resume.identity import Identity, identify
 from mpiinfer.timing import Stopwatch
 
@@ -52,6 +53,7 @@ class Job:
     classes: tuple[str, ...]
     inputs: Inputs
     truth_file: Inputs | None
+    results_format: OutputFormat
     writer: Writer
     threads: int  # of the CPU, for this rank
     identity: Identity  # what --resume compares; only the root has it
@@ -77,8 +79,14 @@ class Job:
 
 
 def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
-    results_format = output_format(config.output, bool(config.keep), bool(config.top))
-    if world.is_root:
+    results_format = output_format(
+        config.output, config.output_suffix, bool(config.keep), bool(config.top)
+    )
+    if world.is_root and results_format.is_folder:
+        is_own = pkgutil.resolve_name(results_format.writer).is_own
+        check_folder(config.output, config.report, is_own)
+        check_report(config.report, was_launched())
+    elif world.is_root:
         check_outputs(config.output, config.report, was_launched())
     with clock.phase("load"):
         model = _load_model(config, world, clock)
@@ -97,6 +105,11 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
             files += truth.files if truth else []
             check_apart(config.output, config.report, [path for path in files if path])
             identity = identify(config, model, labels + classes, inputs, truth)
+    if results_format.needs_grid and not inputs.grid:
+        raise InputError(
+            f"{config.output}: results go on the inputs' grid, and {inputs.name} has none; "
+            "give NetCDF or Zarr inputs, or write .parquet, .npy or .csv"
+        )
     with clock.phase("setup"):
         columns = ResultColumns(
             inputs.count,
@@ -106,10 +119,28 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
             inputs.kept_names,
             inputs.kept_types,
             config.top,
+            inputs.grid,
+            tuple(model.output_sizes.items()) or (("scores", model.outputs),),
+            bool(config.labels) or (model.is_classifier and len(model.output_sizes) < 2),
         )
         writer = pkgutil.resolve_name(results_format.writer)(columns)
+        if world.is_root:
+            writer.prepare()
         threads = config.threads or fair_threads(os.sched_getaffinity(0), world.cores_by_local_rank)
-    return Job(config, world, clock, model, emit, classes, inputs, truth, writer, threads, identity)
+    return Job(
+        config,
+        world,
+        clock,
+        model,
+        emit,
+        classes,
+        inputs,
+        truth,
+        results_format,
+        writer,
+        threads,
+        identity,
+    )
 
 
 def _load_model(config: JobConfig, world: World, clock: Stopwatch) -> Model:
@@ -118,9 +149,9 @@ def _load_model(config: JobConfig, world: World, clock: Stopwatch) -> Model:
     def read() -> Model:
         model = read_model(config.model_file)
         if isinstance(model, AnyWidth):
-            first = locate(config.inputs)[0][0]
-            spec = replace(_table_spec(config, first), tensor_sizes=model.tensor_sizes)
-            return model.fitted(peek_row_shape(first, spec))
+            rows = locate(config.inputs)[0]
+            spec = replace(_table_spec(config, rows[0]), tensor_sizes=model.tensor_sizes)
+            return model.fitted(peek_row_shape(rows, spec))
         return model
 
     if world.size == 1:
@@ -187,13 +218,15 @@ def _read_names(config: JobConfig, model: Model) -> tuple[tuple[str, ...], tuple
 def _table_spec(config: JobConfig, first: Location) -> ReadSpec:
     """What the options say about the inputs, before the model has its say."""
     truth, is_table = config.truth, first.format.has_columns
-    is_column = truth and is_table and not (os.path.lexists(truth) or has_known_suffix(truth))
+    is_column = truth and is_table and not names_a_file(truth)
     return ReadSpec(
         ANY_WIDTH,
         columns=config.columns,
         keep=config.keep,
         header=config.header,
         empty_rows=config.empty_rows,
+        encoding=config.encoding,
+        feature_dims=config.feature_dims,
         truth=str(truth) if is_column else None,
     )
 
@@ -204,7 +237,10 @@ def _open_inputs(
     """The rows, and the true labels if they have a file of their own."""
     rows, notes = locate(config.inputs)
     truth, spec = config.truth, _table_spec(config, rows[0])
-    if rows[0].format != TENSOR_FOLDER and (name := would_take(config.inputs, config.output)):
+    written = [config.output]
+    written += [config.output / "part-0.parquet"] if config.output_suffix == FOLDER else []
+    name = next(filter(None, (would_take(config.inputs, path) for path in written)), None)
+    if name and rows[0].format != TENSOR_FOLDER:
         raise InputError(
             f"{config.output}: in {name} it would be one of the job's inputs; "
             "name a file elsewhere with -o"
@@ -224,7 +260,10 @@ def _open_inputs(
     inputs = Inputs(open_shards(rows, spec, share_out), notes, samples[0], spec.fields)
     if not truth_files:
         return inputs, None
-    return inputs, open_truth(truth_files, classes, inputs.count, share_out, samples[1])
+    row_dims = tuple(inputs.grid.sizes) if inputs.grid else ()
+    return inputs, open_truth(
+        truth_files, classes, inputs.count, share_out, samples[1], config.encoding, row_dims
+    )
 
 
 def _share_out(world: World, clock: Stopwatch, tasks: Sequence[Callable[[], Any]]) -> list[Any]:

@@ -5,11 +5,11 @@ import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
-from typing import Self, cast
+from typing import TYPE_CHECKING, Self, cast
 
 from mpiinfer.arrays import Ranges, count_invalid
 from mpiinfer.backends.base import Backend
-from mpiinfer.config import RECORD_COPY
+from mpiinfer.config import FOLDER, RECORD_COPY
 from mpiinfer.console import Progress
 from mpiinfer.devices.assignment import HostAssignment
 from mpiinfer.errors import InputError, Mismatch, OutputError
@@ -21,10 +21,13 @@ from mpiinfer.report.record import JobRecord, RankRecord, to_json
 from mpiinfer.results.base import Batch
 from mpiinfer.results.files import write_whole, writing
 from mpiinfer.resume.identity import device_kind, inputs_digest
-from mpiinfer.resume.journal import Payload, Piece, PieceFile
+from mpiinfer.resume.journal import Journal, Payload, Piece, PieceFile, open_pieces
 from mpiinfer.resume.output import ResumableOutput
 from mpiinfer.threads import Prefetcher
 from mpiinfer.timing import Phase
+
+if TYPE_CHECKING:
+    from mpiinfer.job.parts import PartSeries
 
 _LISTEN_SECONDS = 0.05  # between looks for a failure on another rank
 _POLL_SECONDS = 0.001
@@ -40,6 +43,8 @@ class Sink(ABC):
 
     def __init__(self, job: Job) -> None:
         self._job, self._world, self._clock = job, job.world, job.clock
+        self._has_parts = job.config.output_suffix == FOLDER
+        self._parts: PartSeries | None = None
         self.invalid_rows = 0
 
     def __enter__(self) -> Self:
@@ -48,6 +53,8 @@ class Sink(ABC):
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if error is None:
             self._world.wait_for_root()
+        elif self._parts:
+            self._parts.discard()
 
     def put(self, batch: Batch) -> None:
         """Encode a batch as a piece of the results file, and store it."""
@@ -59,13 +66,21 @@ class Sink(ABC):
         with self._clock.phase("write"):
             piece = Piece(batch.start, count, count_invalid(batch.results), *_grade(batch))
             self.invalid_rows += piece.invalid
+            if self._parts:
+                self._parts.put(batch, piece)
+                return
             payload = self._job.writer.encode(batch)
             self._store(piece._replace(crc=piece.crc_with(payload)), payload)
 
     def missing_rows(self) -> Ranges | None:
         """The job's rows that are not on disk yet. None if it is complete. All ranks call this."""
         with self._clock.phase("wait"):
-            return cast("Ranges | None", self._world.broadcast(None))
+            missing = self._world.broadcast(None)
+        if self._has_parts and missing is not None:
+            self._open_parts(None)
+            with self._clock.phase("wait"):
+                missing = self._world.broadcast(None)
+        return cast("Ranges | None", missing)
 
     @abstractmethod
     def begin_scoring(self, backend: Backend) -> None:
@@ -76,8 +91,8 @@ class Sink(ABC):
         """Store this rank's batches as they come. The root stores the others' meanwhile."""
 
     def await_the_rest(self) -> None:
-        """On the root, store the other ranks' pieces until no row is missing."""
-        return None
+        """Finish this rank's pieces. The root stores the others' until no row is missing."""
+        self._finish_part()
 
     def commit(
         self, measured: Measurement, ranks: list[RankRecord], hosts: list[HostAssignment]
@@ -86,7 +101,28 @@ class Sink(ABC):
         return None
 
     @abstractmethod
-    def _store(self, piece: Piece, payload: Payload) -> None: ...
+    def _store(self, piece: Piece, payload: Payload | None = None) -> None:
+        """A part has no payload: it is on the disk already."""
+
+    def _open_parts(self, journal: Journal | None) -> list[Piece]:
+        """All ranks find the root's folder, and check any resumed parts for damage."""
+        from mpiinfer.job.parts import PartSeries
+
+        world, damaged = self._world, []
+        with self._clock.phase("wait"):
+            folder, pieces = world.broadcast(journal and (journal.folder, list(journal.pieces())))
+        with self._clock.phase("setup"):
+            self._parts = PartSeries(self._job, folder, self._store)
+            for piece in pieces[world.rank :: world.size]:
+                world.check()
+                damaged += [] if self._parts.folder.is_intact(piece) else [piece]
+        with self._clock.phase("wait"):
+            return [piece for found in world.gather(damaged) for piece in found]
+
+    def _finish_part(self) -> None:
+        if self._parts:
+            with self._clock.phase("write"):
+                self._parts.finish()
 
     def _put_next(self, own: Prefetcher[Batch], timeout: float) -> None:
         self._world.check()
@@ -101,10 +137,10 @@ class WorkerSink(Sink):
 
     def begin_scoring(self, backend: Backend) -> None:
         self._world.gather(_device(backend))
-        path = self._world.broadcast(None)
-        if self._world.machine.first_rank == 0:
+        path, self._job.writer.places = self._world.broadcast(None)
+        if self._world.machine.first_rank == 0 and not self._parts:
             with suppress(OSError):  # a container may not show the file
-                self._file = PieceFile(path, not self._job.writer.writes_in_place, create=False)
+                self._file = open_pieces(path, self._job.writer, create=False)
 
     def put_all(self, own: Prefetcher[Batch]) -> None:
         try:
@@ -114,16 +150,17 @@ class WorkerSink(Sink):
             self._world.post(error)
             self._world.receive(0)  # nothing comes: this ends when the root's alarm does
             raise
+        self._finish_part()
         if self._file:
             with writing(self._job.config.output):  # NFS may report a full disk only now
                 self._file.close()
 
-    def _store(self, piece: Piece, payload: Payload) -> None:
-        if self._file:
+    def _store(self, piece: Piece, payload: Payload | None = None) -> None:
+        if self._file and payload is not None:
             with writing(self._job.config.output):
                 piece = self._file.write(piece, payload, self._job.writer.offset(piece.start))
         with self._clock.phase("gather"):
-            self._world.post((piece, None if self._file else bytes(payload)))
+            self._world.post((piece, None if self._file or payload is None else bytes(payload)))
 
 
 class RootSink(Sink):
@@ -131,7 +168,9 @@ class RootSink(Sink):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._output = ResumableOutput(job.config, job.identity, job.writer, job.inputs.count)
+        self._output = ResumableOutput(
+            job.config, job.identity, job.writer, job.inputs.count, job.results_format.is_folder
+        )
         self._timeout = _LISTEN_SECONDS
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -144,11 +183,15 @@ class RootSink(Sink):
             missing = self._output.missing_rows()
         with self._clock.phase("wait"):
             self._world.broadcast(missing)
+        if self._has_parts and missing is not None:
+            missing = self._output.recompute(self._open_parts(self._output.journal))
+            with self._clock.phase("wait"):
+                self._world.broadcast(missing)
         return missing
 
     def begin_scoring(self, backend: Backend) -> None:
         self._output.use_devices(set(self._world.gather(_device(backend))))
-        self._world.broadcast(self._output.journal.pieces_path)
+        self._world.broadcast((self._output.journal.pieces_path, self._job.writer.places))
 
     def put_all(self, own: Prefetcher[Batch]) -> None:
         journal, count = self._output.journal, self._job.inputs.count
@@ -158,6 +201,7 @@ class RootSink(Sink):
                     if self._collect():
                         self._put_next(own, 0)
                     elif own.is_done:
+                        self._finish_part()
                         self._pause("wait")
                     else:
                         self._put_next(own, self._timeout)
@@ -167,6 +211,7 @@ class RootSink(Sink):
             raise
 
     def await_the_rest(self) -> None:
+        super().await_the_rest()
         while self._output.journal.rows < self._job.inputs.count:
             if not self._collect():
                 self._pause("gather")
@@ -191,7 +236,7 @@ class RootSink(Sink):
             write_whole(Path(copy), text)
         return record
 
-    def _store(self, piece: Piece, payload: Payload) -> None:
+    def _store(self, piece: Piece, payload: Payload | None = None) -> None:
         self._output.add(piece, payload)
 
     def _pause(self, phase: Phase) -> None:

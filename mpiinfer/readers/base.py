@@ -11,6 +11,7 @@ import numpy as np
 from mpiinfer.arrays import shape_problem
 from mpiinfer.errors import InputError
 from mpiinfer.graph import Field, RowShape
+from mpiinfer.grid import Grid
 from mpiinfer.network import Floats
 from mpiinfer.typed_rows import Rows
 
@@ -28,10 +29,13 @@ class ReadSpec:
 
     width: int
     row_shape: tuple[int, ...] = ()
-    columns: tuple[str, ...] = ()  # this and the next three are the options of those names
+    columns: tuple[str, ...] = ()  # this and the next five are the options of those names
     keep: tuple[str, ...] = ()
     header: str | None = None
     empty_rows: str | None = None
+    encoding: str | None = None  # of text, if it is not UTF-8
+    feature_dims: tuple[str, ...] = ()
+    row_dims: tuple[str, ...] = ()  # of the inputs' grid, which true labels must follow
     dataset: str = ""  # what followed a colon in the file's name
     truth: str | None = None  # the column of true labels
     classes: frozenset[str] = frozenset()  # which tell such a column from its header
@@ -58,6 +62,7 @@ class Shard(ABC):
     count: int  # of rows, which a subclass sets
     selection: "Selection | None" = None  # in a format whose columns have names
     numbers: list[int] | None = None  # of its rows, if each is a file of its own
+    grid: Grid | None = None  # in a format whose dimensions have names
     can_be_mapped = False
     row_shape = RowShape(())  # a subclass sets it when it is asked for ANY_WIDTH
 
@@ -74,6 +79,11 @@ class Shard(ABC):
         """Yield these rows in order. `Inputs` cuts up any chunk that is too long."""
 
     @classmethod
+    def load_libraries(cls, path: Path) -> None:
+        """Every rank calls this first, so that none imports only after another has."""
+        return None
+
+    @classmethod
     def finish_opening(cls, shards: list[Self], share_out: ShareOut) -> None:
         """Do any work that needs all the shards, or all the ranks. Every rank calls this."""
         return None
@@ -88,6 +98,14 @@ class Shard(ABC):
 
     def check_array(self, shape: tuple[int, ...], dtype: np.dtype[Any], spec: ReadSpec) -> None:
         """For a format that holds one array: refuse a shape or a type that does not suit."""
+        try:
+            self._check_array(shape, dtype, spec)
+        except InputError:
+            if shape[:1] == (0,):
+                raise NoRows from None
+            raise
+
+    def _check_array(self, shape: tuple[int, ...], dtype: np.dtype[Any], spec: ReadSpec) -> None:
         if not spec.width:
             if not shape or any(size != 1 for size in shape[1:]) or dtype.kind not in "biufUSO":
                 raise InputError(
@@ -114,6 +132,19 @@ class Shard(ABC):
             self.notes.append(f"{dtype.name} values were rounded to fp32")
         elif dtype.name == "float16":
             self.notes.append("float16 values were converted to fp32")
+
+
+class NoRows(Exception):
+    """A reader raises this for a file that holds too little even to be described."""
+
+
+class EmptyShard(Shard):
+    """Stands for such a file. Spark and its kin write one for a task that got no rows."""
+
+    count = 0
+
+    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
+        return iter(())
 
 
 def cut_short(path: Path) -> InputError:

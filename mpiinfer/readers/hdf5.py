@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mpiinfer.errors import InputError, ReadError
 from mpiinfer.formatting import some_of
 from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard
+from mpiinfer.readers.conventions import Coding
 
 _MAX_BAND_BYTES = 2**27
+_NETCDF_MARKS = ("_NCProperties", "_Netcdf4Coordinates", "_Netcdf4Dimid")
 
 
 class Hdf5Shard(Shard):
@@ -24,7 +27,12 @@ class Hdf5Shard(Shard):
                 raise InputError(
                     f"{self.name}: its values lie in other files; name those files as shards"
                 )
-            self.check_array(found.shape or (), found.dtype, spec)
+            is_netcdf = any(key in item.attrs for key in _NETCDF_MARKS for item in (file, found))
+            self._coding = Coding(self.name, found.attrs, found.dtype, is_netcdf)
+            if self._coding.applied:
+                self.notes.append(f"it was decoded by its {', '.join(self._coding.applied)}")
+            self.check_array(found.shape or (), self._coding.dtype, spec)
+            _require_filters(self.name, found)
             if found.size and not found.id.get_storage_size():
                 raise InputError(f"{self.name}: nothing was ever written to it; save it again")
             if found.chunks and found.id.get_num_chunks() < _chunks_in(found):
@@ -40,9 +48,47 @@ class Hdf5Shard(Shard):
         size = max(1, limits.rows // self._band) * self._band
         with _opened(self.path) as file:
             dataset = file[self.part]
+            _require_filters(self.name, dataset)
             for edge in range(start - start % size, stop, size):
-                rows = dataset[max(edge, start) : min(edge + size, stop)]
+                rows = self._coding.decode(dataset[max(edge, start) : min(edge + size, stop)])
                 yield Chunk(rows.reshape(len(rows), -1), [])
+
+
+def filters_in(path: Path) -> str:
+    """The filters of all the file's datasets, for a message."""
+    found: dict[int, str] = {}
+    with _opened(path) as file:
+        file.visititems(
+            lambda _, item: found.update(_filters_of(item) if _is_dataset(item) else {})
+        )
+    return ", ".join(found.values())
+
+
+def _filters_of(dataset: Any) -> dict[int, str]:
+    settings = dataset.id.get_create_plist()
+    filters = map(settings.get_filter, range(settings.get_nfilters()))
+    return {
+        number: f"{name.decode(errors='replace')[:40] or 'an unnamed one'} (number {number})"
+        for number, _, _, name in filters
+    }
+
+
+def _require_filters(name: str, dataset: Any) -> None:
+    from h5py.h5z import filter_avail
+
+    filters = _filters_of(dataset)
+    if all(map(filter_avail, filters)) or not dataset.size:
+        return
+    with suppress(ImportError):
+        import hdf5plugin  # noqa: F401 (importing it registers its filters)
+    try:
+        dataset[(0,) * dataset.ndim]  # a filter may be optional, and unused
+    except OSError:
+        if lacking := [text for number, text in filters.items() if not filter_avail(number)]:
+            raise InputError(
+                f"{name}: it needs the HDF5 filter {lacking[0]}; run `pip install hdf5plugin`, "
+                "or set HDF5_PLUGIN_PATH to a folder with that plugin"
+            ) from None
 
 
 def _opened(path: Path) -> Any:
@@ -79,6 +125,11 @@ def _find(file: Any, given: str) -> str:
         return names[0]
     if not names:
         raise InputError(f"{file.filename}: holds no dataset; save the rows in one")
+    if "," in given:
+        raise InputError(
+            f"{file.filename}: has no dataset {given!r}; name only one or, if this is NetCDF, "
+            "end its name in .nc to join several"
+        )
     problem = f"has no dataset {given!r}" if given else "has several datasets"
     raise InputError(
         f"{file.filename}: {problem}; name one of {some_of(names, 8)}, "

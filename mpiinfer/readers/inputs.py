@@ -7,19 +7,23 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
+from pathlib import Path
 
 import numpy as np
 
 from mpiinfer.arrays import Ranges, joined_columns, rows_in, spans
 from mpiinfer.errors import InputError, ReadError, unreadable
+from mpiinfer.folders import files_below
 from mpiinfer.formatting import some_of
 from mpiinfer.graph import Field, RowShape
-from mpiinfer.readers import TENSOR_FOLDER
+from mpiinfer.readers import TENSOR_FOLDER, ZARR
 from mpiinfer.readers.base import (
     ANY_WIDTH,
     Chunk,
     ChunkLimits,
+    EmptyShard,
+    NoRows,
     ReadSpec,
     Shard,
     ShareOut,
@@ -29,6 +33,7 @@ from mpiinfer.readers.locate import Location
 from mpiinfer.typed_rows import Misfit, TypedRows, from_side_by_side, joined_rows
 
 _SAMPLE_FILES, _SAMPLE_PLACES, _SAMPLE_BYTES = 16, 16, 2**12
+_SAMPLE_ZARR_FILES = 4
 _CHEAP_VALUES = 2**22  # decoded for nothing in a few milliseconds
 _VALUES_AT_ONCE = 2**20
 _MAX_NOTES = 8
@@ -39,7 +44,7 @@ class Inputs:
         self, shards: list[Shard], notes: list[str], sample: int, fields: tuple[Field, ...] = ()
     ) -> None:
         """`sample` is the files' `sample_digest`. With `fields`, it reads `TypedRows`."""
-        first, names = shards[0], [shard.name for shard in shards]
+        first, names = (_described(shards) or shards)[0], [shard.name for shard in shards]
         self.shards, self.sample, self.fields = shards, sample, fields
         self.parts = [shard.part for shard in shards]
         self.name = some_of(names, 1)
@@ -48,10 +53,12 @@ class Inputs:
         if not self.count:
             raise InputError(f"{self.name}: holds no rows; save at least one")
         self.files = [path for shard in shards for path in shard.files]
-        self.numbers = first.numbers
+        self.numbers, self.grid = first.numbers, first.grid
         self.can_be_mapped = first.can_be_mapped and len(shards) == 1 and not fields
         chosen = first.selection
         self.features = chosen.named(chosen.features) if chosen else []
+        if self.grid:
+            self.features = list(self.grid.variables)
         self.kept_names = tuple(chosen.named(chosen.kept) if chosen else ())
         self.kept_types = tuple(first.carried_types[: len(self.kept_names)])  # in Arrow
         self.notes = [*notes, *_notes_of(shards)]
@@ -65,7 +72,7 @@ class Inputs:
                 shard, first = self._shard_of(row)
                 end = min(stop, first + shard.count)
                 try:
-                    if self.numbers is None and shard.path.stat().st_size != shard.size:
+                    if not shard.path.is_dir() and shard.path.stat().st_size != shard.size:
                         raise cut_short(shard.path)
                     for chunk in shard.read(row - first, end - first, limits):
                         chunk = self._typed(chunk, row) if self.fields else chunk
@@ -124,13 +131,18 @@ class Inputs:
 
 def open_shards(locations: list[Location], spec: ReadSpec, share_out: ShareOut) -> list[Shard]:
     """Every rank calls this, and gets all the shards. Each file is opened by only one."""
+    pkgutil.resolve_name(locations[0].format.reader).load_libraries(locations[0].path)
     shards: list[Shard] = share_out([partial(_open, location, spec) for location in locations])
-    shards[0].finish_opening(shards, share_out)
+    if described := _described(shards):
+        described[0].finish_opening(described, share_out)
     return shards
 
 
-def peek_row_shape(location: Location, spec: ReadSpec) -> RowShape:
-    return _open(location, replace(spec, width=ANY_WIDTH)).row_shape
+def peek_row_shape(locations: list[Location], spec: ReadSpec) -> RowShape:
+    for location in locations:
+        if _described([shard := _open(location, replace(spec, width=ANY_WIDTH))]):
+            return shard.row_shape
+    raise InputError(f"{locations[0].path}: holds no rows; save at least one")
 
 
 def sample_digest(locations: list[Location]) -> int:
@@ -139,6 +151,9 @@ def sample_digest(locations: list[Location]) -> int:
     if locations[0].format == TENSOR_FOLDER:
         folder = _open(locations[0], ReadSpec(1))
         paths, digest = folder.files, zlib.crc32(repr(folder.numbers).encode())
+    elif locations[0].format == ZARR:
+        some = locations[:: -(-len(locations) // _SAMPLE_FILES)]
+        paths = [path for each in some for path in _first_files(each)] or paths
     for path in paths[:: -(-len(paths) // _SAMPLE_FILES)]:
         if not path.is_file():  # a pipe can be read only once
             continue
@@ -150,17 +165,42 @@ def sample_digest(locations: list[Location]) -> int:
     return digest
 
 
+def _first_files(store: Location) -> Iterator[Path]:
+    """The description and first chunks of each variable. A store may hold millions of files."""
+    for name in store.part.split(","):
+        files = files_below(store.path / name.strip().lstrip("/"))
+        yield from islice(files, _SAMPLE_ZARR_FILES)
+
+
+def _described(shards: list[Shard]) -> list[Shard]:
+    return [shard for shard in shards if not isinstance(shard, EmptyShard)]
+
+
 def _open(location: Location, spec: ReadSpec) -> Shard:
     path, kind, part = location
     if part and spec.width and not kind.has_datasets:
-        raise InputError(f"{path}: only HDF5 has datasets; pick columns with --columns")
+        raise InputError(
+            f"{path}: only HDF5 has datasets, and NetCDF and Zarr variables, to name after a "
+            "colon; pick columns with --columns"
+        )
     if (spec.columns or spec.keep) and not kind.has_columns:
+        remedy = f", and variables are named as in {path}:a,b" if kind.is_grid else ""
         raise InputError(
             f"{path}: its columns have no names; --columns and --keep are for CSV and Parquet"
+            + remedy
+        )
+    if spec.feature_dims and not kind.is_grid:
+        raise InputError(
+            f"{path}: --feature-dims is for NetCDF and Zarr; leave it out or, if this is NetCDF, "
+            "end its name in .nc"
         )
     reader: type[Shard] = pkgutil.resolve_name(kind.reader)
     try:
         return reader(path, replace(spec, dataset=part))
+    except NoRows:
+        empty = EmptyShard(path, spec)
+        empty.notes.append("holds no rows")
+        return empty
     except OSError as error:
         raise unreadable(path, error) from None
 

@@ -10,14 +10,18 @@ from typing import NamedTuple
 
 from mpiinfer.errors import InputError, unreadable
 from mpiinfer.formatting import either, first_few, natural_order
-from mpiinfer.readers import INPUT_FORMATS, TENSOR_FOLDER, InputFormat
+from mpiinfer.readers import COMPRESSIONS, CSV, INPUT_FORMATS, TENSOR_FOLDER, ZARR, InputFormat
 
 _BY_SUFFIX = {
     suffix: each for each in INPUT_FORMATS for suffix in each.suffixes + each.other_suffixes
 }
 TENSOR_NAME = re.compile(r"([0-9]+)out\.txt", re.IGNORECASE)
-_WITH_PART = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, _BY_SUFFIX))})):(.*)", re.IGNORECASE)
-_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".npz")
+_ENDINGS = "|".join(map(re.escape, [*_BY_SUFFIX, *COMPRESSIONS]))
+_WITH_PART = re.compile(rf"(.*?(?:{_ENDINGS}))/?:(.*)", re.IGNORECASE)
+_PACKED = (*COMPRESSIONS, ".xz", ".zip", ".npz")
+# In a folder, these are shards only if nothing else is. They may be what the others were made from.
+_SECOND_CHOICE = (*COMPRESSIONS, ".dat", ".data", ".nc", ".nc4", ".cdf", ".netcdf", ".zarr")
+_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 
 class Location(NamedTuple):
@@ -50,19 +54,26 @@ def locate(
 def would_take(names: Sequence[Path], path: Path) -> Path | None:
     """The folder or pattern that would make a shard of `path`, once that is written."""
     folder = path.parent.resolve()
-    for name in () if path.name.startswith(".") else names:
+    for name in () if path.name.startswith(".") else (_split(name)[0] for name in names):
         if os.path.isdir(name):  # noqa: PTH112 (this never raises)
-            if name.resolve() == folder and not path.name.startswith("_"):
-                return name
+            if folder.is_relative_to(name.resolve()) and not path.name.startswith("_"):
+                below = folder.relative_to(name.resolve()).parts
+                if all("=" in each for each in below) or _is_zarr(name):
+                    return name
         elif glob.has_magic(name.name) and fnmatchcase(path.name, name.name):
             folders = glob.glob(str(name.parent), recursive=True)  # noqa: PTH207
-            if any(Path(each).resolve() == folder for each in folders):
+            # A folder of results does not exist yet, but ** will find it.
+            near = (folder, folder.parent) if name.parent.name == "**" else (folder,)
+            if any(Path(each).resolve() in near for each in folders):
                 return name
     return None
 
 
-def has_known_suffix(name: Path) -> bool:
-    return bool(_WITH_PART.fullmatch(f"{name}:"))
+def names_a_file(name: Path) -> bool:
+    """Tell a file from a column, such as `labels.csv` from `meta.data`."""
+    path = _split(name)[0]
+    is_telling = name.suffix.lower() in _BY_SUFFIX.keys() - {".data"}
+    return os.path.lexists(path) or is_telling or bool(_WITH_PART.fullmatch(str(name)))
 
 
 def looks_like_inputs(word: str) -> bool:
@@ -72,10 +83,18 @@ def looks_like_inputs(word: str) -> bool:
     return bool(re.search(r"[/*?]|\.[a-zA-Z]", word)) or os.path.exists(word)  # noqa: PTH110
 
 
+def _split(name: Path) -> tuple[Path, str]:
+    """The file, and what follows a colon."""
+    if os.path.lexists(name):
+        return name, ""
+    if match := _WITH_PART.fullmatch(str(name)):
+        return Path(match[1]), match[2]
+    path, _, part = str(name).rpartition(":")
+    return (Path(path), part) if os.path.lexists(path) else (name, "")
+
+
 def _expand(name: Path, default: InputFormat | None, notes: list[str]) -> list[Location]:
-    path, part = name, ""
-    if not os.path.lexists(name) and (match := _WITH_PART.fullmatch(str(name))):
-        path, part = Path(match[1]), match[2]
+    path, part = _split(name)
     paths = [path]
     if not os.path.lexists(path) and glob.has_magic(str(path)):
         paths = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
@@ -86,19 +105,35 @@ def _expand(name: Path, default: InputFormat | None, notes: list[str]) -> list[L
             location
             for path in paths
             for location in (
-                _in_folder(path, notes) if path.is_dir() else [_file(path, part, default)]
+                _in_folder(path, part, notes)
+                if path.is_dir() and not _is_zarr(path)
+                else [_file(path, part, default)]
             )
         ]
     except OSError as error:
         raise unreadable(Path(error.filename or name), error) from None
 
 
+def _is_zarr(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in ("zarr.json", ".zgroup", ".zarray"))
+
+
+def _format_of(path: Path, default: InputFormat | None = None) -> InputFormat | None:
+    if path.suffix.lower() in COMPRESSIONS:
+        return CSV if _BY_SUFFIX.get(Path(path.stem).suffix.lower(), default) == CSV else None
+    return None if path.suffix.lower() in _PACKED else _BY_SUFFIX.get(path.suffix.lower(), default)
+
+
 def _file(path: Path, part: str = "", default: InputFormat | None = None) -> Location:
     path.stat()
-    suffix = path.suffix.lower()
-    if suffix in _PACKED:
-        raise InputError(f"{path}: ranks cannot read parts of a packed file; unpack it first")
-    if not (kind := _BY_SUFFIX.get(suffix, default)):
+    if path.is_dir():
+        return Location(path, ZARR, part)
+    if not (kind := _format_of(path, default)):
+        if path.suffix.lower() in _PACKED:
+            raise InputError(
+                f"{path}: of packed files, only .csv.gz, .csv.zst, .csv.bz2 and their like can be "
+                "read; unpack it first"
+            )
         suffixes = either([suffix for each in INPUT_FORMATS for suffix in each.suffixes])
         raise InputError(
             f"{path}: inputs must be a folder of NNout.txt files, or {suffixes} files; "
@@ -109,24 +144,49 @@ def _file(path: Path, part: str = "", default: InputFormat | None = None) -> Loc
     return Location(path, kind, part)
 
 
-def _in_folder(folder: Path, notes: list[str]) -> list[Location]:
-    # Spark and its kin leave files such as _SUCCESS and .part-0.crc beside the shards.
-    paths = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_")))
-    if any(TENSOR_NAME.fullmatch(path.name) for path in paths):
+def _in_folder(folder: Path, part: str, notes: list[str]) -> list[Location]:
+    if any(TENSOR_NAME.fullmatch(path.name) for path in folder.iterdir()):
         return [Location(folder, TENSOR_FOLDER)]
-    if inner := next((path for path in paths if path.is_dir()), None):
-        raise InputError(
-            f"{folder}: holds other folders, such as {inner.name}; name the files, "
-            f"or give a pattern in quotes, such as '{folder}/**/*.parquet'"
-        )
-    shards = {
-        path: _file(path) for path in paths if path.suffix.lower() in _BY_SUFFIX.keys() - {".txt"}
-    }
+    paths = _entries(folder)
+    found = [path for path in paths if path.is_dir() or _format_of(path)]
+    found = [path for path in found if path.suffix.lower() != ".txt"]
+    shards = [path for path in found if path.suffix.lower() not in _SECOND_CHOICE] or found
     if not shards:
         return [Location(folder, TENSOR_FOLDER)]  # whose reader says that it holds no inputs
-    if others := [path.name for path in paths if path not in shards]:
-        notes.append(f"{folder}: passed over {first_few(others)}")
-    return list(shards.values())
+    if len({len(path.parts) for path in shards}) > 1:
+        by_depth = sorted(shards, key=lambda path: len(path.parts))
+        raise InputError(
+            f"{by_depth[0]}: it lies outside the partitions, such as {by_depth[-1].parent}; "
+            "move it away, or name the files with a pattern in quotes"
+        )
+    if others := sorted(set(paths) - set(shards)):
+        names = [str(path.relative_to(folder)) for path in others]
+        notes.append(f"{folder}: passed over {first_few(names)}")
+    notes += [
+        f"{folder}: a {kind} table keeps the files of its old versions, and all files were read"
+        for name, kind in _TABLE_LOGS.items()
+        if (folder / name).exists()
+    ]
+    return [_file(path, part) for path in shards]
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Its files and Zarr stores, and those of its partitions: folders named as year=2024."""
+    found = []
+    for path in sorted(folder.iterdir()):
+        # Spark and its kin leave files such as _SUCCESS and .part-0.crc beside the shards.
+        if path.name.startswith((".", "_")):
+            continue
+        if not path.is_dir() or _is_zarr(path):
+            found.append(path)
+        elif "=" in path.name:
+            found += _entries(path)
+        else:
+            raise InputError(
+                f"{folder}: holds other folders, such as {path.name}; name the files, "
+                f"or give a pattern in quotes, such as '{folder}/**/*.parquet'"
+            )
+    return found
 
 
 def _ordered(by_name: list[list[Location]]) -> list[Location]:

@@ -33,6 +33,7 @@ class NpyShard(Shard):
                 f"{path}: not a whole .npy file of numbers ({error}); "
                 f"save {'a float array' if spec.width else 'labels.astype(str)'} with numpy.save"
             ) from None
+        self._check_end(array.offset + array.nbytes)
         self.check_array(array.shape, array.dtype, spec)
         self.count = len(array)
         self.can_be_mapped = array.dtype == np.float32 and array.flags.c_contiguous
@@ -51,6 +52,19 @@ class NpyShard(Shard):
         # Touch each page, so that the disk's time counts as reading.
         rows.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
         return np.asarray(rows)
+
+    def _check_end(self, end: int) -> None:
+        """numpy.load takes the first array, and says nothing of any that follow."""
+        if end == self.size:
+            return
+        with self.path.open("rb") as file:
+            file.seek(end)
+            if file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+                raise InputError(
+                    f"{self.path}: holds several arrays, the second from byte {end:,}, as from "
+                    "several calls of numpy.save; save them as one array, or each as a shard"
+                )
+        self.notes.append(f"passed over {self.size - end:,} bytes after the array's end")
 
     def _chunk(self, descriptor: int, start: int, stop: int) -> Chunk:
         count, size = stop - start, self._dtype.itemsize

@@ -11,8 +11,9 @@ from typing import Any, Self
 import pyarrow as pa
 
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import exported_name, some_of
-from mpiinfer.graph import value_names
+from mpiinfer.formatting import exported_name, plural, some_of
+from mpiinfer.graph import Field, value_names
+from mpiinfer.readers import partitions
 from mpiinfer.readers.base import ReadSpec, Shard, ShareOut
 
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
@@ -40,15 +41,18 @@ def select(
     spare: Collection[int],
     spec: ReadSpec,
     lists: Collection[str] = (),
+    derived: Sequence[str] = (),
 ) -> Selection:
     """Pick the columns. `spare` ones, such as an index, are features only if asked for.
 
-    `lists` names the columns that hold several values a row.
+    `lists` names the columns that hold several values a row. `derived` are spare ones that follow
+    the file's own: the fields of structs, and partition keys.
     """
-    finder = _Finder(path, names)
+    own, names = len(names), [*names, *derived]
+    finder = _Finder(path, names, own)
     usual = [
         place
-        for place, name in enumerate(names)
+        for place, name in enumerate(names[:own])
         if place not in spare and not _INDEX_NAME.fullmatch(name)
     ]
     truth = finder.find("--truth", [spec.truth] if spec.truth else [])[:1]
@@ -128,8 +132,10 @@ def _likely_truth(path: Path, names: Sequence[str], usual: list[int]) -> int:
 
 
 class _Finder:
-    def __init__(self, path: Path, names: Sequence[str]) -> None:
-        self._path, self._names = path, names
+    """Finds columns by name. A derived one counts only where none of the file's own matches."""
+
+    def __init__(self, path: Path, names: Sequence[str], own: int) -> None:
+        self._path, self._names, self._own = path, names, own
         self._by_plain_name: dict[str, list[int]] = {}
         for place, name in enumerate(names):
             self._by_plain_name.setdefault(_plain(name), []).append(place)
@@ -140,6 +146,7 @@ class _Finder:
     def _matches(self, option: str, word: str) -> list[int]:
         near = self._by_plain_name.get(_plain(word), [])
         places = [place for place in near if self._names[place] == word] or near
+        places = [place for place in places if place < self._own] or places
         if len(places) > 1:
             raise InputError(
                 f"{self._path}: {len(places)} columns are named {word!r}, which {option} asks "
@@ -148,6 +155,7 @@ class _Finder:
         if not places and "*" in word:
             pattern = _plain(word).replace("[", "[[]")
             places = [p for p, name in enumerate(self._names) if fnmatchcase(_plain(name), pattern)]
+            places = [place for place in places if place < self._own] or places
         if not places:
             problem = "is no file, and no column" if option == "--truth" else "is no column"
             raise InputError(
@@ -164,9 +172,46 @@ def _plain(name: str) -> str:
 class TableShard(Shard):
     selection: Selection
 
+    def __init__(self, path: Path, spec: ReadSpec) -> None:
+        super().__init__(path, spec)
+        self._keys: dict[str, str | None] = {}  # of its partition
+        self._feature_keys: dict[str, Any] = {}  # as Arrow arrays of one value
+
     @abstractmethod
-    def types_of(self, places: tuple[int, ...]) -> list[Any]:
-        """The Arrow types of these columns."""
+    def type_of(self, name: str) -> Any:
+        """The Arrow type of one of the file's columns."""
+
+    def select(
+        self,
+        names: Sequence[str],
+        spare: Collection[int],
+        spec: ReadSpec,
+        lists: Collection[str] = (),
+        struct_fields: Sequence[str] = (),
+    ) -> None:
+        """Set `selection`, from the file's columns and the keys in its folders' names."""
+        if keys := partitions.keys_of(self.path):
+            taken = set(map(_plain, [*names, *struct_fields]))
+            self._keys = {key: text for key, text in keys.items() if _plain(key) not in taken}
+        derived = [*struct_fields, *self._keys]
+        self.selection = chosen = select(self.path, names, spare, spec, lists, derived)
+        used = set(chosen.named(chosen.features + chosen.carried)) if self._keys else set()
+        if spec.width and not spec.columns and (unused := [k for k in self._keys if k not in used]):
+            self.notes.append(
+                f"the partition {plural(len(unused), 'key')} {some_of(unused)} did not go to the "
+                f"model, which got {some_of(chosen.named(chosen.features), 8)}; "
+                "if that is wrong, name the features with --columns"
+            )
+
+    def key_column(self, name: str, count: int, kind: Any = None) -> Any:
+        """A partition key for so many rows: as a feature, or in the type that it is kept in."""
+        value = (
+            self._feature_keys[name] if kind is None else partitions.as_kept(self._keys[name], kind)
+        )
+        return pa.repeat(value[0], count)
+
+    def take_key_as_feature(self, name: str, field: Field | None) -> None:
+        self._feature_keys[name] = partitions.as_feature(self.path, name, self._keys[name], field)
 
     @classmethod
     def finish_opening(cls, shards: list[Self], share_out: ShareOut) -> None:
@@ -190,10 +235,16 @@ class TableShard(Shard):
             shard.selection = replace(
                 own, features=order[: len(features)], kept=order[len(features) :]
             )
+        key_types = partitions.key_types([shard._keys for shard in shards])
         for shard in shards:
-            shard.carried_types = shard.types_of(shard.selection.carried)
+            shard.carried_types = [
+                key_types[name] if name in shard._keys else shard.type_of(name)
+                for name in shard.selection.named(shard.selection.carried)
+            ]
+        # A shard with no rows has the types that its writer guessed.
+        telling = [shard for shard in shards if getattr(shard, "count", 1)] or shards
         for index, name in enumerate(kept):
-            schemas = [pa.schema([(name, shard.carried_types[index])]) for shard in shards]
+            schemas = [pa.schema([(name, shard.carried_types[index])]) for shard in telling]
             try:
                 common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
             except pa.ArrowException as error:

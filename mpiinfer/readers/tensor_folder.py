@@ -15,7 +15,7 @@ from mpiinfer.network import Floats
 from mpiinfer.readers import INPUT_FORMATS
 from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, ReadSpec, Shard
 from mpiinfer.readers.locate import TENSOR_NAME
-from mpiinfer.textfiles import is_title, parse_values, read_lines
+from mpiinfer.textfiles import NAME_THE_ENCODING, is_title, parse_values, read_lines
 
 MAX_FILE_MIB = 16
 _FILES_A_CHUNK = 256
@@ -54,6 +54,7 @@ class TensorFolder(Shard):
             self.notes.append(f"passed over what is not named NNout.txt: {first_few(others)}")
         self.files = [files[number] for number in self.numbers]
         self._width, self._dtype = spec.width, np.float64 if spec.fields else np.float32
+        self._encoding = spec.encoding
         if spec.width == ANY_WIDTH:
             self.row_shape = RowShape(self._read_row(self.files[0]).shape)
 
@@ -62,7 +63,7 @@ class TensorFolder(Shard):
             yield Chunk(np.array([self._read_row(path) for path in self.files[first:end]]), [])
 
     def _read_row(self, path: Path) -> Floats:
-        lines = read_lines(path, MAX_FILE_MIB)
+        lines = read_lines(path, MAX_FILE_MIB, None, self._encoding, NAME_THE_ENCODING)
         # A file that is nothing but words is parsed all the same, for the message.
         data = list(itertools.dropwhile(lambda line: is_title(line[1]), lines)) or lines
         pieces = [parse_values(path, number, line, self._dtype) for number, line in data]

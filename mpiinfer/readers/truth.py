@@ -20,14 +20,26 @@ _LIMITS = ChunkLimits(2**16)
 
 
 def open_truth(
-    locations: list[Location], classes: Sequence[str], rows: int, share_out: ShareOut, sample: int
+    locations: list[Location],
+    classes: Sequence[str],
+    rows: int,
+    share_out: ShareOut,
+    sample: int,
+    encoding: str | None = None,
+    row_dims: tuple[str, ...] = (),
 ) -> Inputs:
     """Open a file of true labels. Blank lines are skipped, and a short count is refused."""
     column = None if locations[0].format.has_datasets else locations[0].part
 
     def opened(header: str | None) -> Inputs:
         spec = ReadSpec(
-            0, header=header, empty_rows="skip", truth=column, classes=frozenset(classes)
+            0,
+            header=header,
+            empty_rows="skip",
+            encoding=encoding,
+            row_dims=row_dims,
+            truth=column,
+            classes=frozenset(classes),
         )
         return Inputs(open_shards(locations, spec, share_out), [], sample)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mpiinfer.arrow import as_rows, as_values
+from mpiinfer.arrow import as_floats, as_rows, as_values
 from mpiinfer.graph import Field
 from mpiinfer.textfiles import MISSING
 from mpiinfer.typed_rows import TypedRows, from_parts
@@ -33,6 +33,8 @@ def typed_rows(
         blocks, first = [], 0
         for column in own:
             if isinstance(column, pa.Array):
+                if pa.types.is_decimal(column.type) and field.dtype == np.float32:
+                    column = as_floats(column, pa.float32())  # and not by way of float64
                 is_cell = field.is_text and is_csv
                 known = field.categories.get(first, ())
                 column = (_cells(column, known) if is_cell else as_values(column))[:, None]

@@ -1,8 +1,9 @@
 """The interface of a writer: each rank encodes pieces, and the root joins them into one file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from mpiinfer.arrays import Results
 from mpiinfer.config import Emit
+from mpiinfer.grid import Grid
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class ResultColumns:
     kept: tuple[str, ...] = ()
     kept_types: tuple[Any, ...] = ()
     top: int | None = None  # so many classes a row are written, each with its score
+    grid: Grid | None = None  # of the inputs
+    outputs: tuple[tuple[str, int], ...] = ()  # each one's name, and how many of the scores it has
+    has_named_scores: bool = False  # by their classes, or by --labels
 
     @property
     def names(self) -> list[str]:
@@ -53,7 +58,17 @@ class Batch(NamedTuple):
         return Batch(self.start + start, self.results[start:stop], kept, labels)
 
 
+class Extent(NamedTuple):
+    """Some adjoining bytes of a file."""
+
+    offset: int
+    size: int
+
+
 class Writer(ABC):
+    notes: Sequence[str] = ()  # for the report
+    places: tuple[int, ...] = ()  # that `lay_out` found; the other ranks get the root's
+
     @abstractmethod
     def __init__(self, columns: ResultColumns) -> None:
         """Raises `InputError` if the format cannot hold these columns."""
@@ -62,9 +77,9 @@ class Writer(ABC):
     def encode(self, batch: Batch) -> bytes | memoryview:
         """Make a piece. Resume state holds these bytes, so later releases must still join them."""
 
-    @abstractmethod
     def join(self, file: BinaryIO, pieces: Iterable[bytes]) -> None:
         """Write the file from the pieces, in row order. If they are in place, add only a header."""
+        return None
 
     def offset(self, row: int) -> int | None:
         """Where a piece that starts at `row` lies in the file, if that is known beforehand."""
@@ -73,3 +88,28 @@ class Writer(ABC):
     @property
     def writes_in_place(self) -> bool:
         return self.offset(0) is not None
+
+    def prepare(self) -> None:
+        """On the root, before any work: gather what only the root needs, or refuse."""
+        return None
+
+    # For a file in which a piece has several places.
+
+    def lay_out(self, path: Path) -> None:
+        """On the root: create the file unless it is there, and set `places`."""
+        return None
+
+    def extents(self, start: int, rows: int) -> list[Extent]:
+        """Where the bytes of that piece lie, in their order."""
+        raise NotImplementedError
+
+    # For results that are a folder.
+
+    def join_folder(self, folder: Path, pieces: Iterable[bytes]) -> None:
+        """In place of `join`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def is_own(folder: Path) -> bool:
+        """Whether it holds earlier results and nothing else, so that it may be replaced."""
+        return False

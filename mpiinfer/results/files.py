@@ -22,6 +22,10 @@ def check_outputs(results: Path, report: Path, was_launched: bool = False) -> No
     if os.path.realpath(results) == os.path.realpath(report):
         raise InputError(f"{report}: named for the results too; give --report another file")
     check_writable(results, "-o")
+    check_report(report, was_launched)
+
+
+def check_report(report: Path, was_launched: bool) -> None:
     if (descriptor := descriptor_of(report)) is None:
         check_writable(report, "--report")
     elif not _is_open_for_writing(descriptor):
@@ -52,6 +56,10 @@ def check_apart(results: Path, report: Path, inputs: Sequence[Path]) -> None:
     for path, option in ((results, "-o"), (report, "--report")):
         if path.exists() and _is_among(path, inputs):
             raise InputError(f"{path}: it is one of the job's inputs; name another with {option}")
+    if results.is_dir():
+        folder = results.resolve()
+        if inner := next((path for path in inputs if path.resolve().is_relative_to(folder)), None):
+            raise InputError(f"{results}: it holds the job's input {inner}; name another with -o")
 
 
 @contextmanager

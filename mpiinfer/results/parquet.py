@@ -6,16 +6,16 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from mpiinfer.arrays import Results
-from mpiinfer.arrow import as_column, text_column
+from mpiinfer.arrow import as_column, row_bytes, text_column
 from mpiinfer.errors import InputError
 from mpiinfer.results.base import Batch, ResultColumns, Writer
 from mpiinfer.results.top import top_classes
 
 GROUP_BYTES = 2**25
 _MAX_GROUP_ROWS = 2**18
-_TELLING_ROWS = 16
 
 
 class ParquetWriter(Writer):
@@ -36,6 +36,12 @@ class ParquetWriter(Writer):
         ]
 
     def encode(self, batch: Batch) -> memoryview:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self._schema) as stream:
+            stream.write_table(self.table_of(batch))
+        return memoryview(sink.getvalue()).cast("B")
+
+    def table_of(self, batch: Batch) -> Any:
         start, results, kept, _ = batch
         rows = np.arange(start, start + len(results))
         keys = as_column(rows if self._numbers is None else np.take(self._numbers, rows))
@@ -46,38 +52,56 @@ class ParquetWriter(Writer):
             own = [self._named(results)]
         else:
             own = list(map(as_column, results.T))
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, self._schema) as stream:
-            stream.write_batch(pa.RecordBatch.from_arrays([keys, *kept, *own], schema=self._schema))
-        return memoryview(sink.getvalue()).cast("B")
+        return pa.Table.from_arrays([keys, *kept, *own], schema=self._schema)
+
+    def open(self, file: Any) -> Any:
+        return pq.ParquetWriter(file, self._schema, use_dictionary=self._label_names)
 
     def join(self, file: BinaryIO, pieces: Iterable[bytes]) -> None:
-        with pq.ParquetWriter(file, self._schema, use_dictionary=self._label_names) as writer:
-            for group in self._groups(pieces):
-                writer.write_table(group.combine_chunks(), len(group))
+        groups = RowGroups()
+        with self.open(file) as writer:
+            for piece in pieces:
+                for group in groups.add(pa.ipc.open_stream(piece).read_all()):
+                    writer.write_table(group, len(group))
+            for group in groups.rest():
+                writer.write_table(group, len(group))
 
     def _named(self, labels: Results) -> Any:
         return self._labels.take(as_column(labels, labels >= 0))
 
-    def _groups(self, pieces: Iterable[bytes]) -> Iterator[Any]:
-        rest, size = pa.Table.from_batches([], self._schema), 0
-        for piece in pieces:
-            rest = pa.concat_tables([rest, pa.ipc.open_stream(piece).read_all()])
-            if not size and len(rest) >= _TELLING_ROWS:
-                size = _group_rows(rest[:_TELLING_ROWS])
-            while size and len(rest) >= size:
-                yield rest[:size]
-                rest = rest[size:]
-        if len(rest):
-            yield rest
+
+class RowGroups:
+    """Cuts rows into groups by their own sizes, so that how pieces fell changes no byte."""
+
+    def __init__(self) -> None:
+        self._tables: list[Any] = []
+        self._rows = self._bytes = 0
+
+    def add(self, table: Any) -> Iterator[Any]:
+        """Yield the groups that are full."""
+        ends, start = np.cumsum(_sizes_of_rows(table)), 0
+        while start < len(table):
+            before = int(ends[start - 1]) if start else 0
+            filling = int(np.searchsorted(ends, before + GROUP_BYTES - self._bytes))
+            stop = min(filling + 1, start + _MAX_GROUP_ROWS - self._rows, len(table))
+            self._tables.append(table[start:stop])
+            self._rows += stop - start
+            self._bytes += int(ends[stop - 1]) - before
+            start = stop
+            if self._bytes >= GROUP_BYTES or self._rows == _MAX_GROUP_ROWS:
+                yield from self.rest()
+
+    def rest(self) -> Iterator[Any]:
+        tables, self._tables, self._rows, self._bytes = self._tables, [], 0, 0
+        if tables:
+            yield pa.concat_tables(tables).combine_chunks()
 
 
-def _group_rows(first: Any) -> int:
-    """Size the row groups by the first rows alone, so that how pieces fell changes no byte."""
-    size = 0
-    for column in first.columns:
-        if pa.types.is_primitive(column.type) and not pa.types.is_null(column.type):
-            size += len(first) * -(-column.type.bit_width // 8)
+def _sizes_of_rows(table: Any) -> NDArray[np.int64]:
+    sizes, fixed = np.zeros(len(table), np.int64), 0
+    for index, kind in enumerate(table.schema.types):
+        if pa.types.is_floating(kind) or pa.types.is_integer(kind):
+            fixed += kind.byte_width
         else:
-            size += len(repr(column.to_pylist()))
-    return max(1, min(GROUP_BYTES * len(first) // size, _MAX_GROUP_ROWS))
+            sizes += np.concatenate(list(map(row_bytes, table.column(index).chunks)))
+    return sizes + fixed

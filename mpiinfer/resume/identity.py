@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mpiinfer.config import JobConfig
+from mpiinfer.config import FOLDER, JobConfig
 from mpiinfer.errors import unreadable
+from mpiinfer.folders import files_below
 from mpiinfer.formatting import some_of
 from mpiinfer.graph import Model, model_fingerprint
 from mpiinfer.readers.inputs import Inputs
@@ -24,6 +26,7 @@ def identify(
         "the labels": digest_of(labels),
         "--truth": inputs_digest(truth) if truth else config.truth and str(config.truth),
         **dict(config.marked("affects_results")),
+        "the / after -o's name": config.output_suffix == FOLDER,
     }
     # As it will read back. Leaving out what was not given lets a later release add options.
     return {name: value for name, value in json.loads(json.dumps(identity)).items() if value}
@@ -56,7 +59,13 @@ def inputs_digest(inputs: Inputs) -> str:
 
 
 def stamp(path: Path) -> tuple[int, int]:
+    """A folder has the sums of its files' sizes and dates."""
     facts = path.stat()
+    if stat.S_ISDIR(facts.st_mode):
+        size, date = 0, 0
+        for each in map(Path.stat, files_below(path)):
+            size, date = size + each.st_size, date + each.st_mtime_ns
+        return size, date
     return facts.st_size, facts.st_mtime_ns
 
 

@@ -12,17 +12,19 @@ import re
 import secrets
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from mpiinfer.arrays import Ranges
+from mpiinfer.results.base import Extent, Writer
+from mpiinfer.results.folders import remove
 
 Payload = bytes | memoryview
-_WORTH_FLUSHING = 2**20
+_WORTH_FLUSHING = 2**17
 FORMAT = 1
 _JOURNAL, _PIECES, _WHOLE = "journal", "pieces", "whole"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
@@ -43,6 +45,10 @@ class Piece(NamedTuple):
 
     def crc_with(self, payload: Payload) -> int:
         return zlib.crc32(payload, zlib.crc32(b"%d %d %d %d %d" % self[:5]))
+
+
+class PieceStore(Protocol):
+    def holds(self, piece: Piece) -> bool: ...
 
 
 class PieceFile:
@@ -75,8 +81,41 @@ class PieceFile:
         payload = os.pread(descriptor, piece.size, piece.at)
         return payload if piece.crc_with(payload) == piece.crc else None
 
+    def holds(self, piece: Piece) -> bool:
+        return self.read(piece) is not None
+
     def close(self) -> None:
         self._file.close()
+
+
+class ScatteredFile(PieceFile):
+    """A results file in which each piece has several places."""
+
+    def __init__(self, path: Path, extents: Callable[[int, int], list[Extent]]) -> None:
+        super().__init__(path, is_appended=False, create=False)
+        self._extents = extents
+
+    def write(self, piece: Piece, payload: Payload, offset: int | None) -> Piece:
+        rest = memoryview(payload)
+        for place, size in self._extents(piece.start, piece.rows):
+            super().write(piece, rest[:size], place)
+            rest = rest[size:]
+        return piece._replace(size=len(payload))
+
+    def read(self, piece: Piece) -> bytes | None:
+        extents = self._extents(piece.start, piece.rows)
+        payload = b"".join(os.pread(self._file.fileno(), size, place) for place, size in extents)
+        return payload if piece.crc_with(payload) == piece.crc else None
+
+
+def open_pieces(path: Path, writer: Writer, create: bool) -> PieceFile:
+    if writer.places:
+        return ScatteredFile(path, writer.extents)
+    return PieceFile(path, not writer.writes_in_place, create)
+
+
+def pieces_path_in(folder: Path) -> Path:
+    return folder / _PIECES
 
 
 class Journal:
@@ -126,15 +165,15 @@ class Journal:
 
     @property
     def pieces_path(self) -> Path:
-        return self.folder / _PIECES
+        return pieces_path_in(self.folder)
 
-    def take_over(self, file: PieceFile) -> None:
+    def take_over(self, file: PieceStore) -> None:
         """Resume this journal, keeping only the pieces that are whole."""
         self._file.truncate(self._length)
         pieces, reached = self.pieces(), 0
         self._entries, self.rows = array("q"), 0
         for piece in pieces:
-            if piece.start >= reached and file.read(piece) is not None:
+            if piece.start >= reached and file.holds(piece):
                 self._note(piece)
                 reached = piece.start + piece.rows
 
@@ -186,8 +225,8 @@ class Journal:
     def remove(self) -> None:
         """Delete the folder. The journal goes last, and while it is locked."""
         with suppress(OSError):
-            for name in (_WHOLE, _PIECES, _JOURNAL):
-                (self.folder / name).unlink(missing_ok=True)
+            for path in sorted(self.folder.iterdir(), key=lambda path: path.name == _JOURNAL):
+                remove(path)
         self.close()
         with suppress(OSError):
             self.folder.rmdir()

@@ -9,13 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from mpiinfer.arrays import Ranges
-from mpiinfer.config import JobConfig
+from mpiinfer.config import FOLDER, JobConfig
 from mpiinfer.console import say
 from mpiinfer.errors import BAD_INPUT, InputError, OutputError, exit_status
-from mpiinfer.results import files
+from mpiinfer.results import files, folders
 from mpiinfer.results.base import Writer
 from mpiinfer.resume.identity import Identity, differences, digest_of, stamp
-from mpiinfer.resume.journal import FORMAT, Journal, Payload, Piece, PieceFile
+from mpiinfer.resume.journal import (
+    FORMAT,
+    Journal,
+    Payload,
+    Piece,
+    PieceFile,
+    PieceStore,
+    open_pieces,
+)
+from mpiinfer.resume.parts import PartFolder
 
 LOCK_TIMEOUT_SECONDS = 5.0  # the root of a job that was just killed may still be going
 _LITTLE_WORK_SECONDS = 30.0
@@ -23,12 +32,16 @@ _CSV_BEGINNING, _RECORD_BEGINNING = rb"(row|image_number),", rb'\{\s*"schema":'
 
 
 class ResumableOutput:
-    def __init__(self, config: JobConfig, identity: Identity, writer: Writer, count: int) -> None:
+    def __init__(
+        self, config: JobConfig, identity: Identity, writer: Writer, count: int, is_folder: bool
+    ) -> None:
+        self._is_folder = is_folder
         self._config, self._identity = config, identity
         self._writer, self._count = writer, count
         self._results = Path(os.path.realpath(config.output))
         self._journal: Journal | None = None
         self._file: PieceFile | None = None
+        self._parts: PartFolder | None = None  # in place of that file, for -o DIR/
         self._is_resumable = config.is_streamed
         self._is_report_a_stream = files.descriptor_of(config.report) is not None
         self._began = time.monotonic()
@@ -67,6 +80,13 @@ class ResumableOutput:
                     other.close()
         return self.journal.missing(self._count)
 
+    def recompute(self, damaged: list[Piece]) -> Ranges:
+        """Drop these of the resumed pieces, and return the rows that are then missing."""
+        if damaged:
+            self.journal.forget([(piece.start, piece.start + 1) for piece in damaged])
+            self.resumed_rows = self.journal.rows
+        return self.journal.missing(self._count)
+
     def use_devices(self, devices: set[tuple[str, int]]) -> None:
         """Note each device's kind and start-up digest. Refuse to resume on another kind."""
         earlier = {(kind, digest) for kind, digest in self.journal.devices}
@@ -89,7 +109,9 @@ class ResumableOutput:
         """Add a finished piece. It has no payload if its rank has written that itself."""
         journal = self.journal
         with files.writing(self._config.output):
-            if payload is not None:
+            if self._parts:
+                self._parts.admit(piece)
+            elif payload is not None:
                 assert self._file
                 piece = self._file.write(piece, payload, self._writer.offset(piece.start))
             journal.add(piece)
@@ -98,11 +120,20 @@ class ResumableOutput:
         """Put the pieces together, still under a hidden name."""
         journal, path = self.journal, self._joined
         assert not journal.missing(self._count), "rows are missing, or there twice"
-        with files.synced_file(
-            path, self._config.output, keep=self._writer.writes_in_place
-        ) as file:
-            pieces = () if self._writer.writes_in_place else journal.pieces()
-            self._writer.join(file, map(self._payload, pieces))
+        name, is_in_place = self._config.output, self._writer.writes_in_place
+        payloads = map(self._payload, () if is_in_place else journal.pieces())
+        if self._parts:  # which their ranks have synced
+            with files.writing(name):
+                self._parts.keep_only(journal.pieces())
+                self._writer.join_folder(path, payloads)
+        elif self._is_folder:
+            with files.writing(name):
+                folders.remove(path)
+                self._writer.join_folder(path, payloads)
+                folders.sync_folder(path)
+        else:
+            with files.synced_file(path, name, keep=is_in_place) as file:
+                self._writer.join(file, payloads)
         self.digest = self._finished_digest(path)
         for name in self._config.default_outputs:
             if foreign := files.ForeignFile.at(name, files.Signature(self._our_pattern(name))):
@@ -118,7 +149,10 @@ class ResumableOutput:
                 file.write(record)
             for foreign in self._foreign_files:
                 foreign.move_aside()
-            files.move_into_place(self._joined, output)
+            if self._is_folder:
+                folders.move_folder_into_place(self._joined, output, self._writer.is_own)
+            else:
+                files.move_into_place(self._joined, output)
         except Exception:
             staged.unlink(missing_ok=True)
             raise
@@ -143,7 +177,7 @@ class ResumableOutput:
             return
         if not self._writer.writes_in_place:
             with suppress(OSError):
-                self._joined.unlink()
+                folders.remove(self._joined)
         if not is_bad_input:
             error.add_note(f"{journal.rows:,} of {self._count:,} rows are kept for --resume")
         journal.close()
@@ -166,8 +200,13 @@ class ResumableOutput:
         with files.writing(output), self._joined.open("rb") as file:
             return re.escape(file.readline(256))
 
-    def _open_pieces(self, journal: Journal) -> PieceFile:
-        self._file = PieceFile(journal.pieces_path, not self._writer.writes_in_place, create=True)
+    def _open_pieces(self, journal: Journal) -> PieceStore:
+        if self._config.output_suffix == FOLDER:
+            self._parts = PartFolder(journal.folder, self._count)
+            self._parts.begin()
+            return self._parts
+        self._writer.lay_out(journal.pieces_path)
+        self._file = open_pieces(journal.pieces_path, self._writer, create=True)
         return self._file
 
     def _payload(self, piece: Piece) -> bytes:

@@ -129,7 +129,6 @@ def test_options_settle_what_is_ambiguous(load):
         ("#DIV/0!,#REF!,#DIV/0!\n1,2,3\n1,2,3\n", "line 1, column 'column1': '#DIV/0!'"),
         (",v,v,w\nt,1,2,3\na,1.5,2.5,3.5\n", "line 1: it repeats a name"),
         ("k,2023,2024,2025\na,1.5,2.0,3.0\n", "line 1: it counts up from 2023"),
-        ("  1.5  2.0 13.0\n 11.5  2.0  3.0\n", "padded with spaces"),
         ("1,,\nerr,err,err\n1,2,3\n1,2,3\n", "line 2, column 'column1': 'err'"),
         pytest.param("1,2,3,\n" * 300 + "1,2,5,3\n", "line 301: '3' lies past", id="late value"),
         ("a,b,c\n1,2,3\r1,2,3\n1,2,3\n", "line 2: its line ends are mixed"),

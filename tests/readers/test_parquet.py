@@ -8,8 +8,8 @@ import pytest
 
 from mpiinfer import InputError
 from mpiinfer.errors import ReadError
-from mpiinfer.readers import parquet
 from mpiinfer.readers.base import ChunkLimits
+from mpiinfer.readers.parquet import groups
 from tests.support.networks import random_rows
 from tests.support.tables import opened, read, save, table_of
 
@@ -40,7 +40,7 @@ def test_lists_that_pack_well_still_come_in_small_batches(tmp_path):
     lists = pa.FixedSizeListArray.from_arrays(np.zeros(3000 * 2000, "f4"), 2000)
     pq.write_table(pa.table({"v": lists}), tmp_path / "rows.parquet")
     chunks = opened(tmp_path / "rows.parquet", width=2000).read([(0, 3000)], ChunkLimits(3000))
-    assert max(chunk.rows.nbytes for _, chunk in chunks) < parquet._BATCH_BYTES
+    assert max(chunk.rows.nbytes for _, chunk in chunks) < groups.BATCH_BYTES
 
 
 @pytest.mark.parametrize("kind", ["u1", "f2"])
@@ -100,8 +100,8 @@ def test_a_damaged_file(tmp_path):
 def test_columns_past_the_memory_budget_go_through_a_file(tmp_path, monkeypatch):
     rows, ids = random_rows(3000, 40), list(map(str, range(3000)))
     save(tmp_path / "rows.parquet", rows, id=ids)
-    monkeypatch.setattr(parquet, "OPEN_COLUMN_BYTES", 1)
-    monkeypatch.setattr(parquet, "_BATCH_BYTES", 2**14)
+    monkeypatch.setattr(groups, "OPEN_COLUMN_BYTES", 1)
+    monkeypatch.setattr(groups, "BATCH_BYTES", 2**14)
     inputs = opened(tmp_path / "rows.parquet", width=40, keep=("id",))
     assert read(inputs, 750, 2100, (99, 2)) == (rows[750:2100].tolist(), ids[750:2100])
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))

@@ -60,7 +60,7 @@ def test_a_kept_column_gets_one_type(tmp_path):
         (["a.npy", "link.npy"], "among the inputs twice"),
         (["c-*.npy"], "no file matches"),
         (["."], "holds other folders"),
-        (["b.csv.gz"], "unpack it"),
+        (["b.npy.gz"], "unpack it"),
         (["b.xlsx"], "inputs must be"),
         (["pipe.csv"], "a pipe"),
         (["a.npy:rows"], "only HDF5 has datasets"),
@@ -69,7 +69,7 @@ def test_a_kept_column_gets_one_type(tmp_path):
     ],
 )
 def test_names_that_are_no_input(tmp_path, names, complaint):
-    for name in ("b.csv", "b.csv.gz", "b.xlsx"):
+    for name in ("b.csv", "b.npy.gz", "b.xlsx"):
         (tmp_path / name).touch()
     (tmp_path / "link.npy").symlink_to(save(tmp_path / "a.npy", ROWS))
     (tmp_path / "inner").mkdir()

@@ -44,4 +44,6 @@ def network_giving(
     parts = [column_names(name, value.cells.size, value.names) for name, value in scores.items()]
     labels, names = name_outputs(parts, class_names, network.is_classifier)
     left_out = [n for n, v in outputs.items() if n not in scores and not isinstance(v, Classes)]
-    return replace(network, labels=labels, output_names=names, notes=(*left_out_notes(left_out),))
+    sizes = {name: value.cells.size for name, value in scores.items()}
+    notes = tuple(left_out_notes(left_out))
+    return replace(network, labels=labels, output_names=names, output_sizes=sizes, notes=notes)

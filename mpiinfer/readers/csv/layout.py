@@ -7,6 +7,7 @@ import codecs
 import csv
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import multimode
@@ -14,15 +15,22 @@ from typing import NamedTuple
 
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import exported_name
-from mpiinfer.readers.base import ReadSpec
-from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, Dialect
-from mpiinfer.textfiles import MISSING, is_number
+from mpiinfer.readers.base import NoRows, ReadSpec
+from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, SPREADSHEET_ERROR, Dialect
+from mpiinfer.readers.csv.text import TextFile
+from mpiinfer.textfiles import MISSING, NAME_THE_ENCODING, is_number
 
 TRUE, FALSE = ("True", "TRUE", "true"), ("False", "FALSE", "false")
 MAX_TITLE_LINES = 30
+MAX_COLUMNS = 2**19
 
-_SAMPLE_BYTES, _SAMPLE_LINES = 2**17, 200
-_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
+_SAMPLE_BYTES, _SAMPLE_LINES, _MAX_COMMENT_LINES = 2**17, 200, 10_000
+_MAX_SAMPLE_BYTES, _MIN_SAMPLE_LINES = 2**21, 8  # for a wide file, whose cells take much memory
+_RATED_CELLS = 2**12  # of a row, to choose the separator by
+# What a person or a program writes for a value: <0.01, 1.0D+00, $5, (3), 1 200, or a lone dash.
+_NEAR_NUMBER = re.compile(
+    r"\W*\d[\d.,'_\s]*([DEQ][-+]?\d+|[-+]\d{3}|#[A-Z]+\d*)?\W*|[-*.\u2013\u2014]+", re.IGNORECASE
+)
 
 csv.field_size_limit(MAX_ROW_BYTES)
 _NO_SEPARATOR = "\x1f"
@@ -37,7 +45,12 @@ class Row(NamedTuple):
 
     @property
     def filled(self) -> int:
-        return sum(map(bool, self.cells))
+        return len(self.cells) - self.cells.count("")
+
+    @property
+    def is_marked(self) -> bool:
+        """With the # of a comment."""
+        return self.cells[0].startswith("#") and not is_placeholder(self.cells[0])
 
 
 def is_figure(cell: str) -> bool:
@@ -46,25 +59,41 @@ def is_figure(cell: str) -> bool:
 
 def is_placeholder(cell: str) -> bool:
     """What stands where a value should, and could not be a name."""
-    return cell in MISSING or bool(_SPREADSHEET_ERROR.fullmatch(cell))
+    return cell in MISSING or bool(SPREADSHEET_ERROR.fullmatch(cell) and cell[-1] in "!?")
 
 
-def first_lines(path: Path) -> tuple[int, list[bytes]]:
+def first_lines(source: TextFile) -> tuple[int, list[bytes]]:
     """The length of any BOM, and the whole lines that follow it."""
-    with path.open("rb") as file:
-        head = file.read(_SAMPLE_BYTES)
-        while len(head.splitlines()) <= _SAMPLE_LINES and len(head) <= MAX_ROW_BYTES:
-            if not (more := file.read(len(head))):
+    with source.open() as file:
+        size = _SAMPLE_BYTES
+        while True:
+            head = file.read(0, size + 1)
+            bom = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+            lines = head[bom:].splitlines(keepends=True)
+            sample = _sample_of(lines)
+            is_whole = len(head) <= size
+            if is_whole or len(sample) < len(lines) or size > MAX_ROW_BYTES:
                 break
-            head += more
-        is_whole = not file.read(1)
+            size *= 2
     if b"\0" in head[:_SAMPLE_BYTES]:
-        raise InputError(f"{path}: not UTF-8 text (it may be UTF-16); save it as CSV in UTF-8")
-    bom = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-    lines = head[bom:].splitlines(keepends=True)
+        raise InputError(
+            f"{source.path}: not {source.encoding or 'UTF-8'} text; if it is UTF-16, give "
+            "--encoding utf-16, and otherwise save it as CSV"
+        )
     if not is_whole and len(lines) < 2:
-        raise InputError(f"{path}, line 1: longer than {MAX_ROW_BYTES >> 20} MiB; is it a table?")
-    return bom, lines[: min(_SAMPLE_LINES, len(lines) - (not is_whole))]
+        raise InputError(
+            f"{source.path}, line 1: longer than {MAX_ROW_BYTES >> 20} MiB; is it a table?"
+        )
+    return bom, sample[: len(lines) - (not is_whole)]
+
+
+def _sample_of(lines: list[bytes]) -> list[bytes]:
+    count, size = 0, 0
+    for index, line in enumerate(lines[:_MAX_COMMENT_LINES]):
+        if count == _SAMPLE_LINES or (size > _MAX_SAMPLE_BYTES and index >= _MIN_SAMPLE_LINES):
+            return lines[:index]
+        count, size = count + (not line.lstrip().startswith(b"#")), size + len(line)
+    return lines[:_MAX_COMMENT_LINES]
 
 
 def filled_rows(lines: list[str], separator: str) -> list[Row]:
@@ -76,6 +105,17 @@ def filled_rows(lines: list[str], separator: str) -> list[Row]:
     except csv.Error:  # a quote that is never closed, which the scan of rows will name
         pass
     return [row for row in rows if row.filled]
+
+
+def _unpadded(rows: list[Row]) -> list[Row] | None:
+    """Rows that were split at each space, if several spaces stand for one and not for a gap."""
+    tight = [row._replace(cells=list(filter(None, row.cells))) for row in rows]
+    body = [at for at, row in enumerate(tight) if not row.is_marked]
+    body = body[len(body) // 2 :]
+    if not any("" in rows[at].cells[: rows[at].filled] for at in body):
+        return None
+    widths, tight_widths = ({len(each[at].cells) for at in body} for each in (rows, tight))
+    return None if len(widths) == 1 < len(tight_widths) else tight
 
 
 class CsvLayout(NamedTuple):
@@ -91,29 +131,37 @@ class CsvLayout(NamedTuple):
     notes: list[str]
 
 
-def find_layout(path: Path, spec: ReadSpec) -> CsvLayout:
+def find_layout(source: TextFile, spec: ReadSpec) -> CsvLayout:
     def is_value(cell: str) -> bool:
         return is_figure(cell) or cell in TRUE or cell in FALSE or cell.casefold() in classes
 
-    classes = {name.casefold() for name in spec.classes}
-    bom, lines = first_lines(path)
+    path, classes = source.path, {name.casefold() for name in spec.classes}
+    bom, lines = first_lines(source)
     texts = [line.decode(errors="surrogateescape") for line in lines]
     whole = "".join(texts) + _NO_SEPARATOR
     readings = {mark: filled_rows(texts, mark) for mark in _SEPARATORS if mark in whole}
     if _takes_text(spec):
         readings.pop(" ", None)
+    if unpadded := _unpadded(readings.get(" ", [])):
+        readings[" "] = unpadded
     separator = max(readings, key=lambda mark: _fit(readings[mark], is_value, spec))
-    if not readings[separator]:
-        raise InputError(f"{path}: holds no rows; save at least one, or leave it out")
-    if separator == " " and any("" in row.cells[: row.filled] for row in readings[" "][-10:]):
-        raise InputError(f"{path}: its columns are padded with spaces; put commas between them")
-    head = Head(path, readings[separator], is_value, spec)
+    if not (rows := readings[separator]):
+        raise NoRows
+    if len((widest := max(rows, key=lambda row: len(row.cells))).cells) > max(
+        MAX_COLUMNS, 2 * spec.width
+    ):
+        raise InputError(
+            f"{path}, line {widest.line + 1}: has {len(widest.cells):,} cells, past the limit of "
+            f"{MAX_COLUMNS:,}; put each row on a line of its own"
+        )
+    head = _head_below_comments(path, rows, is_value, spec)
     last_used = max(
         (p for p in range(head.width) if head.names[p] or any(head.columns[p])), default=0
     )
     has_only_returns = lines[0].endswith(b"\r") and "\n" not in whole
+    is_padded = rows is unpadded
     return CsvLayout(
-        Dialect(separator, b"\r" if has_only_returns else b"\n", head.width),
+        Dialect(separator, b"\r" if has_only_returns else b"\n", head.width, is_padded),
         bom + sum(map(len, lines[: head.lines])),
         head.lines + 1,
         [name or f"column{place + 1}" for place, name in enumerate(head.names)],
@@ -126,13 +174,50 @@ def find_layout(path: Path, spec: ReadSpec) -> CsvLayout:
     )
 
 
+def _head_below_comments(
+    path: Path, rows: list[Row], is_value: Callable[[str], bool], spec: ReadSpec
+) -> "Head":
+    """Judge the file without its comments. One of them may be the header, as from numpy.savetxt."""
+    plain = [row for row in rows if not row.is_marked]
+    if len(plain) in (0, len(rows)):
+        return Head(path, rows, is_value, spec)
+    widths = {len(row.cells) for row in plain[len(plain) // 2 :]}
+
+    def may_have_an_id(row: Row) -> bool:
+        is_text = not spec.width or (_takes_text(spec) and row.line > plain[0].line)
+        is_full = len(row.cells) in widths and bool(row.cells[0][1:2].strip())
+        is_data = is_text or any(map(is_value, row.cells[1:]))
+        return is_full and is_data and not has_asked_names(row, spec)
+
+    kept = [row for row in rows if not row.is_marked or may_have_an_id(row)]
+    above = [
+        row
+        for row in rows
+        if row.line < kept[0].line and row.cells[0].strip("#-=") + "".join(row.cells[1:])
+    ]
+    is_data = 2 * sum(map(is_value, kept[0].cells)) >= kept[0].filled
+    head = Head(path, kept, is_value, spec)
+    if not above or (head.has_header and not (spec.header and is_data)):
+        return head
+    named = next((row for row in above if has_asked_names(row, spec)), above[-1])
+    if named.cells[0] == "#" and len(named.cells) - 1 in widths and has_asked_names(named, spec):
+        named = named._replace(cells=named.cells[1:])  # between spaces, the mark is a cell
+    with suppress(*(() if spec.header == "yes" else (InputError,))):
+        if (other := Head(path, [named, *kept], is_value, spec)).has_header:
+            return other
+    return head
+
+
 def _fit(
     rows: list[Row], is_value: Callable[[str], bool], spec: ReadSpec
 ) -> tuple[bool, bool, int]:
     """Rate a separator. Values past the model's width count for nothing: they may be text."""
     is_named = any(has_asked_names(row, spec) for row in rows[:MAX_TITLE_LINES])
+    rows = [
+        row for row in rows if not row.cells[0].startswith("# ") and row.cells[0] != "#"
+    ] or rows
     counts = (
-        sum(is_value(cell) for cell in row.cells)
+        sum(map(is_value, row.cells[:_RATED_CELLS] + row.cells[_RATED_CELLS:][-_RATED_CELLS:]))
         for row in rows[-10:]
         if len(row.cells) > 1 or not (is_figure(row.cells[0]) and "," in row.cells[0])
     )
@@ -236,7 +321,15 @@ class Head:
                 return self._guess_header(row)
             return bool(self._spec.width) and self._are_numbers_names(top)
         words = [cell for cell in cells or row.cells if not is_placeholder(cell)]
-        return len(words) == 1 or len(set(words)) > 1  # one word all along marks a bad row
+        if len(words) != 1 and len(set(words)) <= 1:  # one word all along marks a bad row
+            return False
+        if self._spec.width and all(map(_NEAR_NUMBER.fullmatch, words)):
+            raise InputError(
+                f"{self._path}, line {row.line + 1}: {words[0][:40]!r} is not a number, and may be "
+                "no name either; write numbers such as -1234.5 or 1.5e-3 or, if the line is a "
+                "header, give --header yes"
+            )
+        return self._guess_header(row) if all(re.match(r"\W*\d", w) for w in words) else True
 
     def _are_numbers_names(self, top: int) -> bool:
         """pandas calls the columns of an array 0, 1, 2 and so on."""
@@ -284,7 +377,7 @@ class Head:
         if names[0] == "#" and len(names) > self.width:  # numpy.savetxt's, between spaces
             names = names[1:]
         if re.search("[\udc80-\udcff]", "".join(names)):
-            raise InputError(f"{place}: not UTF-8 text; save the file as CSV in UTF-8")
+            raise InputError(f"{place}: not UTF-8 text; {NAME_THE_ENCODING}")
         self._require_one_line(names, place)
         unnamed = self.columns[len(names) :]
         if len(unnamed) == 1 and any(unnamed[0]) and _is_index(self.columns[0]):  # as from R
@@ -301,7 +394,7 @@ class Head:
 def has_asked_names(row: Row, spec: ReadSpec) -> bool:
     names = (*spec.columns, *spec.keep, spec.truth or "")
     asked = {name.strip().casefold() for name in names} - {""}
-    if any(cell.casefold() in asked and not is_figure(cell) for cell in row.cells):
+    if asked and any(cell.casefold() in asked and not is_figure(cell) for cell in row.cells):
         return True
     inputs = {exported_name(field.name) for field in spec.fields}
     return bool(inputs) and inputs <= set(map(exported_name, row.cells))

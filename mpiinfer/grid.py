@@ -1,0 +1,56 @@
+"""A grid whose points are rows, numbered in C order."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from mpiinfer.errors import InputError
+
+Box = tuple[slice, ...]
+
+
+class Grid(NamedTuple):
+    sizes: dict[str, int]  # of the dimensions that number the rows, in that order
+    feature_sizes: dict[str, int]  # of those within a row
+    levels: tuple[str, ...]  # those of them that --feature-dims named
+    order: tuple[str, ...]  # of all of them, as the inputs have it
+    variables: tuple[str, ...]
+    coordinates: Callable[[], Any]  # reads them, as an xarray Dataset
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.sizes.values())
+
+
+def boxes(shape: Sequence[int], start: int, stop: int, most: int) -> Iterator[tuple[int, Box]]:
+    """Cut these rows into boxes of at most so many, each with the number of its first row.
+
+    A box has one index on its first axes, a range on the next, and the whole of the rest.
+    """
+    if not shape:
+        yield 0, ()
+        return
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while start < stop:
+        room = min(most, stop - start)
+        axis = next(at for at, step in enumerate(steps) if step <= room and start % step == 0)
+        index = [start // step % size for step, size in zip(steps, shape, strict=True)]
+        count = min(room // steps[axis], shape[axis] - index[axis])
+        lengths = [*[1] * axis, count, *shape[axis + 1 :]]
+        yield start, tuple(slice(at, at + n) for at, n in zip(index, lengths, strict=True))
+        start += count * steps[axis]
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(each.stop - each.start for each in box)
+
+
+def import_library(name: str, path: object) -> ModuleType:
+    """One of the libraries of the `grid` extra, which the file at `path` needs."""
+    try:
+        return __import__(name)
+    except ImportError:
+        raise InputError(
+            f"{path}: it needs {name}; run `pip install xarray netCDF4 zarr h5py`"
+        ) from None

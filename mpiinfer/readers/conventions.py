@@ -1,0 +1,99 @@
+"""Masks and packing, as the CF conventions state them in a variable's attributes.
+
+xarray unpacks the values. It would leave out the valid range and NetCDF's default fill value, and
+miss a float64 marker in float32 data, so the masks are made here.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.errors import InputError
+from mpiinfer.grid import import_library
+
+_PACKING = ("scale_factor", "add_offset")
+_MARKERS = ("_FillValue", "missing_value")
+_LIMITS = ("valid_range", "valid_min", "valid_max")
+# What NetCDF gives for a value that was never written. Bytes have none.
+_DEFAULT_FILLS = {
+    **dict.fromkeys(("f4", "f8"), 9.9692099683868690e36),
+    **{"i2": 1 - 2**15, "i4": 1 - 2**31, "i8": 2 - 2**63},
+    **{"u2": 2**16 - 1, "u4": 2**32 - 1, "u8": 2**64 - 2},
+}
+
+
+class Coding:
+    def __init__(
+        self, name: str, attributes: Mapping[str, Any], stored: np.dtype[Any], is_netcdf: bool
+    ) -> None:
+        self._name, self._stored = name, stored.newbyteorder("=")
+        known = (*_PACKING, *_MARKERS, *_LIMITS) if stored.kind in "iuf" else ()
+        given = {key: self._numbers(key, attributes[key]) for key in known if key in attributes}
+        flag = str(np.ravel(attributes.get("_Unsigned", "")).astype(str)[0]).lower()
+        kind = {"itrue": "u", "ufalse": "i"}.get(stored.kind + flag)
+        self._meant = np.dtype(f"{kind}{stored.itemsize}") if kind else self._stored
+        self._packing = {key: given[key][0] for key in _PACKING if key in given}
+        markers = [value for key in _MARKERS for value in given.get(key, ()) if not np.isnan(value)]
+        if is_netcdf and "_FillValue" not in given and stored.str[1:] in _DEFAULT_FILLS:
+            markers.append(self._stored.type(_DEFAULT_FILLS[stored.str[1:]]))
+        self._markers = set(map(self._as_meant, markers))
+        low, high = given.get("valid_range", (None, None))
+        limits = given.get("valid_min", [low])[0], given.get("valid_max", [high])[0]
+        # By the conventions the range is of packed values, but many files give it unpacked.
+        self._is_range_unpacked = (
+            stored.kind != "f"
+            and bool(self._packing)
+            and any(isinstance(limit, np.floating) for limit in limits)
+        )
+        self._low, self._high = (
+            limit if limit is None or self._is_range_unpacked else self._as_meant(limit)
+            for limit in limits
+        )
+        self.applied = [key for key, values in given.items() if not np.isnan(values).all()]
+        self.dtype = self._unpacked(np.zeros(1, self._meant)).dtype  # where nothing is missing
+
+    def decode(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """The values that are meant, with NaN where one is missing."""
+        if stored.dtype.kind not in "iuf":
+            return stored
+        raw = stored.astype(self._stored, copy=False).view(self._meant)
+        values = self._unpacked(raw)
+        tests = [raw == marker for marker in self._markers]
+        ranged = values if self._is_range_unpacked else raw
+        tests += [] if self._low is None else [ranged < self._low]
+        tests += [] if self._high is None else [ranged > self._high]
+        for is_missing in tests:
+            if is_missing.any():
+                values = np.where(is_missing, np.float32("nan"), values)
+        return values
+
+    def _unpacked(self, raw: NDArray[Any]) -> NDArray[Any]:
+        if not self._packing:
+            return raw
+        xarray = import_library("xarray", self._name)
+        packed = xarray.Dataset({"values": ("index", raw.ravel(), self._packing)})
+        return np.asarray(xarray.decode_cf(packed)["values"]).reshape(raw.shape)
+
+    def _as_meant(self, value: Any) -> Any:
+        """An attribute's number as the data would hold it."""
+        if self._stored.kind == "f":
+            with np.errstate(over="ignore"):
+                return self._stored.type(value)
+        is_signed = self._meant.kind == "u" != self._stored.kind and value < 0
+        return value.item() + 2 ** (8 * self._stored.itemsize) if is_signed else value.item()
+
+    def _numbers(self, key: str, value: Any) -> NDArray[Any]:
+        numbers = np.ravel(value)
+        try:
+            numbers = numbers if numbers.dtype.kind in "iuf" else numbers.astype(float)
+            if len(numbers) == 1 + (key == "valid_range") or key == "missing_value":
+                return numbers
+        except (TypeError, ValueError):
+            if key in _MARKERS:  # such as "NA", which no value can equal
+                return np.array([np.nan])
+        wanted = "two numbers" if key == "valid_range" else "one number"
+        raise InputError(
+            f"{self._name}: its attribute {key} is {str(value)[:40]!r}; make it {wanted}"
+        )

@@ -1,0 +1,1 @@
+"""NetCDF files and Zarr stores, through xarray."""

@@ -1,0 +1,116 @@
+"""Open a NetCDF file or a Zarr store, with its values as they are stored."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpiinfer.errors import InputError
+from mpiinfer.grid import import_library
+from mpiinfer.readers.hdf5 import filters_in
+
+_DECODERS = ("mask_and_scale", "decode_times", "decode_timedelta", "decode_coords")
+_FILTERS = ("zlib", "szip", "zstd", "bzip2", "blosc", "shuffle", "fletcher32")
+
+
+def load_libraries(path: Path) -> Any:
+    """Returns xarray."""
+    xarray = import_library("xarray", path)
+    library = import_library("zarr" if path.is_dir() else "netCDF4", path)
+    if not path.is_dir():
+        library.set_chunk_cache(0)  # `TiledVariable` holds the chunks that are still needed
+    return xarray
+
+
+def open_group(path: Path, group: str = "") -> Any:
+    """An xarray Dataset that has read and decoded nothing. Close it after use."""
+    xarray = load_libraries(path)
+    backends = xarray.backends  # an engine's name would start a search of all installed packages
+    # Consolidated metadata may be older than the arrays.
+    options: dict[str, Any] = {"engine": backends.ZarrBackendEntrypoint, "consolidated": False}
+    if not path.is_dir():
+        path.open("rb").close()  # for the system's own error
+        options = {"engine": backends.NetCDF4BackendEntrypoint}
+    with refusing_damage(path, f" or has no group {group!r}" if group else ""):
+        return xarray.open_dataset(
+            path.absolute(),
+            group=group or None,
+            **dict.fromkeys(_DECODERS, False),
+            concat_characters=False,
+            cache=False,
+            create_default_indexes=False,
+            **options,
+        )
+
+
+@contextmanager
+def refusing_damage(path: Path, alternative: str = "") -> Iterator[None]:
+    """Turn whatever the libraries and their codecs raise into a message about the file."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        if (getattr(error, "errno", None) or 0) > 0:  # NetCDF's own numbers are negative
+            raise
+        text = " ".join(str(getattr(error, "strerror", None) or error).split())[:200]
+        if "filter" in text.lower() and not path.is_dir():
+            raise InputError(
+                f"{path}: it needs an HDF5 filter that netCDF4 lacks here, among "
+                f"{filters_in(path)}; set HDF5_PLUGIN_PATH to a folder with that plugin, or save "
+                "the file with zlib"
+            ) from None
+        kind = "Zarr store with named dimensions" if path.is_dir() else "NetCDF file"
+        raise InputError(
+            f"{path}: not a whole {kind}{alternative} ({text}); save it again, as with xarray"
+        ) from None
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The libraries warn about files that they read rightly, and would do so on every rank."""
+    with warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def packed_chunks(variable: Any) -> tuple[int, ...] | None:
+    """The shape of the chunks, if each can only be decoded whole."""
+    encoding = variable.encoding
+    is_filtered = any(map(encoding.get, _FILTERS))
+    chunks = encoding.get("chunksizes") if is_filtered else encoding.get("chunks")
+    return tuple(chunks) if chunks else None
+
+
+def require_whole_classic(path: Path, dataset: Any) -> None:
+    """The library reads zeros past the end of a classic file, so compare it with its header."""
+    with path.open("rb") as file:
+        magic = file.read(4)
+    if magic[:3] != b"CDF":
+        return
+    word, offset = (8 if magic[3] == 5 else 4), (4 if magic[3] == 1 else 8)
+
+    def padded(size: int) -> int:
+        return -(-size // 4) * 4
+
+    def named(name: str) -> int:
+        return word + padded(len(name.encode()))
+
+    def listed(attributes: Mapping[str, Any]) -> int:
+        sizes = (
+            len(v) if isinstance(v, str) else np.asarray(v).nbytes for v in attributes.values()
+        )
+        return 4 + word + sum(map(named, attributes)) + sum(4 + word + padded(n) for n in sizes)
+
+    needed = 12 + 3 * word + sum(named(name) + word for name in dataset.sizes)
+    needed += listed(dataset.attrs)
+    for name, variable in dataset.variables.items():
+        needed += named(name) + word * (2 + variable.ndim) + listed(variable.attrs) + 4 + offset
+        needed += variable.size * variable.dtype.itemsize
+    if (size := path.stat().st_size) < needed:
+        raise InputError(
+            f"{path}: not a whole NetCDF file, with {size:,} of at least {needed:,} bytes; "
+            "copy or save it again"
+        )

@@ -1,0 +1,71 @@
+"""Results as a Zarr store. A piece is the bare values, and the root compresses the chunks."""
+
+import json
+import math
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpiinfer.grid import boxes, import_library, shape_of
+from mpiinfer.results.base import Batch
+from mpiinfer.results.grid import GridWriter
+
+CHUNK_BYTES = 2**24  # of all the variables together
+
+
+class ZarrWriter(GridWriter):
+    @staticmethod
+    def is_own(folder: Path) -> bool:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            attributes = json.loads((folder / "zarr.json").read_bytes())["attributes"]
+            names = {"zarr.json", *attributes["mpiinfer_variables"]}
+            return {path.name for path in folder.iterdir()} <= names
+        return False
+
+    def prepare(self) -> None:
+        self._zarr = import_library("zarr", "Zarr")
+        super().prepare()
+
+    def encode(self, batch: Batch) -> memoryview:
+        return batch.results.data.cast("B")
+
+    def join_folder(self, folder: Path, pieces: Iterable[bytes]) -> None:
+        shape, row_bytes = self._grid.shape, 4 * self._variables[-1].columns.stop
+        most = max(1, CHUNK_BYTES // row_bytes)
+        chunk = shape_of(next(boxes(shape, 0, self._columns.count, most))[1])
+        with warnings.catch_warnings(action="ignore"):  # on what Zarr 3 has not yet specified
+            arrays = self._create(folder, chunk)
+            pending, pieces = bytearray(), iter(pieces)
+            for _, box in boxes(shape, 0, self._columns.count, most):
+                count = math.prod(shape_of(box))
+                while len(pending) < count * row_bytes:
+                    pending += next(pieces)
+                rows = np.frombuffer(pending[: count * row_bytes], self._dtype).reshape(count, -1)
+                del pending[: count * row_bytes]
+                for variable, array in zip(self._variables, arrays, strict=True):
+                    array[variable.with_own_axis(box, slice(None))] = variable.values_in(box, rows)
+            self._zarr.consolidate_metadata(folder)
+
+    def _create(self, folder: Path, chunk: tuple[int, ...]) -> list[Any]:
+        names = [*self._frame.variables, *(each.name for each in self._declarations)]
+        frame = self._frame.assign_attrs(mpiinfer_variables=names)
+        frame.to_zarr(folder, zarr_format=3, consolidated=False)
+        group, arrays = self._zarr.open_group(folder, mode="r+"), []
+        for variable, (name, sizes, own) in zip(self._variables, self._declarations, strict=True):
+            attributes = {key: np.asarray(value).tolist() for key, value in own.items()}
+            arrays.append(
+                group.create_array(
+                    name,
+                    shape=tuple(sizes.values()),
+                    dtype=self._dtype,
+                    chunks=variable.with_own_axis(chunk, variable.width),
+                    fill_value=self._fill,
+                    dimension_names=tuple(sizes),
+                    attributes=attributes | ({"_FillValue": -1} if self._fill == -1 else {}),
+                )
+            )
+        return arrays
