@@ -81,7 +81,7 @@ def save_state(path, steps, is_compressed):
 def require_right(folder, exact, results, step):
     """`step` of the results must be the last of the inputs."""
     with netCDF4.Dataset(folder / "state.nc") as state, netCDF4.Dataset(folder / results) as file:
-        columns = [np.atleast_2d(state[name][-1, ..., -1, :]) for name in ("t", "q", "ps")]
+        columns = [np.array(state[name][-1, ..., -1, :], ndmin=2) for name in ("t", "q", "ps")]
         for name, right in zip(OUTPUTS, exact(np.vstack(columns).T.astype("f8")), strict=True):
             gap = np.abs(file[name][step, :, -1, :].T - right).max()
             if not gap <= TOLERANCES["fp32"] * np.abs(right).max():

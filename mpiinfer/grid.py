@@ -1,6 +1,8 @@
 """A grid whose points are rows, numbered in C order."""
 
+import functools
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -8,6 +10,8 @@ from typing import Any, NamedTuple
 from mpiinfer.errors import InputError
 
 Box = tuple[slice, ...]
+# xarray, pandas and zarr import these wherever they are installed, which takes up to a second.
+_UNNEEDED = ("cupy", "dask", "pint", "pyarrow", "sparse")
 
 
 class Grid(NamedTuple):
@@ -49,8 +53,22 @@ def shape_of(box: Box) -> tuple[int, ...]:
 def import_library(name: str, path: object) -> ModuleType:
     """One of the libraries of the `grid` extra, which the file at `path` needs."""
     try:
-        return __import__(name)
+        return _import_alone(name)
     except ImportError:
         raise InputError(
             f"{path}: it needs {name}; run `pip install xarray netCDF4 zarr h5py`"
         ) from None
+
+
+@functools.cache
+def _import_alone(name: str) -> ModuleType:
+    hidden = [each for each in _UNNEEDED if each not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        library = __import__(name)
+        if name == "xarray":  # it looks for them at its first index, and remembers
+            library.Dataset(coords={"index": [0]})
+        return library
+    finally:
+        for each in hidden:
+            del sys.modules[each]

@@ -15,6 +15,7 @@ from mpiinfer.results.base import Batch, ResultColumns, Writer
 from mpiinfer.results.top import top_classes
 
 GROUP_BYTES = 2**25
+_TEXT_WEIGHT = 4  # texts and lists are copied several times on their way to the file
 _MAX_GROUP_ROWS = 2**18
 
 
@@ -104,4 +105,4 @@ def _sizes_of_rows(table: Any) -> NDArray[np.int64]:
             fixed += kind.byte_width
         else:
             sizes += np.concatenate(list(map(row_bytes, table.column(index).chunks)))
-    return sizes + fixed
+    return _TEXT_WEIGHT * sizes + fixed

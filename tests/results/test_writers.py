@@ -73,7 +73,7 @@ def test_scores_are_spelled_as_printf_spells_them():
 
 
 def test_parquet_has_the_columns_of_csv_however_the_pieces_fell(monkeypatch):
-    monkeypatch.setattr(parquet, "GROUP_BYTES", 60)
+    monkeypatch.setattr(parquet, "GROUP_BYTES", 100)
     labels, ids = np.int32([1, -1, 0, 0, 1, 1, 0]), [7, None, 9, 1, 2, 3, 4]
     (file,) = {written(parquet.ParquetWriter, labels, "Aa", size=n, id=ids) for n in (1, 2, 7)}
     assert pq.ParquetFile(pa.BufferReader(file)).num_row_groups == 3

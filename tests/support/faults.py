@@ -499,7 +499,7 @@ def log_reads_and_require_small_posts():
         post(world, value)
 
     small_messages(100)
-    _set(sink, "PieceFile", lambda *_, **__: Path("/no/such/folder").read_bytes())
+    _set(sink, "open_pieces", lambda *_, **__: Path("/no/such/folder").read_bytes())
 
 
 def touch_while_scoring(name):

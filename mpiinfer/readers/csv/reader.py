@@ -17,7 +17,7 @@ from mpiinfer.formatting import counted
 from mpiinfer.graph import RowShape
 from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, ReadSpec, ShareOut, cut_short
 from mpiinfer.readers.csv.layout import find_layout
-from mpiinfer.readers.csv.parser import BlockParser
+from mpiinfer.readers.csv.parser import MANY_COLUMNS, BlockParser
 from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, Scan, scan
 from mpiinfer.readers.csv.text import Text, TextFile
 from mpiinfer.readers.table import TableShard, wrong_width
@@ -124,7 +124,8 @@ class CsvShard(TableShard):
                 partial(self._chunk, parser, self._text_of(file, at), at, start, stop)
                 for at in blocks_with_rows
             )
-            yield from in_order(tasks, limits.threads)
+            # Python's work on so many columns gains nothing from threads, and each takes memory.
+            yield from in_order(tasks, 1 if len(chosen.features) > MANY_COLUMNS else limits.threads)
 
     def _text_of(self, file: Text, block: int) -> bytes:
         place, end = self._places[block : block + 2].tolist()

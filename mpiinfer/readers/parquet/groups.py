@@ -13,6 +13,7 @@ from mpiinfer.errors import ReadError
 # A column that is being read holds its dictionary and its pages: up to 3 MB, as pyarrow writes it.
 OPEN_COLUMN_BYTES = 96 * 2**20
 BATCH_BYTES, _MAX_BATCH_ROWS = 12 * 2**20, 2**16
+_KEPT_BYTES = 2**22  # of a batch, since these stay in memory until they are written
 _COLUMNS_PER_READER = 8
 _MAX_THREADS = 4  # each keeps memory of its own
 _ELEMENT_BYTES = 16  # a list's, while it is decoded
@@ -30,11 +31,11 @@ def read_group(
 ) -> Iterator[dict[str, Any]]:
     """Yield these rows in batches. Columns too large to hold open go through a temporary file.
 
-    `text_bytes` is what a row's texts may take once they are decoded.
+    `text_bytes` is what a row's kept texts may take once they are decoded.
     """
     facts, names = file.metadata.row_group(group), list(paths)
-    row_bytes = max(facts.total_byte_size // facts.num_rows, _decoded_bytes(facts), text_bytes)
-    size = max(1, min(BATCH_BYTES // row_bytes, _MAX_BATCH_ROWS))
+    row_bytes = max(facts.total_byte_size // facts.num_rows, _decoded_bytes(facts))
+    size = min(BATCH_BYTES // row_bytes, _KEPT_BYTES // max(1, text_bytes), _MAX_BATCH_ROWS) or 1
     step = len(names) if 3 * facts.total_byte_size < OPEN_COLUMN_BYTES else _COLUMNS_PER_READER
     parts = [names[at : at + step] for at in range(0, len(names), step)]
     readers, spill_file, used = [], None, pa.total_allocated_bytes()

@@ -25,6 +25,7 @@ from mpiinfer.readers.typed import field_of_each_value, typed_rows
 from mpiinfer.typed_rows import Rows
 
 _TEXTS = (pa.string(), pa.large_string())
+_LONG_TEXT_BYTES = 2**10
 _PEEKED_ROWS = 64
 
 
@@ -114,6 +115,8 @@ class ParquetShard(TableShard):
                     first, end = self._edges[group], min(stop, self._edges[group + 1])
                     span = start - first, end - first
                     longest = self._longest_texts(file, group, {n: paths[n] for n in kept_texts})
+                    if longest > _LONG_TEXT_BYTES:  # then so were the pages that it read
+                        pa.default_memory_pool().release_unused()
                     for columns in read_group(file, group, paths, span, longest, limits.threads):
                         count = len(columns[names[0]])
                         yield self._chunk(columns, start, count)
