@@ -90,6 +90,8 @@ bench: $(call environment,bench)
 	$(PYTHON) -m benchmarks.scoring
 	@echo
 	$(PYTHON) -m benchmarks.runtime
+	@echo
+	$(PYTHON) -m benchmarks.grids
 
 # The PyTorch that pip finds is built for CUDA 13.
 bench-gpu: $(call environment,$(CUDA:cuda13=cuda13 torch))

@@ -4,6 +4,7 @@ It needs about 8 GB in TMPDIR. Files are read from the page cache.
 """
 
 import os
+import shutil
 import statistics
 import sys
 import tempfile
@@ -103,6 +104,29 @@ def beside_pyarrow(job, network, rows, suffix, rounds):
     (job.folder / "same.npy").unlink()
 
 
+def folder_beside_one_file(job, network, rows):
+    outputs = ("ours.parquet", "ours/")
+
+    def tidy():
+        shutil.rmtree(job.folder / "ours", ignore_errors=True)
+        (job.folder / "ours.parquet").unlink(missing_ok=True)
+        os.sync()
+
+    runs = {name: partial(ours, job, "rows.npy", name, "scores") for name in outputs}
+    seconds = interleaved_seconds(runs, ROUNDS, before=tidy)
+    runs["ours.parquet"]()
+    one, parts = (pyarrow.parquet.read_table(job.folder / name) for name in outputs)
+    require_right_labels("the parts", network, rows, np.column_stack(parts.columns[1:]).argmax(1))
+    if not one.equals(parts):
+        raise SystemExit("the parts are not the one file's rows")
+    tidy()
+    one, parts = map(statistics.median, seconds.values())
+    print(
+        f"  .npy to scores in a folder of parts: {parts:.2f} s; in one Parquet file {one:.2f} s; "
+        f"{median_ratio(*seconds.values()):.2f} times as fast"
+    )
+
+
 def peak_megabytes(job, inputs, output, emit):
     """Of the larger rank, and the job's seconds."""
     began = perf_counter()
@@ -119,6 +143,7 @@ def memory(job, rows):
     for suffix, output, emit in (
         ("npy", "ours.npy", "labels"),
         ("npy", "ours.parquet", "scores"),
+        ("npy", "ours/", "scores"),
         ("parquet", "ours.parquet", "labels"),
         ("csv", "ours.csv", "labels"),
     ):
@@ -132,7 +157,7 @@ def memory(job, rows):
         peak_megabytes(job, source.name, output, emit)  # which brings it into the page cache
         found = [peak_megabytes(job, each, output, emit) for each in inputs]
         figures = "; ".join(f"{peak:.0f} MB, {seconds:.1f} s" for peak, seconds in found)
-        print(f"    {suffix} to {emit} in {Path(output).suffix}: {figures}")
+        print(f"    {suffix} to {emit} in {Path(output).suffix or 'a folder'}: {figures}")
 
 
 def main(parts):
@@ -147,6 +172,8 @@ def main(parts):
             np.save(job.folder / "rows.npy", rows)
             if "script" in parts:
                 beside_the_script(job, network, rows)
+            if "folder" in parts:
+                folder_beside_one_file(job, network, rows)
             if "csv" in parts:  # random values take ten times the text
                 few = rows[: ROWS // 4] if title == "random" else rows
                 beside_pyarrow(job, network, few, "csv", SLOW_ROUNDS)
@@ -159,4 +186,4 @@ def main(parts):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ("script", "csv", "parquet", "memory"))
+    main(sys.argv[1:] or ("script", "folder", "csv", "parquet", "memory"))

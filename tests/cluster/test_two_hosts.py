@@ -3,11 +3,14 @@
 import json
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+import xarray as xr
 
 from tests.support import faults
 from tests.support.clusters import inside
 from tests.support.commands import ENDLESS, MPIRUN, calling
+from tests.support.grids import save_grid
 from tests.support.machine import BUSY
 from tests.support.networks import assert_right, model_text, random_network, random_rows
 from tests.support.tables import save
@@ -79,3 +82,23 @@ def test_the_other_host_needs_no_access_to_the_results(job, launcher):
     program = on_node2(faults.forbid_writing_pieces)
     job.run(*words, launcher=launcher, program=program)
     assert_right(NETWORK, ROWS, scores=np.load(job.folder / "results.npy"))
+
+
+def test_each_host_writes_its_own_parts(job, launcher):
+    words = (*job.files(NETWORK, ROWS), "--emit", "scores", "-o", "out/")
+    job.run(*words, launcher=launcher, program=calling(faults.forbid_sending_results))
+    table = pq.read_table(job.folder / "out")
+    assert table["row"].to_pylist() == list(range(len(ROWS)))
+    assert_right(NETWORK, ROWS, scores=np.column_stack(table.columns[1:]))
+
+
+def test_a_host_that_does_not_share_the_results_folder(job, launcher):
+    (job.folder / "local").mkdir()
+    words = (*job.files(NETWORK, ROWS), "--emit", "scores", "-o")
+    launch = {"launcher": launcher, "program": on_node2(faults.hide_folder, "local")}
+    message = job.fail(*words, "local/out/", status=2, **launch)
+    assert "node2 cannot write where the root does" in message
+    assert not list((job.folder / "local").iterdir())
+    save_grid(xr.Dataset({"x": (("n", "k"), ROWS)}), job.folder / "rows.nc")
+    job.run(words[0], "rows.nc", *words[2:], "local/out.nc", **launch)
+    assert_right(NETWORK, ROWS, scores=xr.load_dataset(job.folder / "local/out.nc").scores.values)

@@ -1,12 +1,13 @@
 import csv
 import io
 
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mpiinfer import InputError
-from mpiinfer.readers.csv import reader, rows
+from mpiinfer.readers.csv import layout, parser, reader, rows
 from tests.support.tables import opened, read
 
 CLEAN = [[1.5, -2, 3], [4, 5.25, 6]]
@@ -51,10 +52,21 @@ def load(tmp_path):
         "Measured,,\n2024,,\n,,\na,b,c\n1.5,-2,3\n4,5.25,6\n",
         "sep=;\na;b;c\n1.5;-2;3\n4;5.25;6\n",
         "Measured\n1.5,-2,3\n4,5.25,6\n",
+        "    1.5000    -2.0000     3.0000\n    4.0000     5.2500     6.0000  \r\n",
+        "a    b     c\n1.5  -2    3\n4    5.25  6",
+        "      a     b  c\n0   1.5    -2  3\n1     4  5.25  6\n",
+        "# nx = 3\n#\n1.5 -2 3\n # step 2, of 3\n4 5.25 6\n# end\n",
+        "# x, y, z\n# made 2024, 5, 7\na,b,c\n1.5,-2,3\n#7,8,9\n4,5.25,6\n",
+        "#a,b,c\n1.5,-2,3\n# 1;2;3;4\n4,5.25,6\n",
+        pytest.param("# 1 2\n" * 500 + "1.5,-2,3\n4,5.25,6\n", id="many comments"),
+        "400nm,410nm,420nm\n1.5,-2,3\n4,5.25,6\n",
+        "2024-01-01,2024-01-02,2024-01-03\n1.5,-2,3\n4,5.25,6\n",
         '"a\n(m)",NA,c\n1.5,-2,3\n4,5.25,6\n',
     ],
 )
-def test_how_it_was_saved_changes_nothing(load, text):
+@pytest.mark.parametrize("many_columns", [1, 100])
+def test_how_it_was_saved_changes_nothing(load, monkeypatch, text, many_columns):
+    monkeypatch.setattr(parser, "MANY_COLUMNS", many_columns)
     assert load(text) == (CLEAN,)
 
 
@@ -132,11 +144,17 @@ def test_options_settle_what_is_ambiguous(load):
         ("1,,\nerr,err,err\n1,2,3\n1,2,3\n", "line 2, column 'column1': 'err'"),
         pytest.param("1,2,3,\n" * 300 + "1,2,5,3\n", "line 301: '3' lies past", id="late value"),
         ("a,b,c\n1,2,3\r1,2,3\n1,2,3\n", "line 2: its line ends are mixed"),
-        ("a,b,c\n1,2,3\n".encode("utf-16"), "not UTF-8"),
-        ("é,b,c\n1,2,3\n".encode("latin-1"), "line 1: not UTF-8"),
+        ("a,b,c\n1,2,3\n".encode("utf-16"), "not UTF-8.*--encoding utf-16"),
+        ("1,2,3\n#N/A,2,3\n#WERT!,2,3\n", "line 3, column 'column1': '#WERT!'"),
+        ("1,2,3\n1,2,3\n#####,2,3\n", "line 3, column 'column1': '#####'"),
+        ('1,2,3\n1,2,3\n# a,"b\n1,2,3\n# c"\n1,2,3\n1,2,3\n', "line 3: has 2 cells"),
+        ("  1.5  2.0  3.0\n 11.5       3.0\n  1.5  2.0  3.0\n  1.5  2.0  3.0\n", "line 2: has 2 c"),
+        ("é,b,c\n1,2,3\n".encode("latin-1"), "line 1: not UTF-8.*--encoding"),
     ],
 )
-def test_a_flaw_is_named(load, text, complaint):
+@pytest.mark.parametrize("many_columns", [1, 100])
+def test_a_flaw_is_named(load, monkeypatch, text, complaint, many_columns):
+    monkeypatch.setattr(parser, "MANY_COLUMNS", many_columns)
     with pytest.raises(InputError, match=rf"rows\.csv[:,] .*{complaint}"):
         load(text)
 
@@ -160,10 +178,11 @@ def test_a_bad_choice_of_columns(load, options, complaint):
     st.sampled_from(["\n", "\r\n"]),
     st.integers(1, 40),
     st.integers(1, 40),
+    st.sampled_from(["csv", "csv.gz"]),
     st.data(),
 )
 def test_any_part_has_the_rows_that_were_written(
-    tmp_path_factory, cells, newline, block, segment, data
+    tmp_path_factory, cells, newline, block, segment, suffix, data
 ):
     text = io.StringIO(f"note,x,y{newline}", newline="")
     text.seek(0, 2)
@@ -171,16 +190,18 @@ def test_any_part_has_the_rows_that_were_written(
         quoting = csv.QUOTE_NONNUMERIC if "\r" in cell else csv.QUOTE_MINIMAL
         csv.writer(text, lineterminator=newline, quoting=quoting).writerow([cell, number, 0.5])
         text.write(newline * has_gap)
-    path = tmp_path_factory.getbasetemp() / "any.csv"
-    path.write_bytes(text.getvalue().encode())
+    path = tmp_path_factory.getbasetemp() / f"any.{suffix}"
+    with pa.output_stream(path) as file:
+        file.write(text.getvalue().encode())
     start = data.draw(st.integers(0, len(cells) - 1))
     stop = data.draw(st.integers(start + 1, len(cells)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rows, "BLOCK_BYTES", block)
         patch.setattr(reader, "SEGMENT_BYTES", segment)
+        patch.setattr(parser, "MANY_COLUMNS", data.draw(st.sampled_from([1, 100])))
         inputs = opened(path, width=2, keep=("note",))
+        values, notes = read(inputs, start, stop, (3, 2))
     assert inputs.count == len(cells)
-    values, notes = read(inputs, start, stop, (3, 2))
     assert values == [[number, 0.5] for number in range(start, stop)]
     assert notes == [cell for cell, _ in cells[start:stop]]
 
@@ -190,3 +211,68 @@ def test_a_line_is_counted_across_blocks_and_quoted_line_ends(load, monkeypatch)
     monkeypatch.setattr(reader, "SEGMENT_BYTES", 50)
     with pytest.raises(InputError, match="line 902, column 'c': 'x'"):
         load("n,a,b,c\n" + '"one\ntwo",1,2,3\n\n' * 300 + "n,1,2,x\n", keep=("n",))
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["<0.01", ">5", "1.0D+00", "-2.5d-3", "1.0-100", "$5", "(3)", "5%", "\u22121", "-", "****"],
+)
+def test_a_first_row_of_near_numbers_is_no_header(load, cell):
+    for text, width in ((f"{cell}\n2.5\n3.5\n", 1), (f"{cell},NA,<1\n1,2,3\n4,5,6\n", 3)):
+        with pytest.raises(InputError, match="line 1"):
+            load(text, width=width)
+        assert len(load(text, width=width, header="yes")[0]) == 2
+    with pytest.raises(InputError, match="line 1"):  # nor is it a title
+        load("<0.01,,\n1,2,3\n4,5,6\n")
+
+
+def test_an_id_that_starts_with_a_hash_is_no_comment(load):
+    for header in ("id,a,b,c\n", "# run 7\nid,a,b,c\n", "#id,a,b,c\n"):
+        text = f"{header}#12,1.5,-2,3\n# a comment\n13,4,5.25,6\n"
+        assert load(text, keep=("*id",)) == (CLEAN, ["#12", "13"])
+    assert load("#f00,1.5,-2,3\nred,4,5.25,6\n", keep=("column1",)) == (CLEAN, ["#f00", "red"])
+    with pytest.raises(InputError, match="line 3: has 2 cells"):
+        load("id,a,b,c\n#1,1,2,3\n#2,1\n#3,1,2,3\n#4,1,2,3\n", keep=("id",))
+
+
+def test_a_header_in_a_comment_names_the_columns(load):
+    text = "# run 7\n#  c  b  a\n# ---\n 3 -2   1.5\n 6 5.25 4\n"
+    assert load(text, columns=tuple("abc")) == (CLEAN,)
+
+
+def test_padding_and_gaps_between_spaces(load):
+    assert load('"x  y"   1.5 -2 3\n"z"  4  5.25 6\n', keep=("column1",)) == (CLEAN, ["x  y", "z"])
+    assert load("1 2 3\n1  3\n1 2 3\n1  3\n")[0] == [[1, 2, 3], [1, None, 3]] * 2
+    assert load("-1 2 3\n" * 300 + " 1 2 3\n")[0][-2:] == [[-1, 2, 3], [1, 2, 3]]
+
+
+@pytest.mark.parametrize("ending", ["gz", "bz2", "zst"])
+def test_compressed_shards(tmp_path, monkeypatch, ending):
+    monkeypatch.setattr(rows, "BLOCK_BYTES", 50)
+    expected = [[n, 0.5, -n] for n in range(300)]
+    for number in range(3):
+        lines = [f"{a},{b},{c}\n".encode() for a, b, c in expected[100 * number :][:100]]
+        members = []  # as pigz and cat make them
+        for part in ([b"a,b,c\n", *lines[:30]], lines[30:]):
+            with pa.output_stream(path := tmp_path / f"{number}.csv.{ending}") as file:
+                file.write(b"".join(part))
+            members.append(path.read_bytes())
+        path.write_bytes(b"".join(members))
+    assert read(opened(tmp_path), 77, 251, (9, 3)) == (expected[77:251],)
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(InputError, match=rf"2\.csv\.{ending}: not a whole"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-be", "gbk"])
+def test_a_named_encoding(load, encoding):
+    text = "id;T °C;b;c\r\né;1,5;-2;3\r\nü;4;5,25;6\r\n".encode(encoding)
+    found = load(text, encoding=encoding, keep=("id",), columns=("t °c", "b", "c"))
+    assert found == (CLEAN, ["é", "ü"])
+    with pytest.raises(InputError, match=r"not ascii text, near .*--encoding"):
+        load(text, encoding="ascii")
+
+
+def test_too_many_cells_in_a_line(load):
+    with pytest.raises(InputError, match=r"line 1: has 524,289 cells, past the limit"):
+        load("1," * layout.MAX_COLUMNS + "1\n")

@@ -16,8 +16,8 @@ from tests.support.tables import opened, read, save, table_of
 
 @pytest.fixture
 def load(tmp_path):
-    def load(columns, metadata=None, **options):
-        pq.write_table(pa.table(columns, metadata=metadata), tmp_path / "rows.parquet")
+    def load(table, metadata=None, **options):
+        pq.write_table(pa.table(table, metadata=metadata), tmp_path / "rows.parquet")
         return read(opened(tmp_path / "rows.parquet", **options))
 
     return load
@@ -114,3 +114,44 @@ def test_a_share_starts_at_the_next_group_if_that_saves_time(tmp_path):
     cut = opened(tmp_path / "rows.parquet").cheaper_cut
     assert [cut(row, 100, 2**20) for row in (100, 110, 160, 180)] == [100, 110, 160, 200]
     assert (cut(180, 40, 2**20), cut(180, 100, 3)) == (180, 180)
+
+
+@pytest.mark.parametrize("kind", [pa.decimal128(10, 2), pa.decimal256(50, 20)])
+def test_a_decimal_is_the_float_that_its_digits_give(load, kind):
+    digits = [f"{n / 100:.2f}" for n in range(-300, 300)]
+    column = pa.array(list(map(decimal.Decimal, digits)), kind)
+    lists = pa.FixedSizeListArray.from_arrays(column, 1)
+    (found,) = load({"a": column, "b": lists, "c": [0.0] * len(digits)})
+    assert found == [[value, value, 0] for value in np.float32(digits).tolist()]
+
+
+def test_the_fields_of_a_struct(load):
+    points = [{"x": 1, "in": {"v": [2.0, 3.0], "name": "u"}}, None, {"x": 4, "in": None}]
+    found = load({"p": points}, columns=("p.in.v", "P.x"), keep=("p.in.name", "p"))
+    assert found == ([[2, 3, 1], [None] * 3, [None, None, 4]], ["u", None, None], points)
+    pairs = {"a": [1], "pair": [{"x": 2, "y": 3}]}
+    assert load(pairs, columns=("a", "pair.*"), keep=("pa*",)) == ([[1, 2, 3]], pairs["pair"])
+    with pytest.raises(InputError, match=r"'pair' is a struct.*pair\.x, pair\.y"):
+        load(pairs)
+
+
+def test_tensors_and_nested_lists(load):
+    images = np.arange(18, dtype="f4").reshape(3, 2, 3)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(images)
+    for column in (tensors, images.tolist()):
+        assert load({"v": column}, width=6) == (images.reshape(3, 6).tolist(),)
+        with pytest.raises(InputError, match="transpose its axes"):
+            load({"v": column}, width=6, row_shape=(3, 2))
+    holed = [None, [[1], None, [3]], [[4], [5], [None]]]
+    assert load({"v": holed}) == ([[None] * 3, [1, None, 3], [4, 5, None]],)
+    with pytest.raises(InputError, match="row 2: 'v' holds 1 values, but the model needs 2"):
+        load({"v": [[[1, 2], [3, 4]], None, [[1], [2, 3, 4]]]}, width=4)
+    permuted = pa.FixedShapeTensorArray.from_numpy_ndarray(images.transpose(0, 2, 1))
+    with pytest.raises(InputError, match="permuted axes"):
+        load({"v": permuted}, width=6)
+
+
+def test_a_long_text_that_repeats_comes_in_small_batches(tmp_path):
+    save(tmp_path / "rows.parquet", np.ones((3000, 3)), note=[""] * 99 + ["x" * 10**5] * 2901)
+    chunks = opened(tmp_path / "rows.parquet", keep=("note",)).read([(0, 3000)], ChunkLimits(3000))
+    assert max(chunk.carried[0].nbytes for _, chunk in chunks) < groups.BATCH_BYTES

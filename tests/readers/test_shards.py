@@ -4,6 +4,8 @@ import os
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from mpiinfer import InputError
@@ -140,3 +142,51 @@ def test_series_of_other_names_stay_as_typed(tmp_path):
         save(path, ROWS)
     assert opened(*paths).files == [paths[1], paths[0], paths[2]]
     assert opened(tmp_path).files == paths[::-1]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_a_partitioned_data_set(tmp_path, suffix):
+    folders = ("c=2/site=007", "c=10/site=a%2Fb", "c=__HIVE_DEFAULT_PARTITION__/site=5")
+    for folder, part in zip(folders, np.float32([[[1, 2]], [[3, 4]], [[5, 6]]]), strict=True):
+        (tmp_path / folder).mkdir(parents=True)
+        save(tmp_path / folder / f"part-0.{suffix}", part, id=[91])
+    inputs = opened(tmp_path, columns=("C", "x*"), keep=("site", "c"))
+    rows = [[2, 1, 2], [10, 3, 4], [None, 5, 6]]
+    assert read(inputs) == (rows, ["007", "a/b", "5"], [2, 10, None])
+    assert not any("partition key" in note for note in inputs.notes)
+    for name in (tmp_path, tmp_path / f"**/*.{suffix}"):
+        assert read(inputs := opened(name))[0][0] == [91, 1, 2]
+        assert "partition keys c, site did not go to the model, which got id, x0" in inputs.notes[0]
+    with pytest.raises(InputError, match="key 'site' is 'a/b', and not a number"):
+        opened(tmp_path, columns=("site", "x*"))
+    save(tmp_path / f"stray.{suffix}", ROWS)
+    with pytest.raises(InputError, match=r"stray.* lies outside the partitions"):
+        opened(tmp_path)
+
+
+def test_empty_shards(tmp_path):
+    pq.write_table(pa.table({}), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"id": pa.array([], "f8")}), tmp_path / "2.parquet")
+    np.save(tmp_path / "0.npy", [])
+    (tmp_path / "0.csv").touch()
+    for suffix in ("parquet", "npy", "csv"):
+        with pytest.raises(InputError, match="holds no rows"):
+            opened(tmp_path / f"0.{suffix}")
+        save(tmp_path / f"1.{suffix}", ROWS)
+        assert read(opened(tmp_path / f"*.{suffix}")) == (ROWS.tolist(),)
+
+
+def test_a_folder_keeps_to_its_plain_files_if_it_has_any(tmp_path):
+    for name in ("a.dat", "b.data"):
+        (tmp_path / name).write_text("1 2 3\n")
+    assert opened(tmp_path).count == 2
+    save(tmp_path / "c.csv", ROWS)
+    assert "passed over a.dat, b.data" in opened(tmp_path).notes[0]
+
+
+def test_no_array_of_a_npy_is_dropped(tmp_path):
+    with (tmp_path / "rows.npy").open("wb") as file:
+        np.save(file, ROWS)
+        np.save(file, ROWS)
+    with pytest.raises(InputError, match=r"rows\.npy: holds several arrays"):
+        opened(tmp_path / "rows.npy")

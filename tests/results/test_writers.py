@@ -82,3 +82,14 @@ def test_parquet_has_the_columns_of_csv_however_the_pieces_fell(monkeypatch):
     file = written(parquet.ParquetWriter, np.float32([[1, 2], [3, 4], [5, 6]]), "pq", [4, 5, 9])
     expected = {"image_number": [4, 5, 9], "p": [1, 3, 5], "q": [2, 4, 6]}
     assert pq.ParquetFile(pa.BufferReader(file)).read().to_pydict() == expected
+
+
+@pytest.mark.parametrize("wrap", [str, lambda text: [{"text": text}], lambda text: text.encode()])
+def test_long_cells_below_empty_ones_make_no_large_row_group(monkeypatch, wrap):
+    monkeypatch.setattr(parquet, "GROUP_BYTES", 10_000)
+    notes = [None] * 50 + [wrap("x" * 1000)] * 50
+    labels = np.zeros(100, "i4")
+    (file,) = {written(parquet.ParquetWriter, labels, "A", size=n, note=notes) for n in (7, 100)}
+    file = pq.ParquetFile(pa.BufferReader(file))
+    assert file.read()["note"].to_pylist() == notes
+    assert file.num_row_groups >= 5

@@ -588,6 +588,41 @@ def pause_after_100_rows():
             _wait_for_file("go")
 
 
+def kill_at_a_part(number, rank=0):
+    """Parts of 20 rows. The rank dies within that one, and the others stop at their third."""
+    from mpiinfer.job import parts
+    from mpiinfer.results.parts import Part
+
+    small_pieces()
+    _set(parts, "PART_BYTES", 1)
+    counter = itertools.count(1)
+
+    @_around(Part, "close")
+    def _(close, part):
+        count = next(counter)
+        if (rank, number) == (RANK, count):
+            _kill_this_rank()
+        if rank != RANK and count == 3:
+            _hang()
+        close(part)
+
+
+def forbid_sending_results():
+    from mpiinfer.mpi.world import World
+
+    @_around(World, "post")
+    def _(post, world, value):
+        assert value[1] is None
+        post(world, value)
+
+
+def hide_folder(name):
+    """As on a host that has a disk of its own there."""
+    libc, new_mounts = ctypes.CDLL(None), 0x20000
+    assert libc.unshare(new_mounts) == 0
+    assert libc.mount(b"none", name.encode(), b"tmpfs", 0, None) == 0
+
+
 def kill_at_step(number, rank=0, only_final_steps=False):
     """Every change to the disk is a step, and one that writes is cut off halfway.
 

@@ -1,5 +1,7 @@
 """Rows saved in each format, and read back through the product's readers."""
 
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
@@ -32,7 +34,7 @@ def save(path, rows, **first_columns):
 
 
 def opened(*paths, width=3, **table):
-    return open_inputs(paths, ReadSpec(width, **table))
+    return open_inputs(list(map(Path, paths)), ReadSpec(width, **table))
 
 
 def read(inputs, start=0, stop=None, limits=(7, 1)):

@@ -27,10 +27,11 @@ MAX_COLUMNS = 2**19
 _SAMPLE_BYTES, _SAMPLE_LINES, _MAX_COMMENT_LINES = 2**17, 200, 10_000
 _MAX_SAMPLE_BYTES, _MIN_SAMPLE_LINES = 2**21, 8  # for a wide file, whose cells take much memory
 _RATED_CELLS = 2**12  # of a row, to choose the separator by
-# What a person or a program writes for a value: <0.01, 1.0D+00, $5, (3), 1 200, or a lone dash.
+# What a person or a program writes for a value: <0.01, 1.0D+00, $5, (3) or 1 200.
 _NEAR_NUMBER = re.compile(
-    r"\W*\d[\d.,'_\s]*([DEQ][-+]?\d+|[-+]\d{3}|#[A-Z]+\d*)?\W*|[-*.\u2013\u2014]+", re.IGNORECASE
+    r"\W*\d[\d.,'_\s]*([DEQ][-+]?\d+|[-+]\d{3}|#[A-Z]+\d*)?\W*", re.IGNORECASE
 )
+_DASH = re.compile(r"[-*.\u2013\u2014]+")  # or Fortran's stars, for a number that did not fit
 
 csv.field_size_limit(MAX_ROW_BYTES)
 _NO_SEPARATOR = "\x1f"
@@ -42,15 +43,11 @@ class Row(NamedTuple):
     line: int  # its first, counting from 0
     next_line: int
     cells: list[str]
+    is_marked: bool  # with the # of a comment
 
     @property
     def filled(self) -> int:
         return len(self.cells) - self.cells.count("")
-
-    @property
-    def is_marked(self) -> bool:
-        """With the # of a comment."""
-        return self.cells[0].startswith("#") and not is_placeholder(self.cells[0])
 
 
 def is_figure(cell: str) -> bool:
@@ -100,7 +97,11 @@ def filled_rows(lines: list[str], separator: str) -> list[Row]:
     reader, rows, line = csv.reader(lines, delimiter=separator), [], 0
     try:
         for cells in reader:
-            rows.append(Row(line, reader.line_num, [cell.strip() for cell in cells]))
+            cells = [cell.strip() for cell in cells]
+            is_marked = lines[line].lstrip(" ").startswith("#") and not is_placeholder(
+                next(filter(None, cells))
+            )
+            rows.append(Row(line, reader.line_num, cells, is_marked))
             line = reader.line_num
     except csv.Error:  # a quote that is never closed, which the scan of rows will name
         pass
@@ -185,7 +186,7 @@ def _head_below_comments(
 
     def may_have_an_id(row: Row) -> bool:
         is_text = not spec.width or (_takes_text(spec) and row.line > plain[0].line)
-        is_full = len(row.cells) in widths and bool(row.cells[0][1:2].strip())
+        is_full = len(row.cells) in widths and _is_tight(row)
         is_data = is_text or any(map(is_value, row.cells[1:]))
         return is_full and is_data and not has_asked_names(row, spec)
 
@@ -208,14 +209,17 @@ def _head_below_comments(
     return head
 
 
+def _is_tight(row: Row) -> bool:
+    """Whether text follows its # at once, as in the id #12."""
+    return bool(row.cells[0][1:2].strip())
+
+
 def _fit(
     rows: list[Row], is_value: Callable[[str], bool], spec: ReadSpec
 ) -> tuple[bool, bool, int]:
     """Rate a separator. Values past the model's width count for nothing: they may be text."""
     is_named = any(has_asked_names(row, spec) for row in rows[:MAX_TITLE_LINES])
-    rows = [
-        row for row in rows if not row.cells[0].startswith("# ") and row.cells[0] != "#"
-    ] or rows
+    rows = [row for row in rows if not row.is_marked or _is_tight(row)] or rows
     counts = (
         sum(map(is_value, row.cells[:_RATED_CELLS] + row.cells[_RATED_CELLS:][-_RATED_CELLS:]))
         for row in rows[-10:]
@@ -304,7 +308,10 @@ class Head:
     def _may_be_data(self, row: Row) -> bool:
         filled = {place: cell for place, cell in enumerate(row.cells) if cell}
         is_only_an_id = len(row.cells) == self.width and filled.keys() <= self._text
-        return is_only_an_id or any(self._is_value(c) or is_placeholder(c) for c in filled.values())
+        return is_only_an_id or any(
+            self._is_value(c) or is_placeholder(c) or _NEAR_NUMBER.fullmatch(c)
+            for c in filled.values()
+        )
 
     def _is_header(self, top: int) -> bool:
         row = self._rows[top]
@@ -323,7 +330,7 @@ class Head:
         words = [cell for cell in cells or row.cells if not is_placeholder(cell)]
         if len(words) != 1 and len(set(words)) <= 1:  # one word all along marks a bad row
             return False
-        if self._spec.width and all(map(_NEAR_NUMBER.fullmatch, words)):
+        if self._spec.width and all(_NEAR_NUMBER.fullmatch(w) or _DASH.fullmatch(w) for w in words):
             raise InputError(
                 f"{self._path}, line {row.line + 1}: {words[0][:40]!r} is not a number, and may be "
                 "no name either; write numbers such as -1234.5 or 1.5e-3 or, if the line is a "

@@ -121,9 +121,13 @@ def cells_as_lines(text: bytes, dialect: Dialect, places: list[int]) -> bytes | 
     if not np.array_equal(row_ends + 1, dialect.width * np.arange(1, len(row_ends) + 1)):
         return None
     values[ends] = _NEWLINE
+    lasts = ends[row_ends]
+    doubled = lasts[(values[lasts - 1] == _RETURN) & (values[lasts - 2] == _RETURN)]
     is_taken = np.zeros((len(row_ends), dialect.width), bool)
     is_taken[:, places] = True
-    return bytes(values[np.repeat(is_taken.ravel(), np.diff(ends, prepend=-1))])
+    is_kept = np.repeat(is_taken.ravel(), np.diff(ends, prepend=-1))
+    is_kept[doubled - 1] = False  # as Python's csv module ends lines on Windows
+    return bytes(values[is_kept])
 
 
 def _next_rows(file: Text, dialect: Dialect, place: int, size: int) -> RowEdges | None:

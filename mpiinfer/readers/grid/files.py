@@ -54,7 +54,8 @@ def refusing_damage(path: Path, alternative: str = "") -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        if (getattr(error, "errno", None) or 0) > 0:  # NetCDF's own numbers are negative
+        number = getattr(error, "errno", None)
+        if isinstance(number, int) and number > 0:  # NetCDF's own numbers are negative
             raise
         text = " ".join(str(getattr(error, "strerror", None) or error).split())[:200]
         if "filter" in text.lower() and not path.is_dir():

@@ -10,7 +10,7 @@ import simulated as _machine
 
 from cupy import cuda as cuda
 
-__version__ = "14.0.standin"
+__version__ = "14.0+standin"
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
 
