@@ -44,7 +44,7 @@ INSTALL_RUNTIME = $(if $(filter cuda13,$(CUDA)),$(GPU_RUNTIME),$(PIP) install "o
 
 .PHONY: run scaling test test-fast test-exhaustive test-openmpi gpu-check test-gpu test-exporters bench bench-gpu check-kernels lint clean ready-python
 
-run: $(call environment,$(CUDA))
+run: $(call environment,$(CUDA) $(if $(findstring .nc,$(ARGS))$(findstring .zarr,$(ARGS)),grid))
 	@$(if $(OWN_VENV),if $(PYTHON) -m tools.lacks_runtime $(ARGS); then $(INSTALL_RUNTIME); fi)
 	$(AS_ROOT_TOO) $(if $(MPIRUN),"$(MPIRUN)" -np $(RANKS)) $(PYTHON) -m mpiinfer $(ARGS)
 

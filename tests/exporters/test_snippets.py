@@ -4,8 +4,10 @@ import re
 
 import numpy as np
 import pytest
+import xarray as xr
 
 from tests.support.graphs import assert_close
+from tests.support.grids import stacked
 from tests.support.samples import ROOT
 
 SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/exporting.md").read_text(), re.DOTALL)
@@ -35,6 +37,10 @@ def test_a_recipe(job, monkeypatch, code, command):
     monkeypatch.chdir(job.folder)
     exec(code, names := {})
     words = command.split()
-    assert ("ONNX Runtime" in job.run(*words, ranks=2)) == ("Ensemble" not in code)
-    job.run(*words[:2], "--emit", "scores", "-o", "scores.npy")
-    assert_close(np.load("scores.npy"), names["expected"])
+    assert ("ONNX Runtime" in job.run(*words, ranks=2)) == ("(nn.Module)" not in code)
+    if words[-1].endswith(".nc"):
+        scores = stacked(xr.load_dataset(words[-1]), ["heating", "rain"], ["lev"])
+    else:
+        job.run(*words[:2], "--emit", "scores", "-o", "scores.npy")
+        scores = np.load("scores.npy")
+    assert_close(scores, names["expected"])
