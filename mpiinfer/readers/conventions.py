@@ -5,6 +5,7 @@ miss a float64 marker in float32 data, so the masks are made here.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -85,15 +86,14 @@ class Coding:
         return value.item() + 2 ** (8 * self._stored.itemsize) if is_signed else value.item()
 
     def _numbers(self, key: str, value: Any) -> NDArray[Any]:
-        numbers = np.ravel(value)
-        try:
+        """NaN for a marker or a limit that is no number, since no value could equal or pass it."""
+        numbers, count = np.ravel(value), 2 if key == "valid_range" else 1
+        with suppress(TypeError, ValueError):
             numbers = numbers if numbers.dtype.kind in "iuf" else numbers.astype(float)
-            if len(numbers) == 1 + (key == "valid_range") or key == "missing_value":
+            if len(numbers) == count or key in _MARKERS:
                 return numbers
-        except (TypeError, ValueError):
-            if key in _MARKERS:  # such as "NA", which no value can equal
-                return np.array([np.nan])
-        wanted = "two numbers" if key == "valid_range" else "one number"
-        raise InputError(
-            f"{self._name}: its attribute {key} is {str(value)[:40]!r}; make it {wanted}"
-        )
+        if key in _PACKING:
+            raise InputError(
+                f"{self._name}: its attribute {key} is {str(value)[:40]!r}; make it one number"
+            )
+        return np.full(count, np.nan)

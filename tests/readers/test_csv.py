@@ -230,6 +230,8 @@ def test_an_id_that_starts_with_a_hash_is_no_comment(load):
     for header in ("id,a,b,c\n", "# run 7\nid,a,b,c\n", "#id,a,b,c\n"):
         text = f"{header}#12,1.5,-2,3\n# a comment\n13,4,5.25,6\n"
         assert load(text, keep=("*id",)) == (CLEAN, ["#12", "13"])
+    assert load("A title\n#id,a,b,c\n#1,1.5,-2,3\n#2,4,5.25,6\n", keep=("#id",))[0] == CLEAN
+    assert load("# 1 2 3\nu 1.5 -2 3\nv 4 5.25 6\n", keep=("column1",)) == (CLEAN, ["u", "v"])
     assert load("#f00,1.5,-2,3\nred,4,5.25,6\n", keep=("column1",)) == (CLEAN, ["#f00", "red"])
     with pytest.raises(InputError, match="line 3: has 2 cells"):
         load("id,a,b,c\n#1,1,2,3\n#2,1\n#3,1,2,3\n#4,1,2,3\n", keep=("id",))

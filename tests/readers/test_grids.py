@@ -125,6 +125,7 @@ def test_rows_with_no_option(tmp_path):
         ("f4", {"valid_range": [0, 5]}, [-1, 5, 6], [None, 5, None]),
         ("i2", {"scale_factor": 2.0, "valid_max": np.int16(3)}, [3, 4], [6, None]),
         ("i2", {"scale_factor": 2.0, "valid_max": 6.5}, [3, 4], [6, None]),
+        ("i2", {"valid_range": "0 to 5", "missing_value": "NA"}, [-1, 6], [-1, 6]),
         ("i1", {"_Unsigned": "true", "_FillValue": -1}, [-2, -1], [254, None]),
     ],
 )

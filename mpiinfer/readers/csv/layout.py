@@ -182,7 +182,9 @@ def _head_below_comments(
     plain = [row for row in rows if not row.is_marked]
     if len(plain) in (0, len(rows)):
         return Head(path, rows, is_value, spec)
-    widths = {len(row.cells) for row in plain[len(plain) // 2 :]}
+    body = [row for row in plain if any(map(is_value, row.cells))]
+    body = body or [row for row in rows if not row.is_marked or _is_tight(row)]
+    widths = {len(row.cells) for row in body[len(body) // 2 :]}
 
     def may_have_an_id(row: Row) -> bool:
         is_text = not spec.width or (_takes_text(spec) and row.line > plain[0].line)
@@ -191,22 +193,24 @@ def _head_below_comments(
         return is_full and is_data and not has_asked_names(row, spec)
 
     kept = [row for row in rows if not row.is_marked or may_have_an_id(row)]
-    above = [
-        row
-        for row in rows
-        if row.line < kept[0].line and row.cells[0].strip("#-=") + "".join(row.cells[1:])
-    ]
-    is_data = 2 * sum(map(is_value, kept[0].cells)) >= kept[0].filled
-    head = Head(path, kept, is_value, spec)
-    if not above or (head.has_header and not (spec.header and is_data)):
-        return head
+    first = next((row for row in kept if len(row.cells) in widths), kept[0])
+    above = [row for row in rows if row.is_marked and row.line < first.line]
+    above = [row for row in above if "".join(row.cells).strip("#-=")]
+    # Only a first row that has values, and no names, leaves the header to a comment.
+    has_values = any(map(is_value, first.cells)) and not has_asked_names(first, spec)
+    if not (above and has_values):
+        return Head(path, kept, is_value, spec)
     named = next((row for row in above if has_asked_names(row, spec)), above[-1])
-    if named.cells[0] == "#" and len(named.cells) - 1 in widths and has_asked_names(named, spec):
-        named = named._replace(cells=named.cells[1:])  # between spaces, the mark is a cell
+    asked = [name for name in (*spec.columns, *spec.keep, spec.truth) if name]
+    needs_names = any(not name.casefold().startswith("column") for name in asked)
+    is_mark_a_cell = named.cells[0] == "#" and len(named.cells) - 1 in widths  # between spaces
+    if is_mark_a_cell and (needs_names or spec.header == "yes"):
+        named = named._replace(cells=named.cells[1:])
+    below = [row for row in kept if row.line > named.line]
     with suppress(*(() if spec.header == "yes" else (InputError,))):
-        if (other := Head(path, [named, *kept], is_value, spec)).has_header:
-            return other
-    return head
+        if (head := Head(path, [named, *below], is_value, spec)).has_header:
+            return head
+    return Head(path, kept, is_value, spec)
 
 
 def _is_tight(row: Row) -> bool:

@@ -177,6 +177,8 @@ def _is_comment(row: bytes, dialect: Dialect) -> bool:
         return False
     cells = next(csv.reader([line], delimiter=dialect.separator))
     is_full = len(list(filter(None, cells)) if dialect.is_padded else cells) == dialect.width
+    if dialect.separator == " " and cells[0] == "#":
+        return True
     if dialect.starts_with_number:
         return not (is_full and SPREADSHEET_ERROR.fullmatch(cells[0].strip()))
     return not is_full and not line[1:2].isdigit()
