@@ -1,7 +1,8 @@
 """Folders that stand for one file: a Zarr store, or a folder of results."""
 
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
@@ -10,3 +11,12 @@ def files_below(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders.sort()
         yield from (Path(parent, name) for name in sorted(names))
+
+
+def listing_digest(folder: Path, is_left_out: Callable[[str], bool]) -> str:
+    """Of its files' names and sizes, to tell whether anyone has changed it."""
+    digest = 0
+    for path in files_below(folder):
+        if not is_left_out(name := str(path.relative_to(folder))):
+            digest = zlib.crc32(b"%a %d" % (name, path.lstat().st_size), digest)
+    return f"{digest:08x}"

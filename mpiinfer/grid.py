@@ -20,6 +20,7 @@ class Grid(NamedTuple):
     levels: tuple[str, ...]  # those of them that --feature-dims named
     order: tuple[str, ...]  # of all of them, as the inputs have it
     variables: tuple[str, ...]
+    rising: dict[str, bool | None]  # whether each row dimension's coordinates are, if it has any
     coordinates: Callable[[], Any]  # reads them, as an xarray Dataset
 
     @property

@@ -230,7 +230,7 @@ def _job_config(given: argparse.Namespace) -> config.JobConfig:
         threads = parse_count("--threads", threads, config.MAX_THREADS, "use fewer")
     output = Path("results.csv" if given.output is None else given.output)
     suffix, stem = output.suffix.lower(), output.stem
-    if (given.output or "").endswith("/") and suffix not in OUTPUT_FORMATS.keys() - {".parquet"}:
+    if (given.output or "").endswith("/") and suffix not in (".csv", ".npy", ".zarr"):
         suffix, stem = config.FOLDER, stem if suffix == ".parquet" else output.name
     report = given.report or output.parent / f"{stem}.timing.json"
     outputs = ((output, given.output), (report, given.report))

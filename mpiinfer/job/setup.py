@@ -26,7 +26,7 @@ from mpiinfer.models.text import MAX_FILE_MIB
 from mpiinfer.mpi.launcher import was_launched
 from mpiinfer.mpi.world import World
 from mpiinfer.network import Network, deciding_buffer, reference_buffers
-from mpiinfer.readers import CSV, TENSOR_FOLDER
+from mpiinfer.readers import CSV, TENSOR_FOLDER, ZARR
 from mpiinfer.readers.base import ANY_WIDTH, Chunk, ReadSpec
 from mpiinfer.readers.inputs import Inputs, open_shards, peek_row_shape, sample_digest
 from mpiinfer.readers.locate import Location, locate, names_a_file, would_take
@@ -245,6 +245,14 @@ def _open_inputs(
             f"{config.output}: in {name} it would be one of the job's inputs; "
             "name a file elsewhere with -o"
         )
+    if rows[0].format == ZARR:
+        report = config.report.resolve()
+        if store := next((e.path for e in rows if report.is_relative_to(e.path.resolve())), None):
+            raise InputError(f"{config.report}: it lies in {store}; give --report another file")
+    if truth and rows[0].format.is_grid and not names_a_file(truth):
+        raise InputError(
+            f"{truth}: no such file; for a variable, give --truth {rows[0].path}:{truth}"
+        )
     truth_files = locate([truth], CSV)[0] if truth and not spec.truth else []
     samples = sample_digest(rows), sample_digest(truth_files) if truth_files else 0
     with clock.phase("wait"):
@@ -260,9 +268,8 @@ def _open_inputs(
     inputs = Inputs(open_shards(rows, spec, share_out), notes, samples[0], spec.fields)
     if not truth_files:
         return inputs, None
-    row_dims = tuple(inputs.grid.sizes) if inputs.grid else ()
     return inputs, open_truth(
-        truth_files, classes, inputs.count, share_out, samples[1], config.encoding, row_dims
+        truth_files, classes, inputs.count, share_out, samples[1], config.encoding, inputs.grid
     )
 
 

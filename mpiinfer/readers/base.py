@@ -35,7 +35,7 @@ class ReadSpec:
     empty_rows: str | None = None
     encoding: str | None = None  # of text, if it is not UTF-8
     feature_dims: tuple[str, ...] = ()
-    row_dims: tuple[str, ...] = ()  # of the inputs' grid, which true labels must follow
+    inputs_grid: Grid | None = None  # which true labels must follow
     dataset: str = ""  # what followed a colon in the file's name
     truth: str | None = None  # the column of true labels
     classes: frozenset[str] = frozenset()  # which tell such a column from its header

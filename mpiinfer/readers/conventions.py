@@ -31,11 +31,20 @@ class Coding:
     ) -> None:
         self._name, self._stored = name, stored.newbyteorder("=")
         known = (*_PACKING, *_MARKERS, *_LIMITS) if stored.kind in "iuf" else ()
-        given = {key: self._numbers(key, attributes[key]) for key in known if key in attributes}
-        flag = str(np.ravel(attributes.get("_Unsigned", "")).astype(str)[0]).lower()
+        given = {key: _numbers(key, attributes[key]) for key in known if key in attributes}
+        flag = "".join(np.ravel(attributes.get("_Unsigned", "")).astype(str)).lower()
         kind = {"itrue": "u", "ufalse": "i"}.get(stored.kind + flag)
         self._meant = np.dtype(f"{kind}{stored.itemsize}") if kind else self._stored
-        self._packing = {key: given[key][0] for key in _PACKING if key in given}
+        packing = {key: given[key][0] for key in _PACKING if key in given}
+        self.ignored = [key for key, value in packing.items() if np.isnan(value)]
+        if self.ignored and is_netcdf:
+            raise InputError(f"{name}: its {self.ignored[0]} is not one number; correct that")
+        # With a whole number for a factor, xarray would overflow the stored type.
+        self._packing = {
+            key: value if isinstance(value, np.floating) else np.float64(value)
+            for key, value in packing.items()
+            if not self.ignored
+        }
         markers = [value for key in _MARKERS for value in given.get(key, ()) if not np.isnan(value)]
         if is_netcdf and "_FillValue" not in given and stored.str[1:] in _DEFAULT_FILLS:
             markers.append(self._stored.type(_DEFAULT_FILLS[stored.str[1:]]))
@@ -46,14 +55,23 @@ class Coding:
         self._is_range_unpacked = (
             stored.kind != "f"
             and bool(self._packing)
-            and any(isinstance(limit, np.floating) for limit in limits)
+            and any(isinstance(limit, np.floating) and not np.isnan(limit) for limit in limits)
         )
         self._low, self._high = (
             limit if limit is None or self._is_range_unpacked else self._as_meant(limit)
             for limit in limits
         )
-        self.applied = [key for key, values in given.items() if not np.isnan(values).all()]
+        used = [key for key, values in given.items() if not np.isnan(values).all()]
+        self.applied = [key for key in used if key not in _PACKING or self._packing]
+        self.applied += ["_Unsigned"] if kind else []
         self.dtype = self._unpacked(np.zeros(1, self._meant)).dtype  # where nothing is missing
+
+    def notes(self, subject: str) -> list[str]:
+        applied = (
+            [f"{subject} was decoded by its {', '.join(self.applied)}"] if self.applied else []
+        )
+        problem = "is not one number, so it was read as it is stored"
+        return applied + [f"the {key} of {subject} {problem}" for key in self.ignored]
 
     def decode(self, stored: NDArray[Any]) -> NDArray[Any]:
         """The values that are meant, with NaN where one is missing."""
@@ -85,15 +103,12 @@ class Coding:
         is_signed = self._meant.kind == "u" != self._stored.kind and value < 0
         return value.item() + 2 ** (8 * self._stored.itemsize) if is_signed else value.item()
 
-    def _numbers(self, key: str, value: Any) -> NDArray[Any]:
-        """NaN for a marker or a limit that is no number, since no value could equal or pass it."""
-        numbers, count = np.ravel(value), 2 if key == "valid_range" else 1
-        with suppress(TypeError, ValueError):
-            numbers = numbers if numbers.dtype.kind in "iuf" else numbers.astype(float)
-            if len(numbers) == count or key in _MARKERS:
-                return numbers
-        if key in _PACKING:
-            raise InputError(
-                f"{self._name}: its attribute {key} is {str(value)[:40]!r}; make it one number"
-            )
-        return np.full(count, np.nan)
+
+def _numbers(key: str, value: Any) -> NDArray[Any]:
+    """An attribute's numbers. NaN if it has none, or too many: no value can equal or pass that."""
+    numbers, count = np.ravel(value), 2 if key == "valid_range" else 1
+    with suppress(TypeError, ValueError):
+        numbers = numbers if numbers.dtype.kind in "iuf" else numbers.astype(float)
+        if len(numbers) == count or key in _MARKERS:
+            return numbers
+    return np.full(count, np.nan)

@@ -29,8 +29,7 @@ class Hdf5Shard(Shard):
                 )
             is_netcdf = any(key in item.attrs for key in _NETCDF_MARKS for item in (file, found))
             self._coding = Coding(self.name, found.attrs, found.dtype, is_netcdf)
-            if self._coding.applied:
-                self.notes.append(f"it was decoded by its {', '.join(self._coding.applied)}")
+            self.notes += self._coding.notes(self.part)
             self.check_array(found.shape or (), self._coding.dtype, spec)
             _require_filters(self.name, found)
             if found.size and not found.id.get_storage_size():

@@ -150,7 +150,8 @@ def _in_folder(folder: Path, part: str, notes: list[str]) -> list[Location]:
     paths = _entries(folder)
     found = [path for path in paths if path.is_dir() or _format_of(path)]
     found = [path for path in found if path.suffix.lower() != ".txt"]
-    shards = [path for path in found if path.suffix.lower() not in _SECOND_CHOICE] or found
+    plain = {path.parent for path in found if path.suffix.lower() not in _SECOND_CHOICE}
+    shards = [p for p in found if p.suffix.lower() not in _SECOND_CHOICE or p.parent not in plain]
     if not shards:
         return [Location(folder, TENSOR_FOLDER)]  # whose reader says that it holds no inputs
     if len({len(path.parts) for path in shards}) > 1:
@@ -175,11 +176,12 @@ def _entries(folder: Path) -> list[Path]:
     found = []
     for path in sorted(folder.iterdir()):
         # Spark and its kin leave files such as _SUCCESS and .part-0.crc beside the shards.
-        if path.name.startswith((".", "_")):
+        is_partition = "=" in path.name and path.is_dir()
+        if path.name.startswith("." if is_partition else (".", "_")):
             continue
         if not path.is_dir() or _is_zarr(path):
             found.append(path)
-        elif "=" in path.name:
+        elif is_partition:
             found += _entries(path)
         else:
             raise InputError(

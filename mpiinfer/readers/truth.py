@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from mpiinfer.arrays import Ranges
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import some_of
+from mpiinfer.grid import Grid
 from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, ShareOut
 from mpiinfer.readers.inputs import Inputs, open_shards
 from mpiinfer.readers.locate import Location
@@ -26,7 +27,7 @@ def open_truth(
     share_out: ShareOut,
     sample: int,
     encoding: str | None = None,
-    row_dims: tuple[str, ...] = (),
+    grid: Grid | None = None,
 ) -> Inputs:
     """Open a file of true labels. Blank lines are skipped, and a short count is refused."""
     column = None if locations[0].format.has_datasets else locations[0].part
@@ -37,7 +38,7 @@ def open_truth(
             header=header,
             empty_rows="skip",
             encoding=encoding,
-            row_dims=row_dims,
+            inputs_grid=grid,
             truth=column,
             classes=frozenset(classes),
         )

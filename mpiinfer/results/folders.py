@@ -21,8 +21,6 @@ _FOREIGN = (
 def check_folder(path: Path, report: Path, is_own: IsOwn) -> None:
     """Refuse now what could not be written after the work."""
     folder = Path(os.path.realpath(path))
-    if Path(os.path.realpath(report)).is_relative_to(folder):
-        raise InputError(f"{report}: it would lie among the results; give --report another file")
     try:
         if not _may_replace(folder, is_own):
             raise InputError(f"{path}: {_FOREIGN}")
@@ -39,6 +37,8 @@ def check_folder(path: Path, report: Path, is_own: IsOwn) -> None:
         raise InputError(
             f"{path}: cannot write there ({error.strerror}); name another folder with -o"
         ) from None
+    if Path(os.path.realpath(report)).is_relative_to(folder):
+        raise InputError(f"{report}: it would lie among the results; give --report another file")
 
 
 def sync_folder(folder: Path) -> None:

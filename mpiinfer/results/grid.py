@@ -63,7 +63,8 @@ class GridWriter(Writer):
         frame = frame.drop_dims([dim for dim in unused if dim in frame.sizes])
         links = {"grid_mapping": frame.attrs.get("grid_mapping")}
         described = {*str(links["grid_mapping"]).replace(":", " ").split(), *frame.sizes}
-        described |= {str(each.attrs.get("bounds")) for each in frame.variables.values()}
+        for each in frame.variables.values():
+            described |= {str(each.attrs.get(key)) for key in ("bounds", "climatology")}
         others = {n: set(v.dims) for n, v in frame.variables.items() if n not in described}
         taken, self._declarations = {*frame.variables, *frame.sizes, *self._grid.order}, []
         for each in self._variables:

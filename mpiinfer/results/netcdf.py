@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -67,7 +68,8 @@ class NetcdfWriter(GridWriter):
 
     def _create(self, path: Path) -> None:
         path.unlink(missing_ok=True)
-        self._frame.to_netcdf(path, engine="netcdf4")
+        with warnings.catch_warnings(action="ignore"):  # that joined times need to be floats
+            self._frame.to_netcdf(path, engine="netcdf4")
         with self._netcdf4.Dataset(path, "a") as file:
             file.set_fill_off()  # every value will be written
             for name, sizes, attributes in self._declarations:

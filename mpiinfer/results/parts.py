@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mpiinfer.folders import listing_digest
 from mpiinfer.results.base import Batch
 from mpiinfer.results.parquet import ParquetWriter, RowGroups
 
@@ -82,6 +83,4 @@ class _CheckedFile:
 
 def _mark_of(folder: Path) -> str:
     """The name of the file that marks a folder as results. It holds a digest of all the others."""
-    others = sorted(path for path in folder.iterdir() if not path.name.startswith(_MARK))
-    listing = [(path.name, path.lstat().st_size) for path in others]
-    return f"{_MARK}{zlib.crc32(ascii(listing).encode()):08x}"
+    return _MARK + listing_digest(folder, lambda name: name.startswith(_MARK))

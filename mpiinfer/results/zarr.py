@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from mpiinfer.folders import listing_digest
 from mpiinfer.grid import boxes, import_library, shape_of
 from mpiinfer.results.base import Batch
 from mpiinfer.results.grid import GridWriter
 
 CHUNK_BYTES = 2**24  # of all the variables together
+_MARK = "mpiinfer_digest"  # the attribute by which a later job knows the store as untouched
 
 
 class ZarrWriter(GridWriter):
@@ -22,8 +24,7 @@ class ZarrWriter(GridWriter):
     def is_own(folder: Path) -> bool:
         with suppress(OSError, ValueError, KeyError, TypeError):
             attributes = json.loads((folder / "zarr.json").read_bytes())["attributes"]
-            names = {"zarr.json", *attributes["mpiinfer_variables"]}
-            return {path.name for path in folder.iterdir()} <= names
+            return bool(attributes[_MARK] == _digest_of(folder))
         return False
 
     def prepare(self) -> None:
@@ -48,12 +49,11 @@ class ZarrWriter(GridWriter):
                 del pending[: count * row_bytes]
                 for variable, array in zip(self._variables, arrays, strict=True):
                     array[variable.with_own_axis(box, slice(None))] = variable.values_in(box, rows)
+            self._zarr.open_group(folder, mode="r+").attrs[_MARK] = _digest_of(folder)
             self._zarr.consolidate_metadata(folder)
 
     def _create(self, folder: Path, chunk: tuple[int, ...]) -> list[Any]:
-        names = [*self._frame.variables, *(each.name for each in self._declarations)]
-        frame = self._frame.assign_attrs(mpiinfer_variables=names)
-        frame.to_zarr(folder, zarr_format=3, consolidated=False)
+        self._frame.to_zarr(folder, zarr_format=3, consolidated=False)
         group, arrays = self._zarr.open_group(folder, mode="r+"), []
         for variable, (name, sizes, own) in zip(self._variables, self._declarations, strict=True):
             attributes = {key: np.asarray(value).tolist() for key, value in own.items()}
@@ -69,3 +69,7 @@ class ZarrWriter(GridWriter):
                 )
             )
         return arrays
+
+
+def _digest_of(store: Path) -> str:
+    return listing_digest(store, lambda name: name == "zarr.json")

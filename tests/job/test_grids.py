@@ -99,7 +99,9 @@ def test_labels_and_true_labels_on_a_grid(job, suffix):
 
 
 def test_what_has_no_one_grid_or_is_not_ours_is_refused(job, emulator):
-    save_grid(STATE, job.folder / "theirs.zarr")
+    job.run(*WORDS, "out.zarr")
+    means = xr.load_dataset(job.folder / "out.zarr")[["heating"]].mean("time", keep_attrs=True)
+    save_grid(means, job.folder / "theirs.zarr")
     assert "is not replaced" in job.fail(*WORDS, "theirs.zarr", status=2)
     np.save(job.folder / "rows.npy", np.zeros((2, 7)))
     assert "rows.npy has none" in job.fail("model.onnx", "rows.npy", "-o", "out.nc", status=2)

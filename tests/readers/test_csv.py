@@ -59,6 +59,9 @@ def load(tmp_path):
         "# x, y, z\n# made 2024, 5, 7\na,b,c\n1.5,-2,3\n#7,8,9\n4,5.25,6\n",
         "#a,b,c\n1.5,-2,3\n# 1;2;3;4\n4,5.25,6\n",
         pytest.param("# 1 2\n" * 500 + "1.5,-2,3\n4,5.25,6\n", id="many comments"),
+        "10%,50%,90%\n1.5,-2,3\n4,5.25,6\n",
+        "01.02.2024;02.02.2024;03.02.2024\n1.5;-2;3\n4;5.25;6\n",
+        '"(0, 1)",1_1,[2]\n1.5,-2,3\n4,5.25,6\n',
         "400nm,410nm,420nm\n1.5,-2,3\n4,5.25,6\n",
         "2024-01-01,2024-01-02,2024-01-03\n1.5,-2,3\n4,5.25,6\n",
         '"a\n(m)",NA,c\n1.5,-2,3\n4,5.25,6\n',
@@ -146,6 +149,10 @@ def test_options_settle_what_is_ambiguous(load):
         ("a,b,c\n1,2,3\r1,2,3\n1,2,3\n", "line 2: its line ends are mixed"),
         ("a,b,c\n1,2,3\n".encode("utf-16"), "not UTF-8.*--encoding utf-16"),
         ("1,2,3\n#N/A,2,3\n#WERT!,2,3\n", "line 3, column 'column1': '#WERT!'"),
+        ("1,2,3\n1,2,3\n#ÜBERLAUF!,2,3\n", "line 3, column 'column1': '#ÜBERLAUF!'"),
+        ("1,2,3\n1,2,3\n#N/A Invalid,2,3\n", "line 3, column 'column1': '#N/A Invalid'"),
+        ("<0.01,ND,BDL\n1,2,3\n1,2,3\n", "line 1: '<0.01' is not a number"),
+        ("  12.5-100.25-200.75\n  1.0  2.0  3.0\n 11.0  2.0  3.0\n", "line 1: has 1 cell"),
         ("1,2,3\n1,2,3\n#####,2,3\n", "line 3, column 'column1': '#####'"),
         ('1,2,3\n1,2,3\n# a,"b\n1,2,3\n# c"\n1,2,3\n1,2,3\n', "line 3: has 2 cells"),
         ("  1.5  2.0  3.0\n 11.5       3.0\n  1.5  2.0  3.0\n  1.5  2.0  3.0\n", "line 2: has 2 c"),
@@ -245,6 +252,9 @@ def test_a_header_in_a_comment_names_the_columns(load):
 def test_padding_and_gaps_between_spaces(load):
     assert load('"x  y"   1.5 -2 3\n"z"  4  5.25 6\n', keep=("column1",)) == (CLEAN, ["x  y", "z"])
     assert load("1 2 3\n1  3\n1 2 3\n1  3\n")[0] == [[1, 2, 3], [1, None, 3]] * 2
+    assert load("a b c\n1  3\n 2 3\n1  3\n")[0] == [[1, None, 3], [None, 2, 3], [1, None, 3]]
+    with pytest.raises(InputError, match="may be padding, or a missing value"):
+        load("1  3 4\n" * 4, width=2, columns=("column1", "column3"))
     assert load("-1 2 3\n" * 300 + " 1 2 3\n")[0][-2:] == [[-1, 2, 3], [1, 2, 3]]
 
 
@@ -273,6 +283,8 @@ def test_a_named_encoding(load, encoding):
     assert found == (CLEAN, ["é", "ü"])
     with pytest.raises(InputError, match=r"not ascii text, near .*--encoding"):
         load(text, encoding="ascii")
+    with pytest.raises(InputError, match="leave --encoding out"):
+        load("\ufeff1,2,3\n", encoding=encoding)
 
 
 def test_too_many_cells_in_a_line(load):

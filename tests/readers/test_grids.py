@@ -126,6 +126,7 @@ def test_rows_with_no_option(tmp_path):
         ("i2", {"scale_factor": 2.0, "valid_max": np.int16(3)}, [3, 4], [6, None]),
         ("i2", {"scale_factor": 2.0, "valid_max": 6.5}, [3, 4], [6, None]),
         ("i2", {"valid_range": "0 to 5", "missing_value": "NA"}, [-1, 6], [-1, 6]),
+        ("i2", {"scale_factor": np.int16(10)}, [10_000], [100_000]),
         ("i1", {"_Unsigned": "true", "_FillValue": -1}, [-2, -1], [254, None]),
     ],
 )
@@ -153,7 +154,48 @@ def test_masks_and_packing_in_zarr(tmp_path, version):
 def test_plain_hdf5_has_no_default_fill_value(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["rows"] = np.uint16([[65535, 0, 1]])
-    assert read(opened(tmp_path / "a.h5")) == ([[65535, 0, 1]],)
+        file["rows"].attrs["scale_factor"] = [1, 2, 3]
+    assert read(inputs := opened(tmp_path / "a.h5")) == ([[65535, 0, 1]],)
+    assert "scale_factor of rows is not one number" in inputs.notes[0]
+
+
+def joined_coordinates(folder, *shards):
+    for number, shard in enumerate(shards):
+        save_grid(shard, folder / f"{number}.nc")
+    return xr.decode_cf(opened(f"{folder}:z", width=1).grid.coordinates())
+
+
+def test_shards_times_are_compared_and_joined_as_dates(tmp_path):
+    z = STATE.t.isel(lev=0, drop=True).to_dataset(name="z")
+    later = z.assign_coords(time=z.time + np.timedelta64(31 * 24 + 1, "h"))
+    times = joined_coordinates(tmp_path, z, later).time.values
+    assert times.tolist() == np.append(z.time, later.time).tolist()
+    other_month = z.assign_coords(time=z.time + np.timedelta64(31, "D"))
+    with pytest.raises(InputError, match=r"1\.nc: its time is not that of"):
+        joined_coordinates(tmp_path, z.transpose("lon", ...), other_month)
+    with pytest.raises(InputError, match="joined along time, but some have the same"):
+        joined_coordinates(tmp_path, z, later, later)
+
+
+def test_time_steps_are_not_stacked_along_a_dimension_of_space(tmp_path):
+    z = xr.Dataset({"z": (("y", "x"), np.ones((2, 3)))}, {"lat": (("y", "x"), np.eye(2, 3))})
+    with pytest.raises(InputError, match="joined along y, but some have the same"):
+        joined_coordinates(tmp_path, z.assign_coords(time=1), z.assign_coords(time=2))
+
+
+def test_coordinates_are_copied_as_they_are_stored(tmp_path):
+    z = xr.Dataset({"z": ("cell", [1.0])}, {"cell": ("cell", [2**60 + 1], {"_FillValue": -1})})
+    cells = opened(save_grid(z, tmp_path / "a.nc"), width=1).grid.coordinates().cell
+    assert cells.values.tolist() == [2**60 + 1]
+
+
+def test_variables_and_true_labels_of_another_grid(tmp_path):
+    path, flipped = tmp_path / "a.nc", STATE.isel(lat=slice(None, None, -1))
+    save_grid(flipped, save_grid(STATE, path), mode="a", group="other")
+    with pytest.raises(InputError, match="z and other/z have other values of lat"):
+        opened(f"{path}:z,other/z", width=2)
+    with pytest.raises(InputError, match="other names or directions than the inputs'"):
+        opened(f"{path}:other/z", width=0, inputs_grid=opened(f"{path}:z", width=1).grid)
 
 
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])
@@ -181,8 +223,14 @@ def test_shards_follow_the_first_ones_dimensions(tmp_path, suffix):
         (":t", {}, r"gives 1 value a row, from t\(time, lev, lat, lon\).*--feature-dims"),
         (":t", {"feature_dims": ("level",)}, "has no dimension 'level'.*time, lev, lat, lon"),
         (":z,t", {"feature_dims": ("lev",)}, "t has the dimension time, and z has not"),
-        (":t,q", {"width": 2, "tensor_sizes": {"q": 1, "t": 1}}, r"another order.*a\.nc:q,t"),
+        (
+            ":t,q",
+            {"width": 2, "tensor_sizes": {"q": 1, "t": 1}},
+            "t, with 1 value, would go to the model's input 'q'",
+        ),
         (":z", {"width": 30, "feature_dims": ("lat", "lon"), "row_shape": (6, 5)}, "transpose"),
+        (":t,q", {"width": 6, "feature_dims": ("lev",), "row_shape": (3, 2)}, "transpose"),
+        (":t,z", {"width": 4, "feature_dims": ("lev",), "tensor_sizes": {"a": 1, "b": 3}}, "of 1"),
         (":t", {"keep": ("lat",)}, "its columns have no names"),
     ],
 )

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import exported_name
 from mpiinfer.readers.base import NoRows, ReadSpec
-from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, SPREADSHEET_ERROR, Dialect
+from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, Dialect
 from mpiinfer.readers.csv.text import TextFile
 from mpiinfer.textfiles import MISSING, NAME_THE_ENCODING, is_number
 
@@ -27,9 +27,15 @@ MAX_COLUMNS = 2**19
 _SAMPLE_BYTES, _SAMPLE_LINES, _MAX_COMMENT_LINES = 2**17, 200, 10_000
 _MAX_SAMPLE_BYTES, _MIN_SAMPLE_LINES = 2**21, 8  # for a wide file, whose cells take much memory
 _RATED_CELLS = 2**12  # of a row, to choose the separator by
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 # What a person or a program writes for a value: <0.01, 1.0D+00, $5, (3) or 1 200.
 _NEAR_NUMBER = re.compile(
-    r"\W*\d[\d.,'_\s]*([DEQ][-+]?\d+|[-+]\d{3}|#[A-Z]+\d*)?\W*", re.IGNORECASE
+    r"\W*\d+([.,'\s]\d{3})*([.,]\d*)?([DEQ][-+]?\d+|[-+]\d{3}|#[A-Z]+\d*)?\W*", re.IGNORECASE
+)
+# No name, whatever stands beside it: a detection limit, or Fortran's 1.0D0, 1.5-2.5 and 3*0.0.
+_SURELY_A_VALUE = re.compile(
+    r"[<>]\s*\d*[.,]\d+|-?\d*\.\d*[DQ][-+]?\d+|-?\d*\.\d+(-\d*\.\d+){2,}|\d+\*-?[\d.]+",
+    re.IGNORECASE,
 )
 _DASH = re.compile(r"[-*.\u2013\u2014]+")  # or Fortran's stars, for a number that did not fit
 
@@ -56,7 +62,7 @@ def is_figure(cell: str) -> bool:
 
 def is_placeholder(cell: str) -> bool:
     """What stands where a value should, and could not be a name."""
-    return cell in MISSING or bool(SPREADSHEET_ERROR.fullmatch(cell) and cell[-1] in "!?")
+    return cell in MISSING or bool(_SPREADSHEET_ERROR.fullmatch(cell))
 
 
 def first_lines(source: TextFile) -> tuple[int, list[bytes]]:
@@ -108,15 +114,30 @@ def filled_rows(lines: list[str], separator: str) -> list[Row]:
     return [row for row in rows if row.filled]
 
 
-def _unpadded(rows: list[Row]) -> list[Row] | None:
+def _unpadded(path: Path, rows: list[Row], spec: ReadSpec) -> list[Row] | None:
     """Rows that were split at each space, if several spaces stand for one and not for a gap."""
     tight = [row._replace(cells=list(filter(None, row.cells))) for row in rows]
-    body = [at for at, row in enumerate(tight) if not row.is_marked]
-    body = body[len(body) // 2 :]
+    plain = [at for at, row in enumerate(tight) if not row.is_marked]
+    body = plain[len(plain) // 2 :]
     if not any("" in rows[at].cells[: rows[at].filled] for at in body):
         return None
     widths, tight_widths = ({len(each[at].cells) for at in body} for each in (rows, tight))
-    return None if len(widths) == 1 < len(tight_widths) else tight
+    if len(widths) > 1:
+        return tight
+    # Every row has as many spaces, as it would if they were separators around missing values.
+    if len(tight_widths) > 1 or any(rows[at].filled in widths for at in plain):
+        return None
+    cells = rows[body[0]].cells
+    is_uneven = any(a and b for a, b in pairwise(cells)) and all(
+        map(is_figure, filter(None, cells))
+    )
+    is_by_position = any(name.casefold().startswith("column") for name in spec.columns)
+    if is_uneven and is_by_position and cells[0] and len(body) > 1:
+        raise InputError(
+            f"{path}, line {rows[body[0]].line + 1}: two spaces in a row may be padding, or a "
+            "missing value; give the file a header, or put commas between its cells"
+        )
+    return tight
 
 
 class CsvLayout(NamedTuple):
@@ -143,14 +164,13 @@ def find_layout(source: TextFile, spec: ReadSpec) -> CsvLayout:
     readings = {mark: filled_rows(texts, mark) for mark in _SEPARATORS if mark in whole}
     if _takes_text(spec):
         readings.pop(" ", None)
-    if unpadded := _unpadded(readings.get(" ", [])):
+    if unpadded := _unpadded(path, readings.get(" ", []), spec):
         readings[" "] = unpadded
     separator = max(readings, key=lambda mark: _fit(readings[mark], is_value, spec))
     if not (rows := readings[separator]):
         raise NoRows
-    if len((widest := max(rows, key=lambda row: len(row.cells))).cells) > max(
-        MAX_COLUMNS, 2 * spec.width
-    ):
+    widest = max(rows, key=lambda row: len(row.cells))
+    if len(widest.cells) > max(MAX_COLUMNS, 2 * spec.width):
         raise InputError(
             f"{path}, line {widest.line + 1}: has {len(widest.cells):,} cells, past the limit of "
             f"{MAX_COLUMNS:,}; put each row on a line of its own"
@@ -204,7 +224,7 @@ def _head_below_comments(
     asked = [name for name in (*spec.columns, *spec.keep, spec.truth) if name]
     needs_names = any(not name.casefold().startswith("column") for name in asked)
     is_mark_a_cell = named.cells[0] == "#" and len(named.cells) - 1 in widths  # between spaces
-    if is_mark_a_cell and (needs_names or spec.header == "yes"):
+    if is_mark_a_cell and needs_names:
         named = named._replace(cells=named.cells[1:])
     below = [row for row in kept if row.line > named.line]
     with suppress(*(() if spec.header == "yes" else (InputError,))):
@@ -313,8 +333,7 @@ class Head:
         filled = {place: cell for place, cell in enumerate(row.cells) if cell}
         is_only_an_id = len(row.cells) == self.width and filled.keys() <= self._text
         return is_only_an_id or any(
-            self._is_value(c) or is_placeholder(c) or _NEAR_NUMBER.fullmatch(c)
-            for c in filled.values()
+            self._is_value(c) or is_placeholder(c) or _is_near_number(c) for c in filled.values()
         )
 
     def _is_header(self, top: int) -> bool:
@@ -334,13 +353,16 @@ class Head:
         words = [cell for cell in cells or row.cells if not is_placeholder(cell)]
         if len(words) != 1 and len(set(words)) <= 1:  # one word all along marks a bad row
             return False
-        if self._spec.width and all(_NEAR_NUMBER.fullmatch(w) or _DASH.fullmatch(w) for w in words):
+        sure = list(filter(_SURELY_A_VALUE.fullmatch, words))
+        are_all_near = all(_is_near_number(word) or _DASH.fullmatch(word) for word in words)
+        if self._spec.width and (sure or (are_all_near and not _are_numbered(words))):
             raise InputError(
-                f"{self._path}, line {row.line + 1}: {words[0][:40]!r} is not a number, and may be "
-                "no name either; write numbers such as -1234.5 or 1.5e-3 or, if the line is a "
-                "header, give --header yes"
+                f"{self._path}, line {row.line + 1}: {(sure or words)[0][:40]!r} is not a number, "
+                "and may be no name either; write numbers such as -1234.5 or 1.5e-3 or, if the "
+                "line is a header, give --header yes"
             )
-        return self._guess_header(row) if all(re.match(r"\W*\d", w) for w in words) else True
+        is_doubtful = any(map(_is_near_number, words)) or all(re.match(r"\W*\d", w) for w in words)
+        return self._guess_header(row) if is_doubtful else True
 
     def _are_numbers_names(self, top: int) -> bool:
         """pandas calls the columns of an array 0, 1, 2 and so on."""
@@ -409,6 +431,18 @@ def has_asked_names(row: Row, spec: ReadSpec) -> bool:
         return True
     inputs = {exported_name(field.name) for field in spec.fields}
     return bool(inputs) and inputs <= set(map(exported_name, row.cells))
+
+
+def _is_near_number(cell: str) -> bool:
+    return bool(_NEAR_NUMBER.fullmatch(cell) or _SURELY_A_VALUE.fullmatch(cell))
+
+
+def _are_numbered(names: list[str]) -> bool:
+    """As [0], [1], [2] and 10%, 50%, 90% are."""
+    found = [re.fullmatch(r"(\D*)([0-9]{1,9})(\D*)", name) for name in names]
+    parts = [(each[1], each[3], int(each[2])) for each in found if each]
+    is_rising = all(a[:2] == b[:2] and a[2] < b[2] for a, b in pairwise(parts))
+    return len(parts) == len(names) > 1 and is_rising and not set(parts[0][0]) & set("<>")
 
 
 def _is_integer(cell: str) -> bool:

@@ -14,8 +14,6 @@ BLOCK_BYTES = 2**22
 MAX_ROW_BYTES = 2**24
 # An empty row has cells with nothing in them, and a blank line none.
 FILLED, EMPTY, BLANK, COMMENT = range(4)
-# As #N/A and #DIV/0! in any language, or a number in too narrow a column.
-SPREADSHEET_ERROR = re.compile(r"#[A-Z/0¡¿]+[!?]?|#{2,20}")
 
 _LOOK_AHEAD = 2**15
 _QUOTE, _RETURN, _NEWLINE, _SPACE, _HASH = b'"\r\n #'
@@ -173,12 +171,21 @@ def _kinds(text: bytes, edges: NDArray[np.intp], dialect: Dialect) -> NDArray[np
 def _is_comment(row: bytes, dialect: Dialect) -> bool:
     """It starts with #, and could not be a row, with an id or a spreadsheet's error first."""
     line = row.decode(errors="replace").lstrip(" ").rstrip("\r\n")
-    if not line.startswith("#") or "\n" in line or "\r" in line:  # a quote may hide rows in it
+    if (
+        not line.startswith("#") or line.startswith("#N/A") or "\n" in line or "\r" in line
+    ):  # a quote may hide rows in it
         return False
     cells = next(csv.reader([line], delimiter=dialect.separator))
     is_full = len(list(filter(None, cells)) if dialect.is_padded else cells) == dialect.width
     if dialect.separator == " " and cells[0] == "#":
         return True
     if dialect.starts_with_number:
-        return not (is_full and SPREADSHEET_ERROR.fullmatch(cells[0].strip()))
+        return not (is_full and _is_spreadsheet_error(cells[0].strip()))
     return not is_full and not line[1:2].isdigit()
+
+
+def _is_spreadsheet_error(cell: str) -> bool:
+    """As #DIV/0! in any language, or a number in too narrow a column."""
+    return bool(
+        re.fullmatch("#{2,20}", cell) or (re.match(r"#[^-+.\s\d]", cell) and cell.isupper())
+    )

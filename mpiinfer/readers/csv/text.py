@@ -66,6 +66,8 @@ class _DecodedText(Text):
         try:
             more: bytes = self._stream.read(_STEP_BYTES)
             self._has_ended = not more
+            if encoding and not self._end and more.startswith(codecs.BOM_UTF8):
+                raise InputError(f"{path}: it starts with the mark of UTF-8; leave --encoding out")
             return self._decoder.decode(more, not more).encode() if self._decoder else more
         except UnicodeError as error:
             text, start = getattr(error, "object", ""), getattr(error, "start", 0)

@@ -1,14 +1,20 @@
-"""The coordinates of the inputs' grid, for results on that grid."""
+"""The coordinates of the inputs' grid, for results on that grid. They are copied as stored."""
 
+import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from mpiinfer.errors import InputError
 from mpiinfer.readers.grid.files import load_libraries, open_group, quietly, refusing_damage
 
-OTHER_OUTPUT = "write .parquet or .npy, or run the files one at a time"
+NO_ONE_GRID = (
+    "so the results would have no one grid; write .parquet or .npy, or run the files one at a time"
+)
+BOUNDS = ("bounds", "climatology")  # attributes that name a coordinate's cells
+_CODING = ("units", "calendar", "scale_factor", "add_offset", "_FillValue", "missing_value")
 
 
 def read_coordinates(shards: Sequence[tuple[Path, str]], dims: Sequence[str]) -> Any:
@@ -16,10 +22,13 @@ def read_coordinates(shards: Sequence[tuple[Path, str]], dims: Sequence[str]) ->
     with quietly():
         parts = {path: _coordinates_of(path, name, dims) for path, name in shards}
         if len(parts) < len(shards):
-            raise InputError(f"{shards[0][0]}: a file is among the shards twice; {OTHER_OUTPUT}")
+            raise InputError(f"{shards[0][0]}: a file is among the shards twice, {NO_ONE_GRID}")
         dataset = _joined(parts, dims[0]) if len(parts) > 1 else parts[shards[0][0]]
     for variable in dataset.variables.values():
-        variable.encoding = {} if variable.isnull().any() else {"_FillValue": None}
+        # xarray would give each one of floats a fill value.
+        is_whole = "_FillValue" not in variable.attrs and not variable.isnull().any()
+        kept = {key: variable.encoding[key] for key in _CODING[:2] if key in variable.encoding}
+        variable.encoding = kept | ({"_FillValue": None} if is_whole else {})
     return dataset
 
 
@@ -38,13 +47,14 @@ def _coordinates_of(path: Path, name: str, dims: Sequence[str]) -> Any:
             lists = (own, group.attrs, *(each.attrs for each in group.variables.values()))
             wanted = [*dims, *(key for each in lists for key in linked_names(each, "coordinates"))]
             wanted = [key for key in wanted if _lies_on(group.variables.get(key), dims)]
-            wanted += [key for n in wanted for key in linked_names(group[n].attrs, "bounds")]
+            wanted += [key for n in wanted for key in linked_names(group[n].attrs, *BOUNDS)]
             for key in (*wanted, *linked_names(own, "grid_mapping")):
                 if key in group.variables and key not in found:
                     found[key] = group.variables[key].load()
-                    found[key].attrs.pop("coordinates", None)
-    # Times stay numbers, with their units.
-    dataset = xarray.decode_cf(xarray.Dataset(found), decode_times=False, decode_timedelta=False)
+                    found[key].attrs = _portable(found[key].attrs, path.is_dir())
+    # This only joins characters into texts.
+    undecoded = dict.fromkeys(("mask_and_scale", "decode_times", "decode_timedelta"), False)
+    dataset = xarray.decode_cf(xarray.Dataset(found), **undecoded)
     return dataset.assign_attrs({key: own[key] for key in ("grid_mapping",) if key in own})
 
 
@@ -55,50 +65,76 @@ def _lies_on(variable: Any, dims: Sequence[str]) -> bool:
     return set(variable.dims[:-1] if variable.dtype == "S1" else variable.dims) <= set(dims)
 
 
+def _portable(attributes: dict[str, Any], is_zarr: bool) -> dict[str, Any]:
+    """Those that hold in the results, in a form that either format takes."""
+    kept = {key: v for key, v in attributes.items() if key not in ("coordinates", "formula_terms")}
+    if not is_zarr:
+        return kept
+    if kept.get("_FillValue") == 0:  # Zarr 2's default, which marks nothing in a coordinate
+        del kept["_FillValue"]
+
+    def is_plain(value: Any) -> bool:
+        items = value if isinstance(value, list) else [value]
+        kinds = {type(item) for item in items}
+        return kinds <= {int, float} or kinds == {str} or isinstance(value, np.generic)
+
+    return {key: value if is_plain(value) else json.dumps(value) for key, value in kept.items()}
+
+
 def _joined(parts: dict[Path, Any], dim: str) -> Any:
-    (first_path, first), *_ = parts.items()
+    first_path = next(iter(parts))
     xarray = load_libraries(first_path)
-    joined: dict[str, Any] = {}
-    for name, own in first.variables.items():
-        odd = next(
-            (p for p, part in parts.items() if not own.equals(part.variables.get(name))), None
-        )
-        if dim in own.dims and all(name in part.variables for part in parts.values()):
-            # Bounds have the units of their coordinate.
-            owner = next((n for n in first.variables if first[n].attrs.get("bounds") == name), name)
-            each = [
-                _converted(part.variables[name], part[owner].attrs, first[owner].attrs, path)
-                for path, part in parts.items()
-            ]
-            joined[name] = xarray.Variable.concat(each, dim)
-            joined[name].attrs.pop("actual_range", None)
-            if name == dim and each[0].equals(each[1]):
+    if len({_coding_of(part) for part in parts.values()}) > 1:  # as when times count from each file
+        for path, part in parts.items():
+            try:
+                parts[path] = xarray.decode_cf(part, decode_timedelta=True).load()
+            except (ValueError, OverflowError):
                 raise InputError(
-                    f"{first_path}: the next shard has the same {dim}, along which shards are "
-                    f"joined, so the results would have no one grid; {OTHER_OUTPUT}"
-                )
-        elif not odd:
-            joined[name] = own
-        elif own.ndim:  # a single value, such as a forecast's start, is just left out
-            raise InputError(
-                f"{odd}: its {name} is not that of {first_path}, so the results would have no "
-                f"one grid; {OTHER_OUTPUT}"
-            )
-    return xarray.Dataset(joined, attrs=first.attrs)
+                    f"{path}: its times have units that cannot be converted, {NO_ONE_GRID}"
+                ) from None
+    first, joined = parts[first_path], {}
+    for name, own in first.variables.items():
+        each = {path: part.variables.get(name) for path, part in parts.items()}
+        odd = next((path for path, v in each.items() if not _agree(own, v, dim)), None)
+        if odd and own.ndim:  # a single value, such as a forecast's start, is just left out
+            raise InputError(f"{odd}: its {name} is not that of {first_path}, {NO_ONE_GRID}")
+        if not odd:
+            joined[name] = xarray.Variable.concat(each.values(), dim) if dim in own.dims else own
+            joined[name].attrs.pop("actual_range", None)
+    dataset = xarray.Dataset(joined, attrs=first.attrs)
+    if _repeats(dataset, list(parts.values()), dim):
+        raise InputError(
+            f"{first_path}: shards are joined along {dim}, but some have the same coordinates "
+            f"there, {NO_ONE_GRID}"
+        )
+    return dataset
 
 
-def _converted(values: Any, own: dict[str, Any], first: dict[str, Any], path: Path) -> Any:
-    """In the first shard's units. Many data sets count each file's times from that file's start."""
-    calendar, first_calendar = (each.get("calendar", "standard") for each in (own, first))
-    if calendar == first_calendar:
-        if own.get("units") == first.get("units"):
-            return values
-        with suppress(KeyError, ValueError):
-            import cftime
+def _coding_of(part: Any) -> str:
+    codings = ((name, *map(v.attrs.get, _CODING)) for name, v in part.variables.items())
+    return repr(sorted(codings, key=lambda coding: coding[0]))
 
-            dates = cftime.num2date(values.values, own["units"], calendar)
-            return values.copy(data=cftime.date2num(dates, first["units"], calendar))
-    raise InputError(
-        f"{path}: a coordinate's units or calendar ({own.get('units')}, {calendar}) cannot be "
-        f"converted to the first shard's ({first.get('units')}, {first_calendar}); {OTHER_OUTPUT}"
+
+def _agree(own: Any, other: Any, dim: str) -> bool:
+    """Whether two shards' coordinates are the same or, if they run along `dim`, can be joined."""
+    if other is None or own.attrs.get("units") != other.attrs.get("units"):
+        return False
+    if own.dtype.kind in "MmO" and (
+        own.dtype.kind != other.dtype.kind
+        or type(own.values.flat[0]) is not type(other.values.flat[0])
+    ):  # another calendar
+        return False
+    return set(own.dims) == set(other.dims) and (
+        dim in own.dims or bool(own.equals(other.transpose(*own.dims)))
     )
+
+
+def _repeats(joined: Any, parts: list[Any], dim: str) -> bool:
+    """As it does where each file is one time step, and has no dimension for time."""
+    if dim in joined.indexes:
+        labels = joined.indexes[dim].dropna()
+        return not labels.is_unique and all(part.indexes[dim].is_unique for part in parts)
+    first, second = (part.variables for part in parts[:2])
+    along = [name for name, variable in joined.variables.items() if dim in variable.dims]
+    is_same = bool(along) and all(first[name].equals(second[name]) for name in along)
+    return is_same and "time" not in dim.casefold()  # WRF repeats its latitudes for each time

@@ -64,6 +64,10 @@ def refusing_damage(path: Path, alternative: str = "") -> Iterator[None]:
                 f"{filters_in(path)}; set HDF5_PLUGIN_PATH to a folder with that plugin, or save "
                 "the file with zlib"
             ) from None
+        if "array already exists" in text.lower():
+            raise InputError(
+                f"{path}: it is one Zarr array; name its store and itself, as in STORE.zarr:NAME"
+            ) from None
         kind = "Zarr store with named dimensions" if path.is_dir() else "NetCDF file"
         raise InputError(
             f"{path}: not a whole {kind}{alternative} ({text}); save it again, as with xarray"

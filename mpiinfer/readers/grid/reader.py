@@ -16,7 +16,7 @@ from mpiinfer.grid import Box, Grid, boxes, shape_of
 from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, ReadSpec, Shard, ShareOut
 from mpiinfer.readers.conventions import Coding
 from mpiinfer.readers.grid import files
-from mpiinfer.readers.grid.coordinates import OTHER_OUTPUT, linked_names, read_coordinates
+from mpiinfer.readers.grid.coordinates import BOUNDS, NO_ONE_GRID, linked_names, read_coordinates
 from mpiinfer.readers.grid.tiles import TileCache, TiledVariable, tile_shape
 
 _CACHE_LINE_VALUES = 16
@@ -46,7 +46,9 @@ class GridShard(Shard):
             self._variables = [self._described(name, groups.variable(name)) for name in names]
             self._set_dimensions(spec)
             self._levels = {dim: groups.values_of(dim, names[0]) for dim in self._features}
-            self._are_features_named = bool(spec.feature_dims)
+            self._are_features_named, self._is_named = bool(spec.feature_dims), bool(spec.dataset)
+            self._rising = {dim: groups.is_rising(dim, names[0]) for dim in self._rows}
+            self._require_one_grid(groups, spec)
         self.count = math.prod(self._rows.values())
         self._check_values(spec)
         if path.is_dir():
@@ -71,7 +73,13 @@ class GridShard(Shard):
         levels = tuple(first._features) if first._are_features_named else ()
         coordinates = partial(_coordinates, shards, dims)
         first.grid = Grid(
-            sizes, first._features, levels, tuple(dict.fromkeys(order)), names, coordinates
+            sizes,
+            first._features,
+            levels,
+            tuple(dict.fromkeys(order)),
+            names,
+            first._rising,
+            coordinates,
         )
 
     def block_around(self, row: int) -> tuple[int, int]:
@@ -126,8 +134,7 @@ class GridShard(Shard):
         if len(set(variable.dims)) < variable.ndim:
             raise InputError(f"{place}: has one dimension twice; give each axis its own")
         coding = Coding(place, variable.attrs, variable.dtype, is_netcdf=not self.path.is_dir())
-        if coding.applied:
-            self.notes.append(f"{name} was decoded by its {', '.join(coding.applied)}")
+        self.notes += coding.notes(name)
         units = str(variable.attrs.get("units", ""))
         return Variable(name, dict(variable.sizes), files.packed_chunks(variable), coding, units)
 
@@ -147,7 +154,8 @@ class GridShard(Shard):
             features = list(sizes)[1:]
         self._features = {dim: sizes[dim] for dim in features}
         rows = [dim for dim in first.sizes if dim not in features]
-        rows = list(spec.row_dims) if set(spec.row_dims) == set(rows) else rows
+        if spec.inputs_grid and spec.inputs_grid.sizes.keys() == set(rows):
+            rows = list(spec.inputs_grid.sizes)
         self._rows = {dim: sizes[dim] for dim in rows}
         for each in others:
             for dim, size in each.sizes.items():
@@ -163,6 +171,27 @@ class GridShard(Shard):
                         "different groups; name variables of one grid"
                     )
 
+    def _require_one_grid(self, groups: "_Groups", spec: ReadSpec) -> None:
+        """Other groups, and a file of true labels, have coordinates of their own."""
+        first, *others = self._variables
+        for each in others:
+            is_apart = each.name.rpartition("/")[0] != first.name.rpartition("/")[0]
+            for dim in each.sizes if is_apart else ():
+                if not _are_alike(*(groups.values_of(dim, v.name) for v in (first, each))):
+                    raise InputError(
+                        f"{self.name}: {first.name} and {each.name} have other values of {dim}; "
+                        "name variables of one grid"
+                    )
+        if grid := spec.inputs_grid:
+            is_flipped = any(
+                {grid.rising.get(d), up} == {True, False} for d, up in self._rising.items()
+            )
+            if is_flipped or (len(self._rows) > 1 and self._rows.keys() != grid.sizes.keys()):
+                raise InputError(
+                    f"{self.name}: its dimensions ({', '.join(self._rows)}) have other names or "
+                    f"directions than the inputs' ({', '.join(grid.sizes)}); save it on their grid"
+                )
+
     def _check_values(self, spec: ReadSpec) -> None:
         names, shapes = [each.name for each in self._variables], self._feature_shapes()
         width = sum(map(math.prod, shapes))
@@ -174,29 +203,41 @@ class GridShard(Shard):
             raise InputError(
                 f"{self.name}: gives {counted(width, 'value')} a row, from {some_of(each, 6)}, but "
                 f"the model takes {spec.width:,}; name the dimensions within a row with "
-                "--feature-dims, and check the variables"
+                "--feature-dims, and all its variables from one file"
             )
-        inputs = list(map(exported_name, spec.tensor_sizes))
-        own = [exported_name(name.rpartition("/")[2]) for name in names]
-        if len(inputs) > 1 and sorted(inputs) == sorted(own) and inputs != own:
-            raise InputError(
-                f"{self.name}: the model takes its inputs in another order; "
-                f"name them as in {self.path}:{','.join(spec.tensor_sizes)}"
-            )
-        # Variables of one shape are like an image's channels.
-        is_stack = len(set(shapes)) == 1 and len(shapes[0]) > 1
-        shape = (
-            shapes[0] if len(shapes) == 1 else (len(shapes), *shapes[0]) if is_stack else (width,)
-        )
+        self._require_order(spec, list(map(math.prod, shapes)))
+        shape = shapes[0] if len(shapes) == 1 else (width,)
+        if len(shapes) > len(set(shapes)) == 1 and shapes[0]:  # they are like an image's channels
+            merged = len(shapes) * shapes[0][0], *shapes[0][1:]
+            shape = merged if merged == spec.row_shape else (len(shapes), *shapes[0])
         dtypes = [each.coding.dtype for each in self._variables]
         dtype = next((each for each in dtypes if each.kind not in "biuf"), None)
         self.check_array((self.count, *(shape or (1,))), dtype or np.result_type(*dtypes), spec)
         self._keeps_types = bool(spec.fields) or not spec.width
 
+    def _require_order(self, spec: ReadSpec, widths: list[int]) -> None:
+        """With a variable for each of the model's inputs, their names and sizes must not clash."""
+        inputs, sizes = list(map(exported_name, spec.tensor_sizes)), spec.tensor_sizes.values()
+        if len(inputs) != len(widths) or len(inputs) < 2:
+            return
+        for each, width, name, size in zip(self._variables, widths, inputs, sizes, strict=True):
+            own = exported_name(each.name.rpartition("/")[2])
+            if (own != name and own in inputs) or size not in (0, width):
+                raise InputError(
+                    f"{self.name}: {each.name}, with {counted(width, 'value')}, would go to the "
+                    f"model's input {name!r}, of {size:,}; name the variables in the order of its "
+                    f"inputs, {some_of(list(spec.tensor_sizes), 8)}"
+                )
+
     def _follow(self, first: "GridShard") -> None:
         def layout(shard: GridShard) -> object:
             return set(shard._rows), shard._features, shard._feature_shapes()
 
+        if self.part != first.part and not self._is_named:
+            raise InputError(
+                f"{self.name}: it is another variable than {first.name}; shards follow each "
+                "other, and the variables of a row must be in one file"
+            )
         if layout(self) != layout(first):
             raise InputError(
                 f"{self.name}: its dimensions are not those of {first.name}; "
@@ -295,8 +336,19 @@ class _Groups(dict[str, Any]):
         group, _, own = name.rpartition("/")
         return self[group].variables[own]
 
+    def is_rising(self, dim: str, beside: str) -> bool | None:
+        """None unless the dimension has several numbers for coordinates."""
+        found = self._coordinate(dim, beside)
+        if found is None or found.ndim != 1 or found.size < 2 or found.dtype.kind not in "iuf":
+            return None
+        with files.refusing_damage(self._path):
+            return bool(found[-1].values > found[0].values)
+
+    def _coordinate(self, dim: str, beside: str) -> Any:
+        return self[beside.rpartition("/")[0]].variables.get(dim, self[""].variables.get(dim))
+
     def values_of(self, dim: str, beside: str) -> NDArray[Any] | None:
-        found = self[beside.rpartition("/")[0]].variables.get(dim, self[""].variables.get(dim))
+        found = self._coordinate(dim, beside)
         with files.refusing_damage(self._path):
             return None if found is None else np.asarray(found.values)
 
@@ -305,7 +357,7 @@ def _data_names(dataset: Any) -> list[str]:
     """The variables that are not there to describe the grid."""
     describing = set(dataset.sizes)
     for each in (dataset, *dataset.variables.values()):
-        describing.update(linked_names(each.attrs, "coordinates", "bounds", "grid_mapping"))
+        describing.update(linked_names(each.attrs, "coordinates", "grid_mapping", *BOUNDS))
     return [name for name in dataset.variables if name not in describing]
 
 
@@ -332,8 +384,5 @@ def _coordinates(shards: Sequence[GridShard], dims: list[str]) -> Any:
     first = shards[0]
     for shard in shards[1:]:
         if not first._rows or list(shard._rows.values())[1:] != list(first._rows.values())[1:]:
-            raise InputError(
-                f"{shard.name}: its grid is not that of {first.path}, so the results would have "
-                f"no one grid; {OTHER_OUTPUT}"
-            )
+            raise InputError(f"{shard.name}: its grid is not that of {first.path}, {NO_ONE_GRID}")
     return read_coordinates([(each.path, each._variables[0].name) for each in shards], dims)
