@@ -163,3 +163,26 @@ def test_a_model_that_names_each_input_finds_its_columns(job):
     assert job.read().endswith(b"\n0,4\n")
     (job.folder / "rows.csv").write_text("y,x_metres\n1,5\n")
     assert "'y' would go to the model's input 'x'" in job.fail("model.onnx", "rows.csv", status=2)
+
+
+@pytest.mark.exhaustive
+def test_a_very_wide_csv_takes_little_memory(job):
+    network, rows = random_network((60_000, 2)), random_rows(60, 60_000).round(2)
+    model, _ = job.files(network, rows)
+    np.savetxt(job.folder / "rows.csv", rows, "%.2f", ",")
+    peak = job.peak_kilobytes(model, "rows.csv", "--emit", "scores", "-o", "out.npy", ranks=2)
+    assert_right(network, rows, scores=np.load(job.folder / "out.npy"))
+    assert peak * 1024 < 500e6
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("output", ["out.parquet", "out/"])
+def test_long_kept_text_below_empty_cells_takes_little_memory(job, model, output):
+    notes = [""] * 100 + ["lorem " * 3000] * 39_900
+    save(job.folder / "rows.parquet", random_rows(len(notes), 5), note=notes)
+    peak = job.peak_kilobytes(model, "rows.parquet", "--keep", "note", "-o", output, ranks=2)
+    assert (
+        pq.read_table(job.folder / output, read_dictionary=["note"])["note"][-1].as_py()
+        == notes[-1]
+    )
+    assert peak * 1024 < 500e6
