@@ -6,12 +6,11 @@ import random
 import numpy as np
 import onnx
 import pytest
-import xarray as xr
 
 from tests.support import faults
 from tests.support.commands import calling
 from tests.support.graphs import Graph
-from tests.support.grids import save_grid, stacked, state
+from tests.support.grids import save_grid, stacked, state, xr
 from tests.support.networks import assert_right, exact_scores, random_network
 from tests.support.samples import CONTEST
 

@@ -2,8 +2,6 @@
 
 import random
 
-import pandas as pd
-import polars as pl
 import pyarrow.parquet as pq
 import pytest
 
@@ -12,6 +10,7 @@ from tests.support.commands import calling
 from tests.support.networks import assert_right, random_network, random_rows
 from tests.support.tables import save
 
+pd, pl = map(pytest.importorskip, ("pandas", "polars"))  # an offline GPU machine may lack them
 NETWORK, ROWS = random_network((5, 20, 3)), random_rows(600, 5)
 IDS = [f"u{number}" for number in range(len(ROWS))]
 

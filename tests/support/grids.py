@@ -3,7 +3,9 @@
 import warnings
 
 import numpy as np
-import xarray as xr
+import pytest
+
+xr = pytest.importorskip("xarray")  # an offline GPU machine may lack it
 
 SIZES = {"time": 4, "lev": 3, "lat": 5, "lon": 6}
 

@@ -16,7 +16,8 @@ from mpiinfer.grid import Box, Grid, boxes, shape_of
 from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, ReadSpec, Shard, ShareOut
 from mpiinfer.readers.conventions import Coding
 from mpiinfer.readers.grid import files
-from mpiinfer.readers.grid.coordinates import BOUNDS, NO_ONE_GRID, linked_names, read_coordinates
+from mpiinfer.readers.grid.coordinates import NO_ONE_GRID, read_coordinates
+from mpiinfer.readers.grid.groups import Groups, data_names
 from mpiinfer.readers.grid.tiles import TileCache, TiledVariable, tile_shape
 
 _CACHE_LINE_VALUES = 16
@@ -36,7 +37,7 @@ class GridShard(Shard):
     def __init__(self, path: Path, spec: ReadSpec) -> None:
         super().__init__(path, spec)
         with ExitStack() as stack, files.quietly():
-            groups = _Groups(path, stack)
+            groups = Groups(path, stack)
             if not path.is_dir():
                 files.require_whole_classic(path, groups[""])
             names = [name.strip().strip("/") for name in spec.dataset.split(",") if name.strip()]
@@ -95,7 +96,7 @@ class GridShard(Shard):
 
     def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
         with ExitStack() as stack:
-            groups, cache = _Groups(self.path, stack), stack.enter_context(TileCache())
+            groups, cache = Groups(self.path, stack), stack.enter_context(TileCache())
             with files.quietly():
                 readers = [
                     self._reader(each, groups.variable(each.name), cache, start, stop)
@@ -112,7 +113,7 @@ class GridShard(Shard):
 
     def _only_choice(self, dataset: Any, spec: ReadSpec) -> list[str]:
         """With no names given: the model's inputs by name, or the only variable."""
-        names = _data_names(dataset)
+        names = data_names(dataset)
         by_input = {exported_name(name): name for name in dataset.variables}
         inputs = list(map(exported_name, spec.tensor_sizes))
         if len(inputs) > 1 and set(inputs) <= by_input.keys():
@@ -171,7 +172,7 @@ class GridShard(Shard):
                         "different groups; name variables of one grid"
                     )
 
-    def _require_one_grid(self, groups: "_Groups", spec: ReadSpec) -> None:
+    def _require_one_grid(self, groups: Groups, spec: ReadSpec) -> None:
         """Other groups, and a file of true labels, have coordinates of their own."""
         first, *others = self._variables
         for each in others:
@@ -308,57 +309,6 @@ class GridShard(Shard):
             with np.errstate(over="ignore"):  # such a value makes its row invalid
                 columns.reshape(shape + values.shape[len(shape) :])[...] = values
         return rows
-
-
-class _Groups(dict[str, Any]):
-    """A file's groups by name, each opened when it is first asked for."""
-
-    def __init__(self, path: Path, stack: ExitStack) -> None:
-        self._path, self._stack = path, stack
-
-    def __missing__(self, group: str) -> Any:
-        self[group] = self._stack.enter_context(files.open_group(self._path, group))
-        return self[group]
-
-    def spelled(self, given: str) -> str:
-        """The variable's own name. Letter case matters only where it tells two apart."""
-        group, _, name = given.rpartition("/")
-        known = self[group].variables
-        near = [name] if name in known else [n for n in known if n.casefold() == name.casefold()]
-        if len(near) != 1:
-            raise InputError(
-                f"{self._path}: has no variable {given[:60]!r}; "
-                f"choose among {some_of(_data_names(self[group]) or ['those of its groups'], 8)}"
-            )
-        return f"{group}/{near[0]}".lstrip("/")
-
-    def variable(self, name: str) -> Any:
-        group, _, own = name.rpartition("/")
-        return self[group].variables[own]
-
-    def is_rising(self, dim: str, beside: str) -> bool | None:
-        """None unless the dimension has several numbers for coordinates."""
-        found = self._coordinate(dim, beside)
-        if found is None or found.ndim != 1 or found.size < 2 or found.dtype.kind not in "iuf":
-            return None
-        with files.refusing_damage(self._path):
-            return bool(found[-1].values > found[0].values)
-
-    def _coordinate(self, dim: str, beside: str) -> Any:
-        return self[beside.rpartition("/")[0]].variables.get(dim, self[""].variables.get(dim))
-
-    def values_of(self, dim: str, beside: str) -> NDArray[Any] | None:
-        found = self._coordinate(dim, beside)
-        with files.refusing_damage(self._path):
-            return None if found is None else np.asarray(found.values)
-
-
-def _data_names(dataset: Any) -> list[str]:
-    """The variables that are not there to describe the grid."""
-    describing = set(dataset.sizes)
-    for each in (dataset, *dataset.variables.values()):
-        describing.update(linked_names(each.attrs, "coordinates", "grid_mapping", *BOUNDS))
-    return [name for name in dataset.variables if name not in describing]
 
 
 def _are_alike(one: NDArray[Any] | None, other: NDArray[Any] | None) -> bool:
