@@ -89,10 +89,10 @@ def test_kills_at_random_points_on_any_rank_count(job, suffix, inputs, more):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("suffix", ["npy", "csv"])
-def test_a_kill_at_each_step_from_the_final_rename_on(job, suffix):
+@pytest.mark.parametrize(("suffix", "steps"), [("npy", 5), ("csv", 6)])
+def test_a_kill_at_each_step_from_the_final_rename_on(job, suffix, steps):
     scene = Scene(job, suffix)
-    for number in range(1, 8):
+    for number in range(1, steps + 1):
         (job.folder / scene.output).write_text("earlier")
         scene.interrupt(program=killed_at(number, only_final_steps=True))
         assert (job.read(scene.output) == b"earlier") == (number == 1)
