@@ -3,13 +3,14 @@
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from mpiinfer.errors import InputError
 
 Box = tuple[slice, ...]
+BOUNDS = ("bounds", "climatology")  # attributes that name a coordinate's cells
 # xarray, pandas and zarr import these wherever they are installed, which takes up to a second.
 _UNNEEDED = ("cupy", "dask", "pint", "pyarrow", "sparse")
 
@@ -20,7 +21,7 @@ class Grid(NamedTuple):
     levels: tuple[str, ...]  # those of them that --feature-dims named
     order: tuple[str, ...]  # of all of them, as the inputs have it
     variables: tuple[str, ...]
-    rising: dict[str, bool | None]  # whether each row dimension's coordinates are, if it has any
+    rising: dict[str, bool | None]  # by row dimension: whether its coordinates rise, if known
     coordinates: Callable[[], Any]  # reads them, as an xarray Dataset
 
     @property
@@ -51,6 +52,11 @@ def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(each.stop - each.start for each in box)
 
 
+def linked_names(attributes: Mapping[str, Any], *keys: str) -> list[str]:
+    """The variables that these attributes name, such as `coordinates` or `bounds`."""
+    return " ".join(str(attributes.get(key, "")) for key in keys).replace(":", " ").split()
+
+
 def import_library(name: str, path: object) -> ModuleType:
     """One of the libraries of the `grid` extra, which the file at `path` needs."""
     try:
@@ -63,6 +69,7 @@ def import_library(name: str, path: object) -> ModuleType:
 
 @functools.cache
 def _import_alone(name: str) -> ModuleType:
+    """Import it while the packages in `_UNNEEDED` seem not to be installed."""
     hidden = [each for each in _UNNEEDED if each not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:

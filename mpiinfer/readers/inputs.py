@@ -44,7 +44,7 @@ class Inputs:
         self, shards: list[Shard], notes: list[str], sample: int, fields: tuple[Field, ...] = ()
     ) -> None:
         """`sample` is the files' `sample_digest`. With `fields`, it reads `TypedRows`."""
-        first, names = (_described(shards) or shards)[0], [shard.name for shard in shards]
+        first, names = (_without_empty(shards) or shards)[0], [shard.name for shard in shards]
         self.shards, self.sample, self.fields = shards, sample, fields
         self.parts = [shard.part for shard in shards]
         self.name = some_of(names, 1)
@@ -133,14 +133,14 @@ def open_shards(locations: list[Location], spec: ReadSpec, share_out: ShareOut) 
     """Every rank calls this, and gets all the shards. Each file is opened by only one."""
     pkgutil.resolve_name(locations[0].format.reader).load_libraries(locations[0].path)
     shards: list[Shard] = share_out([partial(_open, location, spec) for location in locations])
-    if described := _described(shards):
-        described[0].finish_opening(described, share_out)
+    if readable := _without_empty(shards):
+        readable[0].finish_opening(readable, share_out)
     return shards
 
 
 def peek_row_shape(locations: list[Location], spec: ReadSpec) -> RowShape:
     for location in locations:
-        if _described([shard := _open(location, replace(spec, width=ANY_WIDTH))]):
+        if _without_empty([shard := _open(location, replace(spec, width=ANY_WIDTH))]):
             return shard.row_shape
     raise InputError(f"{locations[0].path}: holds no rows; save at least one")
 
@@ -172,7 +172,7 @@ def _first_files(store: Location) -> Iterator[Path]:
         yield from islice(files, _SAMPLE_ZARR_FILES)
 
 
-def _described(shards: list[Shard]) -> list[Shard]:
+def _without_empty(shards: list[Shard]) -> list[Shard]:
     return [shard for shard in shards if not isinstance(shard, EmptyShard)]
 
 

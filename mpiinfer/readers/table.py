@@ -242,9 +242,9 @@ class TableShard(Shard):
                 for name in shard.selection.named(shard.selection.carried)
             ]
         # A shard with no rows has the types that its writer guessed.
-        telling = [shard for shard in shards if getattr(shard, "count", 1)] or shards
+        with_rows = [shard for shard in shards if getattr(shard, "count", 1)] or shards
         for index, name in enumerate(kept):
-            schemas = [pa.schema([(name, shard.carried_types[index])]) for shard in telling]
+            schemas = [pa.schema([(name, shard.carried_types[index])]) for shard in with_rows]
             try:
                 common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
             except pa.ArrowException as error:

@@ -1,5 +1,6 @@
 """What NetCDF and Zarr results share: a variable for each output, on the inputs' grid."""
 
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 import mpiinfer
 from mpiinfer.arrays import Results
-from mpiinfer.grid import Box, shape_of
+from mpiinfer.grid import BOUNDS, Box, linked_names, shape_of
 from mpiinfer.results.base import ResultColumns, Writer
 
 _MAX_NAME_LENGTH = 60
@@ -28,6 +29,10 @@ class OutputVariable(NamedTuple):
         if self.axis is None:
             return grid_axes
         return (*grid_axes[: self.axis], own, *grid_axes[self.axis :])
+
+    def plane_size(self, shape: tuple[int, ...]) -> int:
+        """In a grid of this shape: how many rows adjoin in the file before the next level."""
+        return 1 if self.axis is None else math.prod(shape[self.axis :])
 
     def values_in(self, box: Box, results: Results) -> NDArray[Any]:
         """The results of a box's rows, on this variable's axes."""
@@ -58,31 +63,33 @@ class GridWriter(Writer):
 
     def prepare(self) -> None:
         """Name the variables, and keep the coordinates that they need."""
-        frame = self._grid.coordinates()
+        coords = self._grid.coordinates()
         unused = self._grid.feature_sizes.keys() - {each.level for each in self._variables}
-        frame = frame.drop_dims([dim for dim in unused if dim in frame.sizes])
-        links = {"grid_mapping": frame.attrs.get("grid_mapping")}
-        described = {*str(links["grid_mapping"]).replace(":", " ").split(), *frame.sizes}
-        for each in frame.variables.values():
-            described |= {str(each.attrs.get(key)) for key in ("bounds", "climatology")}
-        others = {n: set(v.dims) for n, v in frame.variables.items() if n not in described}
-        taken, self._declarations = {*frame.variables, *frame.sizes, *self._grid.order}, []
+        coords = coords.drop_dims([dim for dim in unused if dim in coords.sizes])
+        links = {"grid_mapping": coords.attrs.get("grid_mapping")}
+        described = {*linked_names(coords.attrs, "grid_mapping"), *coords.sizes}
+        for each in coords.variables.values():
+            described.update(linked_names(each.attrs, *BOUNDS))
+        auxiliary = {n: set(v.dims) for n, v in coords.variables.items() if n not in described}
+        taken, self._declarations = {*coords.variables, *coords.sizes, *self._grid.order}, []
         for each in self._variables:
             name = self._free_name(each.output, taken)
             own = each.level or self._free_name(f"{name}_index", taken)
             sizes = dict(each.with_own_axis(tuple(self._grid.sizes.items()), (own, each.width)))
-            links["coordinates"] = " ".join(n for n, dims in others.items() if dims <= sizes.keys())
+            links["coordinates"] = " ".join(
+                n for n, dims in auxiliary.items() if dims <= sizes.keys()
+            )
             attributes = {key: value for key, value in links.items() if value}
             names = self._columns.labels
             if self._columns.emit == "labels":
                 attributes["flag_values"] = np.arange(len(names), dtype=self._dtype)
                 attributes["flag_meanings"] = " ".join(re.sub(r"\s|^$", "_", n) for n in names)
             elif self._columns.has_named_scores and each.axis is not None:
-                frame = frame.assign_coords({own: np.array(names[each.columns], object)})
+                coords = coords.assign_coords({own: np.array(names[each.columns], object)})
             self._declarations.append(Declaration(name, sizes, attributes))
         # As plain variables, so that xarray lists no coordinates for the file as a whole.
-        self._frame = frame.reset_coords()
-        self._frame.attrs = {"source": f"mpiinfer {mpiinfer.__version__}"}
+        self._coords = coords.reset_coords()
+        self._coords.attrs = {"source": f"mpiinfer {mpiinfer.__version__}"}
 
     def _placed(self, name: str, columns: slice) -> OutputVariable:
         grid, width = self._grid, columns.stop - columns.start

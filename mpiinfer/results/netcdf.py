@@ -43,22 +43,23 @@ class NetcdfWriter(GridWriter):
             count = math.prod(shape_of(box))
             rows = batch.results[first - batch.start :][:count].reshape(count, -1)
             block = piece[filled : filled + count * variable.width]
-            plane = math.prod(shape_of(box)[variable.axis :]) if variable.axis is not None else 1
+            plane = variable.plane_size(shape_of(box))
             _transpose(rows[:, variable.columns], block.reshape(-1, variable.width, plane))
             filled += len(block)
         return piece.data.cast("B")
 
     def extents(self, start: int, rows: int) -> list[Extent]:
-        found, places = [], dict(zip(map(id, self._variables), self.places, strict=True))
+        found = []
         for variable, first, box in self._blocks(start, rows):
             count, width = math.prod(shape_of(box)), variable.width
-            plane = math.prod(self._grid.shape[variable.axis :]) if variable.axis is not None else 1
+            plane = variable.plane_size(self._grid.shape)
             at = (first - first % plane) * width + first % plane
             # Whole planes adjoin. Part of a plane recurs at each level.
             runs = [(at, count * width)]
             if count < plane:
                 runs = [(at + level * plane, count) for level in range(width)]
-            found += [Extent(places[id(variable)] + 4 * at, 4 * size) for at, size in runs]
+            place = self.places[self._variables.index(variable)]
+            found += [Extent(place + 4 * at, 4 * size) for at, size in runs]
         return found
 
     def _blocks(self, start: int, rows: int) -> Iterator[tuple[OutputVariable, int, Box]]:
@@ -69,7 +70,7 @@ class NetcdfWriter(GridWriter):
     def _create(self, path: Path) -> None:
         path.unlink(missing_ok=True)
         with warnings.catch_warnings(action="ignore"):  # that joined times need to be floats
-            self._frame.to_netcdf(path, engine="netcdf4")
+            self._coords.to_netcdf(path, engine="netcdf4")
         with self._netcdf4.Dataset(path, "a") as file:
             file.set_fill_off()  # every value will be written
             for name, sizes, attributes in self._declarations:

@@ -1,6 +1,6 @@
 """Results as Parquet. A piece is an Arrow stream, and the root cuts the row groups."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -55,31 +55,32 @@ class ParquetWriter(Writer):
             own = list(map(as_column, results.T))
         return pa.Table.from_arrays([keys, *kept, *own], schema=self._schema)
 
-    def open(self, file: Any) -> Any:
-        return pq.ParquetWriter(file, self._schema, use_dictionary=self._label_names)
+    def open(self, file: Any) -> "RowGroupWriter":
+        return RowGroupWriter(
+            pq.ParquetWriter(file, self._schema, use_dictionary=self._label_names)
+        )
 
     def join(self, file: BinaryIO, pieces: Iterable[bytes]) -> None:
-        groups = RowGroups()
-        with self.open(file) as writer:
+        groups = self.open(file)
+        with groups.parquet:
             for piece in pieces:
-                for group in groups.add(pa.ipc.open_stream(piece).read_all()):
-                    writer.write_table(group, len(group))
-            for group in groups.rest():
-                writer.write_table(group, len(group))
+                groups.add(pa.ipc.open_stream(piece).read_all())
+            groups.flush()
 
     def _named(self, labels: Results) -> Any:
         return self._labels.take(as_column(labels, labels >= 0))
 
 
-class RowGroups:
+class RowGroupWriter:
     """Cuts rows into groups by their own sizes, so that how pieces fell changes no byte."""
 
-    def __init__(self) -> None:
+    def __init__(self, parquet: Any) -> None:
+        self.parquet = parquet  # pyarrow's writer, which the caller closes
         self._tables: list[Any] = []
         self._rows = self._bytes = 0
 
-    def add(self, table: Any) -> Iterator[Any]:
-        """Yield the groups that are full."""
+    def add(self, table: Any) -> None:
+        """Write the groups that these rows fill, and hold the rest."""
         ends, start = np.cumsum(_sizes_of_rows(table)), 0
         while start < len(table):
             before = int(ends[start - 1]) if start else 0
@@ -90,12 +91,13 @@ class RowGroups:
             self._bytes += int(ends[stop - 1]) - before
             start = stop
             if self._bytes >= GROUP_BYTES or self._rows == _MAX_GROUP_ROWS:
-                yield from self.rest()
+                self.flush()
 
-    def rest(self) -> Iterator[Any]:
+    def flush(self) -> None:
         tables, self._tables, self._rows, self._bytes = self._tables, [], 0, 0
         if tables:
-            yield pa.concat_tables(tables).combine_chunks()
+            group = pa.concat_tables(tables).combine_chunks()
+            self.parquet.write_table(group, len(group))
 
 
 def _sizes_of_rows(table: Any) -> NDArray[np.int64]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mpiinfer.folders import listing_digest
 from mpiinfer.results.base import Batch
-from mpiinfer.results.parquet import ParquetWriter, RowGroups
+from mpiinfer.results.parquet import ParquetWriter
 
 _MARK = "_mpiinfer-"  # readers pass over an empty file whose name starts with _
 
@@ -31,25 +31,24 @@ class Part:
     """A part that is being written."""
 
     def __init__(self, writer: PartsWriter, path: Path) -> None:
-        self._writer, self._groups = writer, RowGroups()
-        self.file = _CheckedFile(path)
-        self._parquet = writer.open(self.file)
+        self._writer, self.file = writer, _CheckedFile(path)
+        self._groups = writer.open(self.file)
 
     def add(self, batch: Batch) -> None:
-        for group in self._groups.add(self._writer.table_of(batch)):
-            self._parquet.write_table(group, len(group))
+        size = self.file.size
+        self._groups.add(self._writer.table_of(batch))
+        if self.file.size > size:
             self.file.start_flushing()
 
     def close(self) -> None:
         """Afterwards it is on the disk."""
-        for group in self._groups.rest():
-            self._parquet.write_table(group, len(group))
-        self._parquet.close()
+        self._groups.flush()
+        self._groups.parquet.close()
         self.file.sync_and_close()
 
     def discard(self) -> None:
         with suppress(OSError):
-            self._parquet.close()
+            self._groups.parquet.close()
         with suppress(OSError):
             self.file.close()
 

@@ -53,7 +53,7 @@ class ZarrWriter(GridWriter):
             self._zarr.consolidate_metadata(folder)
 
     def _create(self, folder: Path, chunk: tuple[int, ...]) -> list[Any]:
-        self._frame.to_zarr(folder, zarr_format=3, consolidated=False)
+        self._coords.to_zarr(folder, zarr_format=3, consolidated=False)
         group, arrays = self._zarr.open_group(folder, mode="r+"), []
         for variable, (name, sizes, own) in zip(self._variables, self._declarations, strict=True):
             attributes = {key: np.asarray(value).tolist() for key, value in own.items()}

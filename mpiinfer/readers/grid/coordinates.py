@@ -1,20 +1,21 @@
 """The coordinates of the inputs' grid, for results on that grid. They are copied as stored."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mpiinfer.errors import InputError
+from mpiinfer.grid import BOUNDS, linked_names
 from mpiinfer.readers.grid.files import load_libraries, open_group, quietly, refusing_damage
 
 NO_ONE_GRID = (
     "so the results would have no one grid; write .parquet or .npy, or run the files one at a time"
 )
-BOUNDS = ("bounds", "climatology")  # attributes that name a coordinate's cells
-_CODING = ("units", "calendar", "scale_factor", "add_offset", "_FillValue", "missing_value")
+_TIME_CODING = ("units", "calendar")
+_CODING = (*_TIME_CODING, "scale_factor", "add_offset", "_FillValue", "missing_value")
 
 
 def read_coordinates(shards: Sequence[tuple[Path, str]], dims: Sequence[str]) -> Any:
@@ -27,14 +28,9 @@ def read_coordinates(shards: Sequence[tuple[Path, str]], dims: Sequence[str]) ->
     for variable in dataset.variables.values():
         # xarray would give each one of floats a fill value.
         is_whole = "_FillValue" not in variable.attrs and not variable.isnull().any()
-        kept = {key: variable.encoding[key] for key in _CODING[:2] if key in variable.encoding}
+        kept = {key: variable.encoding[key] for key in _TIME_CODING if key in variable.encoding}
         variable.encoding = kept | ({"_FillValue": None} if is_whole else {})
     return dataset
-
-
-def linked_names(attributes: Mapping[str, Any], *keys: str) -> list[str]:
-    """The variables that these attributes name, such as `coordinates` or `bounds`."""
-    return " ".join(str(attributes.get(key, "")) for key in keys).replace(":", " ").split()
 
 
 def _coordinates_of(path: Path, name: str, dims: Sequence[str]) -> Any:
@@ -130,7 +126,7 @@ def _agree(own: Any, other: Any, dim: str) -> bool:
 
 
 def _repeats(joined: Any, parts: list[Any], dim: str) -> bool:
-    """As it does where each file is one time step, and has no dimension for time."""
+    """Whether shards share coordinates along `dim`, as time steps with no time dimension do."""
     if dim in joined.indexes:
         labels = joined.indexes[dim].dropna()
         return not labels.is_unique and all(part.indexes[dim].is_unique for part in parts)

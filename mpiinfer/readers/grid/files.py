@@ -81,7 +81,7 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def packed_chunks(variable: Any) -> tuple[int, ...] | None:
+def compressed_chunks(variable: Any) -> tuple[int, ...] | None:
     """The shape of the chunks, if each can only be decoded whole."""
     encoding = variable.encoding
     is_filtered = any(map(encoding.get, _FILTERS))

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import some_of
+from mpiinfer.grid import BOUNDS, linked_names
 from mpiinfer.readers.grid import files
-from mpiinfer.readers.grid.coordinates import BOUNDS, linked_names
 
 
 class Groups(dict[str, Any]):

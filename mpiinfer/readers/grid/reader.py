@@ -137,7 +137,9 @@ class GridShard(Shard):
         coding = Coding(place, variable.attrs, variable.dtype, is_netcdf=not self.path.is_dir())
         self.notes += coding.notes(name)
         units = str(variable.attrs.get("units", ""))
-        return Variable(name, dict(variable.sizes), files.packed_chunks(variable), coding, units)
+        return Variable(
+            name, dict(variable.sizes), files.compressed_chunks(variable), coding, units
+        )
 
     def _set_dimensions(self, spec: ReadSpec) -> None:
         first, *others = self._variables
