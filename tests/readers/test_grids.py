@@ -170,6 +170,7 @@ def test_shards_times_are_compared_and_joined_as_dates(tmp_path):
     later = z.assign_coords(time=z.time + np.timedelta64(31 * 24 + 1, "h"))
     times = joined_coordinates(tmp_path, z, later).time.values
     assert times.tolist() == np.append(z.time, later.time).tolist()
+    assert joined_coordinates(tmp_path, z, later.isel(time=[])).time.equals(z.time)
     other_month = z.assign_coords(time=z.time + np.timedelta64(31, "D"))
     with pytest.raises(InputError, match=r"1\.nc: its time is not that of"):
         joined_coordinates(tmp_path, z.transpose("lon", ...), other_month)

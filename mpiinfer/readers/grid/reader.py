@@ -337,4 +337,5 @@ def _coordinates(shards: Sequence[GridShard], dims: list[str]) -> Any:
     for shard in shards[1:]:
         if not first._rows or list(shard._rows.values())[1:] != list(first._rows.values())[1:]:
             raise InputError(f"{shard.name}: its grid is not that of {first.path}, {NO_ONE_GRID}")
-    return read_coordinates([(each.path, each._variables[0].name) for each in shards], dims)
+    with_rows = [(each.path, each._variables[0].name) for each in shards if each.count]
+    return read_coordinates(with_rows, dims)
