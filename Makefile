@@ -85,6 +85,8 @@ test-exporters: $(call environment,dev exporters)
 bench: $(call environment,bench)
 	ORT_DISABLE_TELEMETRY=1 $(ONE_THREAD) $(PYTHON) -m benchmarks.cpu
 	@echo
+	ORT_DISABLE_TELEMETRY=1 $(ONE_THREAD) $(PYTHON) -m benchmarks.calls
+	@echo
 	$(PYTHON) -m benchmarks.job
 	@echo
 	$(PYTHON) -m benchmarks.scoring
@@ -109,7 +111,7 @@ lint: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 clean:
 	rm -rf .venv build dist
 
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard kernels/*.h kernels/cpu/* kernels/text/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard kernels/*.h kernels/cpu/* kernels/library/* kernels/text/*)
 
 define install
 	test -x $(PYTHON) || $(BASE_PYTHON) -m venv .venv

@@ -62,6 +62,18 @@ def logits_model(network):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
 
 
+def onnx_runtime_session(model):
+    """On one thread."""
+    import onnxruntime  # the GPU benchmark runs without it
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+
 def require_right_scores(name, network, rows, scores, precision="fp32"):
     exact = reference_buffers(network, rows[:500])[-1]
     if (

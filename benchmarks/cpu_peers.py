@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 import torch
 
-from benchmarks.common import layer_by_layer, logits_model
+from benchmarks.common import layer_by_layer, logits_model, onnx_runtime_session
 from mpiinfer.network import dense_steps
 from tests.support.samples import ROOT
 
@@ -28,12 +28,7 @@ VERSIONS = {
 
 
 def onnx_runtime(model):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    session = onnx_runtime_session(model)
     name = session.get_inputs()[0].name
     return lambda rows: session.run(None, {name: rows})[0]
 

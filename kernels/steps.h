@@ -7,6 +7,7 @@
 #ifndef MPIINFER_STEPS_H
 #define MPIINFER_STEPS_H
 
+// .mpiinfer files store these numbers, so a new member goes last.
 enum class Operation : int {
   dense, activate, scale, pick,
   add, subtract, multiply, divide, maximum, minimum, mask,

@@ -29,7 +29,12 @@ from mpiinfer.typed_rows import Rows, TypedRows
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
+_Settings = tuple[Model | AnyWidth, str, str, int, int]  # the arguments, and the local rank
 _MAX_FITTED = 4  # shapes of rows that an engine stays ready for
+_PER_PROCESS = (
+    *("_open", "_any_width", "_fitted", "_backend"),
+    *("_binding", "_is_unmeasured", "_direct"),
+)
 
 
 class Engine:
@@ -58,10 +63,13 @@ class Engine:
             raise InputError(f"precision is {precision!r}; use 'fp32', 'fp16', 'bf16' or 'fp16x3'")
         if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
             raise InputError(f"threads is {threads!r}; use a whole number, 1 to {MAX_THREADS}")
+        self._settings: _Settings = network, device, precision, int(threads), local_rank
+        self._start()
+
+    def _start(self) -> None:
+        network, device, precision, threads, local_rank = self._settings
         binding = Binding() if device == "cpu" else _bind(local_rank)
-        self._open: Callable[[Model], Backend] = partial(
-            _open, binding, device, precision, int(threads)
-        )
+        self._open: Callable[[Model], Backend] = partial(_open, binding, device, precision, threads)
         self._any_width: AnyWidth | None = network if isinstance(network, AnyWidth) else None
         self._fitted: dict[object, Backend] = {}  # for such a model, by the shape of its rows
         self._backend: Backend | None = (
@@ -69,8 +77,17 @@ class Engine:
         )
         self._binding: Binding = binding
         self._is_unmeasured: bool = True
+        self._direct: dict[Emit, Backend] = {}  # once nothing is left to check but the arrays
         if device == "gpu" and not binding.gpu:
             raise no_usable_gpu(binding.reason)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy opens a device of its own, and checks it."""
+        return {name: value for name, value in vars(self).items() if name not in _PER_PROCESS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
 
     @property
     def backend(self) -> str:
@@ -99,6 +116,13 @@ class Engine:
         return self._run(rows, "scores", out)
 
     def _run(self, rows: Any, emit: Emit, out: Any) -> Any:
+        if (
+            type(rows) is np.ndarray
+            and (out is None or type(out) is np.ndarray)
+            and (direct := self._direct.get(emit))
+            and (results := direct.predict_directly(rows, emit, out)) is not None
+        ):
+            return results
         backend = self._fit(self._any_width, rows) if self._any_width else self._backend
         assert backend
         model, on_gpu = backend.model, is_on_gpu(rows)
@@ -115,6 +139,8 @@ class Engine:
         if on_gpu:
             return backend.predict_on_gpu(rows, emit, out)
         self._warn_if_far_from_fp32(backend, rows, emit)
+        if not self._any_width and (backend.precision == "fp32" or not self._is_unmeasured):
+            self._direct[emit] = backend
         return _run_from_host(backend, rows, emit, out)
 
     def _fit(self, model: AnyWidth, rows: Any) -> Backend:
@@ -138,14 +164,14 @@ class Engine:
 def _open(binding: Binding, device: str, precision: str, threads: int, model: Model) -> Backend:
     backend = open_backend(model, binding, device, precision, threads, Stopwatch())
     if backend.fallback_reason and binding.discovery and binding.discovery.detected:
-        warnings.warn(f"mpiinfer runs on the CPU: {backend.fallback_reason}", stacklevel=3)
+        warnings.warn(f"mpiinfer runs on the CPU: {backend.fallback_reason}", stacklevel=4)
     if backend.precision_reason:
-        warnings.warn(f"mpiinfer computes in fp32: {backend.precision_reason}", stacklevel=3)
+        warnings.warn(f"mpiinfer computes in fp32: {backend.precision_reason}", stacklevel=4)
     if backend.kernel_reason:
         slower = describe_slower_kernel(backend.kernel, backend.kernel_reason)
-        warnings.warn(f"mpiinfer runs {slower}", stacklevel=3)
+        warnings.warn(f"mpiinfer runs {slower}", stacklevel=4)
     if backend.cache_problem:
-        warnings.warn(f"mpiinfer: {backend.cache_problem}", stacklevel=3)
+        warnings.warn(f"mpiinfer: {backend.cache_problem}", stacklevel=4)
     return backend
 
 

@@ -15,6 +15,7 @@ PRECISIONS = ("fp32", "fp16", "bf16", "fp16x3")
 IN_FP16 = ("fp16", "fp16x3")  # these have its narrow range
 RUNTIMES = ("auto", "fused", "onnxruntime")
 FOLDER = "/"  # in place of a suffix: the results are a folder of Parquet parts
+EXPORTED_SUFFIX = ".mpiinfer"
 MAX_NAMED_ROWS = 10  # of those that ONNX Runtime rejects
 MAX_THREADS = 4096
 MAX_REPEATS = 1000

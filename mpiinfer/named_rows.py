@@ -1,7 +1,10 @@
 """Rows that a caller passes `Engine` by name, as a dict or a DataFrame has them."""
 
 import math
+import numbers
+import sys
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -17,14 +20,26 @@ from mpiinfer.typed_rows import Misfit, TypedRows, find_gaps, from_parts, from_s
 
 def network_rows(network: Network, rows: Any) -> NDArray[Any]:
     """By name if every input has its columns there, and else as they lie."""
-    if type(rows) is np.ndarray and not rows.dtype.names:  # a simulation's call must stay quick
+    if type(rows) is np.ndarray and rows.dtype.kind in "biuf":
         return host_rows(rows)
     parts = list(_parts(network.tensor_sizes, rows).values())
     if not parts or len(parts) < len(network.tensor_sizes):
-        return host_rows(rows)
+        return _unnamed_rows(rows)
     shapes = [network.row_shape] * len(parts)  # it is empty where there are several
     flat = _flattened(network.tensor_sizes, shapes, parts)
     return np.hstack([host_rows(_as_floats(part)) for part in flat])
+
+
+def _unnamed_rows(rows: Any) -> NDArray[Any]:
+    """Numbers of any kind, with NaN for a missing one."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(rows, pandas.DataFrame):
+        types = set(rows.dtypes)
+        if not all(getattr(each, "kind", "O") in "biuf" for each in types):
+            return host_rows(_as_floats(rows.to_numpy(object)))
+        if any(not isinstance(each, np.dtype) or each.kind == "b" for each in types):
+            return np.asarray(rows.to_numpy(float, na_value=np.nan))  # and not as Python's objects
+    return host_rows(_as_floats(_as_array(rows)))
 
 
 def graph_rows(graph: Graph, rows: Any) -> TypedRows:
@@ -106,7 +121,15 @@ def _flattened(
 def _as_floats(part: NDArray[Any]) -> NDArray[Any]:
     if part.dtype.kind != "O":
         return part
-    return np.array(np.where(find_gaps(part), np.nan, part).tolist()).reshape(part.shape)
+    values = np.where(find_gaps(part), np.nan, part)
+    for value in values.flat:
+        if not isinstance(value, numbers.Real | np.bool_ | Decimal):
+            raise InputError(f"rows hold {type(value).__name__} values; pass real numbers")
+    return values.astype(float)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or np.ndim(value) > 0
 
 
 def _as_array(values: Any) -> NDArray[Any]:
@@ -115,14 +138,14 @@ def _as_array(values: Any) -> NDArray[Any]:
     try:
         array: NDArray[Any] = np.asanyarray(values)
     except ValueError:
-        raise InputError("the rows differ in length; pad them to one") from None
+        raise InputError("the rows differ in length; give each the same number of values") from None
     is_whole = "int" in str(getattr(values, "dtype", getattr(values, "type", ""))).lower()
     if is_whole and array.dtype.kind == "f":  # a null made floats of them, which would round
         listed = values.to_pylist() if hasattr(values, "to_pylist") else values.tolist()
         array = np.array(listed, object)
     if array.dtype.kind in "US" and not hasattr(values, "dtype"):  # NumPy made text of the numbers
         array = np.asarray(values, object)
-    if array.dtype.kind == "O" and array.ndim == 1 and len(array) and np.ndim(array[0]):
+    if array.dtype.kind == "O" and array.ndim == 1 and len(array) and _is_list(array[0]):
         return _as_array(array.tolist())  # a column of lists
     if array.dtype.kind not in "biufOUST":
         return host_rows(array).astype(np.float32)

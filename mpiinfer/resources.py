@@ -24,3 +24,8 @@ def native() -> Any:
             "run `pip install .` in the checkout, or use `make run`"
         ) from None
     return _mpiinfer_cpu
+
+
+def library_prefix() -> Path:
+    """The folder above libmpiinfer's lib, include and share. Only an install has them."""
+    return Path(native().__file__).resolve().parent / "mpiinfer"

@@ -156,3 +156,28 @@ class Pick:
 
 
 Step = Dense | Activate | Scale | Softmax | Normalise | Reduce | Combine | Pick
+
+# In the order of kernels/steps.h. Exported files store a name's place here, so a new one goes last.
+OPERATIONS = (
+    *("dense", "activate", "scale", "pick", *COMBINATIONS),
+    *("sum", "largest", "softmax", "log_softmax", "normalise"),
+)
+FUNCTIONS = (None, *ACTIVATIONS)
+
+
+def operation_name(step: Step) -> str:
+    if isinstance(step, Combine | Reduce):
+        return step.operation
+    if isinstance(step, Softmax) and step.is_log:
+        return "log_softmax"
+    return type(step).__name__.lower()
+
+
+def step_codes(step: Step) -> tuple[int, int, float, float]:
+    """The numbers of its operation and its function, and its two parameters."""
+    function, parameters = None, (0.0, 0.0)
+    if isinstance(step, Dense | Activate):
+        function, parameters = step.activation, step.parameters
+    elif isinstance(step, Normalise):
+        parameters = (step.epsilon, 0.0)
+    return OPERATIONS.index(operation_name(step)), FUNCTIONS.index(function), *parameters

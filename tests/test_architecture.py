@@ -11,8 +11,8 @@ import pytest
 import mpiinfer
 from mpiinfer import backends
 from mpiinfer.backends.cpu import CpuBackend
-from mpiinfer.backends.program import FUNCTIONS, OPERATIONS
 from mpiinfer.resources import KERNELS
+from mpiinfer.steps import FUNCTIONS, OPERATIONS
 from tests.support import faults
 from tests.support.commands import calling
 from tests.support.graphs import Graph

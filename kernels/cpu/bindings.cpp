@@ -6,8 +6,11 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <optional>
 #include <stdexcept>
 
+#include "float_mode.h"
+#include "probes.h"
 #include "runner.h"
 #include "variants.h"
 
@@ -17,8 +20,6 @@ using namespace mpiinfer;
 namespace {
 
 using FloatArray = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using RowArray = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
-using ResultArray = nb::ndarray<nb::c_contig, nb::device::cpu>;
 
 void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
@@ -54,37 +55,90 @@ void construct(Runner* runner, const std::string& name, int inputs, int label_st
                       constants.data(), constants.size());
 }
 
-ValueType value_type(nb::dlpack::dtype type) {
-  if (type == nb::dtype<float>()) return ValueType::float32;
-  if (type == nb::dtype<double>()) return ValueType::float64;
-  if (type == nb::dtype<uint8_t>()) return ValueType::uint8;
-  require(type.code == nb::dtype<float>().code && type.bits == 16, "rows have the wrong type");
-  return ValueType::float16;
-}
-
-Rows described(const RowArray& rows) {
-  const bool is_by_column = rows.shape(1) > 1 && rows.stride(1) != 1;
-  require(!is_by_column || rows.shape(0) == 1 || rows.stride(0) == 1, "rows have gaps");
-  return {rows.data(), value_type(rows.dtype()), is_by_column, int64_t(rows.shape(0)),
-          rows.stride(is_by_column)};
-}
-
-std::pair<Checksum, int64_t> run(const Runner& runner, RowArray rows, int64_t first, int64_t count,
-                                 bool want_scores, ResultArray results, int threads) {
-  const int64_t row_count = rows.shape(0);
-  require(rows.shape(1) == size_t(runner.inputs()), "rows have the wrong width");
-  require(first >= 0 && first < row_count && count >= 0 && threads >= 1, "a count is out of range");
-  if (results.is_valid()) {
-    require(results.dtype() == (want_scores ? nb::dtype<float>() : nb::dtype<int32_t>()),
-            "results have the wrong type");
-    require(results.size() == size_t(count) * (want_scores ? runner.outputs() : 1),
-            "results have the wrong size");
+// An array's memory, held while this lives. nanobind's own arrays take a microsecond to convert.
+class Buffer {
+ public:
+  Buffer(nb::handle array, int flags) {
+    is_held_ = !PyObject_GetBuffer(array.ptr(), &view_, flags);
+    if (!is_held_) PyErr_Clear();
   }
-  const Work work{described(rows), first, count, want_scores,
-                  results.is_valid() ? results.data() : nullptr};
+  Buffer(const Buffer&) = delete;
+  ~Buffer() {
+    if (is_held_) PyBuffer_Release(&view_);
+  }
+
+  // Nothing, unless it has so many axes, and aligned values of a type that the kernel knows.
+  std::optional<Matrix> matrix(int axes) const {
+    if (!is_held_ || view_.ndim != axes) return {};
+    constexpr std::string_view CODES = "fdeBi";  // in the order of ValueType
+    const char* code = view_.format + std::strspn(view_.format, "@=<");
+    const size_t type = std::strlen(code) == 1 ? CODES.find(*code) : CODES.npos;
+    if (type == CODES.npos) return {};
+    const int64_t size = view_.itemsize, columns = axes > 1 ? view_.shape[1] : 1;
+    const int64_t row_bytes = view_.strides[0], column_bytes = view_.strides[axes - 1];
+    if ((intptr_t(view_.buf) | row_bytes | column_bytes) & (size - 1)) return {};
+    return Matrix{view_.buf, ValueType(type), view_.shape[0],
+                  columns,   row_bytes / size, column_bytes / size};
+  }
+
+ private:
+  Py_buffer view_;
+  bool is_held_;
+};
+
+std::optional<Matrix> rows_in(const Buffer& buffer, const Runner& runner) {
+  const std::optional<Matrix> rows = buffer.matrix(2);
+  if (rows && rows->type != ValueType::int32 && rows->columns == runner.inputs()) return rows;
+  return {};
+}
+
+std::optional<Matrix> results_in(const Buffer& buffer, const Runner& runner, int64_t count,
+                                 bool want_scores) {
+  const std::optional<Matrix> results = buffer.matrix(want_scores ? 2 : 1);
+  const ValueType type = want_scores ? ValueType::float32 : ValueType::int32;
+  const int columns = want_scores ? runner.outputs() : 1;
+  if (results && results->type == type && results->rows == count && results->columns == columns)
+    return results;
+  return {};
+}
+
+// Goes round the rows from `first`. Returns the checksum, and the multiplications left out.
+std::pair<Checksum, int64_t> run(const Runner& runner, nb::handle row_array, int64_t first,
+                                 int64_t count, bool want_scores, nb::handle result_array,
+                                 int threads) {
+  const Buffer in(row_array, PyBUF_RECORDS_RO), out(result_array, PyBUF_RECORDS);
+  const std::optional<Matrix> rows = rows_in(in, runner);
+  const std::optional<Matrix> results = results_in(out, runner, count, want_scores);
+  require(rows.has_value(), "rows have the wrong type or width");
+  require(results || result_array.is_none(), "results have the wrong type or shape");
+  require(first >= 0 && first < rows->rows && count >= 0, "a count is out of range");
   nb::gil_scoped_release released;
+  const Work work{*rows, first, count, want_scores, true, results.value_or(Matrix{})};
   const Tally tally = runner.run(work, threads);
   return {tally.checksum, tally.skipped};
+}
+
+// Returns the multiplications left out, or -1 if it cannot take these arrays as they are.
+int64_t predict(const Runner& runner, nb::handle row_array, bool want_scores,
+                nb::handle result_array, int threads) {
+  const Buffer in(row_array, PyBUF_RECORDS_RO), out(result_array, PyBUF_RECORDS);
+  const std::optional<Matrix> rows = rows_in(in, runner);
+  if (!rows || rows->rows == 0) return -1;
+  const std::optional<Matrix> results = results_in(out, runner, rows->rows, want_scores);
+  if (!results || may_clash(*rows, *results)) return -1;
+  nb::gil_scoped_release released;
+  return runner.run({*rows, 0, rows->rows, want_scores, false, *results}, threads).skipped;
+}
+
+// Why libmpiinfer would refuse this .mpiinfer file, or "".
+std::string model_file_problem(nb::bytes content) {
+  const DefaultFloatMode float_mode;
+  try {
+    checked_runner(parse_model_file({content.c_str(), content.size()}), *fp32_variants().front());
+  } catch (const BadModelFile& error) {
+    return error.what();
+  }
+  return "";
 }
 
 }  // namespace
@@ -97,8 +151,10 @@ NB_MODULE(_mpiinfer_cpu, module) {
   module.def("variants", [] { return names_of(fp32_variants()); });
   module.def("bf16_variants", [] { return names_of(bf16_variants()); });
   module.def("bf16_choice", bf16_choice);
+  module.def("model_file_problem", model_file_problem);
   nb::class_<Runner>(module, "Runner")
       .def("__init__", construct)
-      .def("run", run, nb::arg("rows").noconvert(), nb::arg("first"), nb::arg("count"),
-           nb::arg("want_scores"), nb::arg("results").noconvert().none(), nb::arg("threads"));
+      .def("run", run, nb::arg("rows"), nb::arg("first"), nb::arg("count"), nb::arg("want_scores"),
+           nb::arg("results").none(), nb::arg("threads"))
+      .def("predict", predict);
 }

@@ -1,5 +1,6 @@
 // The dense step: a block of outputs at a time, with its sums in registers.
 // Its constants are, for each block, the biases and then the weights [operand][output].
+// USED is how many of the tile's vectors hold rows: all, or half for a short batch.
 #pragma once
 
 #include "activations.h"
@@ -10,11 +11,12 @@
 namespace {
 
 // Lists the features that are non-zero in any row. Weights are finite, so the rest add nothing.
+template <int USED>
 int list_live(const Feature* features, int width, uint32_t* live) {
   int count = 0;
   for (int k = 0; k < width; ++k) {
     Ints bits = (Ints)features[k][0];
-    UNROLL for (int v = 1; v < VECTORS; ++v) bits |= (Ints)features[k][v];
+    UNROLL for (int v = 1; v < USED; ++v) bits |= (Ints)features[k][v];
     live[count] = k;
     count += any_bit(bits);
   }
@@ -28,18 +30,18 @@ struct Inputs {
   int live_count;
 };
 
-template <int BLOCK>
+template <int USED, int BLOCK>
 INLINE void dense_block(const float* packed, const Inputs& inputs, bool apply_relu, Feature* out) {
-  Floats sums[BLOCK][VECTORS];
+  Floats sums[BLOCK][USED];
   UNROLL for (int j = 0; j < BLOCK; ++j) {
-    UNROLL for (int v = 0; v < VECTORS; ++v) sums[j][v] = splat(packed[j]);
+    UNROLL for (int v = 0; v < USED; ++v) sums[j][v] = splat(packed[j]);
   }
   auto add_input = [&](const Feature& feature, const float* line) __attribute__((always_inline)) {
-    Floats x[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; ++v) x[v] = feature[v];
+    Floats x[USED];
+    UNROLL for (int v = 0; v < USED; ++v) x[v] = feature[v];
     UNROLL for (int j = 0; j < BLOCK; ++j) {
       const Floats weight = splat_operand(line + j);
-      UNROLL for (int v = 0; v < VECTORS; ++v) sums[j][v] = add_product(x[v], weight, sums[j][v]);
+      UNROLL for (int v = 0; v < USED; ++v) sums[j][v] = add_product(x[v], weight, sums[j][v]);
     }
   };
   const Feature* in = inputs.features;
@@ -55,20 +57,22 @@ INLINE void dense_block(const float* packed, const Inputs& inputs, bool apply_re
     for (; in < end; ++in, weights += BLOCK) add_input(*in, weights);
   }
   UNROLL for (int j = 0; j < BLOCK; ++j) {
-    UNROLL for (int v = 0; v < VECTORS; ++v) out[j][v] = apply_relu ? relu(sums[j][v]) : sums[j][v];
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      out[j][v] = apply_relu ? relu(sums[j][v % USED]) : sums[j][v % USED];
   }
 }
 
 // Runs `count` blocks of `size` outputs. BLOCK counts down to that size.
-template <int BLOCK>
+template <int USED, int BLOCK>
 INLINE void dense_blocks(int size, int count, const float* packed, const Inputs& inputs,
                          bool apply_relu, Feature* out, Prefetcher& prefetcher) {
   if constexpr (BLOCK > 1)
     if (size < BLOCK)
-      return dense_blocks<BLOCK - 1>(size, count, packed, inputs, apply_relu, out, prefetcher);
+      return dense_blocks<USED, BLOCK - 1>(size, count, packed, inputs, apply_relu, out,
+                                           prefetcher);
   for (; count > 0; --count, out += BLOCK, packed += size_t(inputs.count + 1) * BLOCK) {
     prefetcher.advance();
-    dense_block<BLOCK>(packed, inputs, apply_relu, out);
+    dense_block<USED, BLOCK>(packed, inputs, apply_relu, out);
   }
 }
 
@@ -77,12 +81,12 @@ struct Zeros {
 };
 
 // `live` is room for a list of the inputs, or null where zeros are not worth looking for.
-[[gnu::noinline, maybe_unused]] Zeros run_dense(const mpiinfer::PackedStep& step,
-                                                const Feature* operands, Feature* features,
-                                                uint32_t* live, Prefetcher& prefetcher) {
+template <int USED>
+[[gnu::noinline]] Zeros run_dense(const mpiinfer::PackedStep& step, const Feature* operands,
+                                  Feature* features, uint32_t* live, Prefetcher& prefetcher) {
   const int count = operands_for(step.inputs);
   Inputs inputs = {operands, count, live, count};
-  if (live) inputs.live_count = list_live(operands, count, live);
+  if (live) inputs.live_count = list_live<USED>(operands, count, live);
   const int zeros = count_zero_inputs(inputs.live_count, step.inputs);
   // With few zeros, following the list costs more than it saves.
   if (zeros <= step.inputs / 16) inputs.live = nullptr;
@@ -91,7 +95,8 @@ struct Zeros {
   const bool apply_relu = step.function == Function::relu;
   for (const mpiinfer::Blocks& blocks : mpiinfer::split_outputs(step.outputs, MAX_BLOCK).runs) {
     if (blocks.count == 0) continue;
-    dense_blocks<MAX_BLOCK>(blocks.size, blocks.count, packed, inputs, apply_relu, out, prefetcher);
+    dense_blocks<USED, MAX_BLOCK>(blocks.size, blocks.count, packed, inputs, apply_relu, out,
+                                  prefetcher);
     out += blocks.size * blocks.count;
     packed += size_t(count + 1) * blocks.size * blocks.count;
   }

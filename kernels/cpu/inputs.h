@@ -6,7 +6,7 @@
 
 namespace {
 
-using mpiinfer::Rows;
+using mpiinfer::Matrix;
 using mpiinfer::ValueType;
 
 struct Half {
@@ -40,16 +40,25 @@ void transpose_in(const float* const* rows, int width, Feature* features) {
     UNROLL for (int lane = 0; lane < LANES; ++lane) lanes[lane] = rows[v * LANES + lane];
     for (int next = 0; next < width; next += 4) {
       const int column = next + 4 <= width ? next : width - 4;  // overlap rather than overrun
-      const Floats a = load_quads(lanes, column), b = load_quads(lanes + 1, column);
-      const Floats c = load_quads(lanes + 2, column), d = load_quads(lanes + 3, column);
-      const Floats ac_low = zip_low(a, c), ac_high = zip_high(a, c);
-      const Floats bd_low = zip_low(b, d), bd_high = zip_high(b, d);
-      features[column][v] = zip_low(ac_low, bd_low);
-      features[column + 1][v] = zip_high(ac_low, bd_low);
-      features[column + 2][v] = zip_low(ac_high, bd_high);
-      features[column + 3][v] = zip_high(ac_high, bd_high);
+      Floats quads[4];
+      UNROLL for (int k = 0; k < 4; ++k) quads[k] = load_quads(lanes + k, column);
+      transpose_quads(quads);
+      UNROLL for (int k = 0; k < 4; ++k) features[column + k][v] = quads[k];
     }
   }
+}
+
+// Cheaper than that for a few rows. The other lanes get the first row.
+void spread_in(const float* const* rows, int count, int width, Feature* features) {
+  const float* first = rows[0];
+  for (int column = 0; column < width; ++column) {
+    const Floats value = splat(first[column]);
+    UNROLL for (int v = 0; v < VECTORS; ++v) features[column][v] = value;
+  }
+  float* lanes = reinterpret_cast<float*>(features);
+  for (int row = 1; row < count; ++row)
+    for (int column = 0; column < width; ++column)
+      lanes[column * TILE_ROWS + row] = rows[row][column];
 }
 
 INLINE const float* as_floats(const float* values, int, float*) { return values; }
@@ -61,59 +70,72 @@ INLINE const float* as_floats(const Value* __restrict values, int count, float* 
 }
 
 template <class Action>
-INLINE void with_typed_values(const Rows& rows, Action action) {
+INLINE void with_typed_values(const Matrix& rows, Action action) {
   switch (rows.type) {
     case ValueType::float32: return action(static_cast<const float*>(rows.values));
     case ValueType::float64: return action(static_cast<const double*>(rows.values));
     case ValueType::float16: return action(static_cast<const Half*>(rows.values));
     case ValueType::uint8: return action(static_cast<const uint8_t*>(rows.values));
+    case ValueType::int32: return;
   }
 }
 
-// For rows stored by row: where each one's floats are. `numbers` names a row for every lane.
-void find_rows(const Rows& rows, const int64_t* numbers, int width, float* room,
+// Where the floats of each of `count` numbered rows are. They go to `room` if they must be moved.
+void find_rows(const Matrix& rows, const int64_t* numbers, int count, float* room,
                const float** floats) {
+  const int width = int(rows.columns);
   with_typed_values(rows, [&](auto* values) {
-    for (int row = 0; row < TILE_ROWS; ++row)
-      floats[row] = as_floats(values + numbers[row] * rows.stride, width, room + row * width);
+    for (int row = 0; row < count; ++row, room += width) {
+      const auto* own = values + numbers[row] * rows.row_stride;
+      if (is_by_row(rows)) {
+        floats[row] = as_floats(own, width, room);
+      } else {
+        for (int k = 0; k < width; ++k) room[k] = to_float(own[k * rows.column_stride]);
+        floats[row] = room;
+      }
+    }
   });
 }
 
 template <class Value>
-void copy_columns(const Value* values, int64_t stride, const int64_t* numbers, int width,
-                  Feature* tile) {
-  bool is_one_run = true;
+void copy_columns(const Value* values, const Matrix& rows, const int64_t* numbers, Feature* tile) {
+  const int64_t width = rows.columns, row_stride = rows.row_stride, stride = rows.column_stride;
+  bool is_one_run = row_stride == 1;
   for (int row = 1; row < TILE_ROWS; ++row) is_one_run &= numbers[row] == numbers[0] + row;
-  for (int column = 0; column < width; ++column, values += stride) {
+  for (int64_t column = 0; column < width; ++column) {
     float* __restrict lanes = reinterpret_cast<float*>(tile[column]);
+    const Value* own = values + column * stride;
     if (is_one_run) {
-      const Value* __restrict run = values + numbers[0];
+      const Value* __restrict run = own + numbers[0];
       for (int row = 0; row < TILE_ROWS; ++row) lanes[row] = to_float(run[row]);
     } else {
-      for (int row = 0; row < TILE_ROWS; ++row) lanes[row] = to_float(values[numbers[row]]);
+      for (int row = 0; row < TILE_ROWS; ++row)
+        lanes[row] = to_float(own[numbers[row] * row_stride]);
     }
   }
 }
 
-void load_columns(const Rows& rows, const int64_t* numbers, int width, Feature* tile) {
-  with_typed_values(rows,
-                    [&](auto* values) { copy_columns(values, rows.stride, numbers, width, tile); });
+// `numbers` names a row for every lane.
+void load_columns(const Matrix& rows, const int64_t* numbers, Feature* tile) {
+  with_typed_values(rows, [&](auto* values) { copy_columns(values, rows, numbers, tile); });
 }
 
 // Fetches the next tile's rows a little at a time, while this tile's arithmetic hides the wait.
 // It may pass the last row, which a prefetch is free to do.
 class Prefetcher {
  public:
-  Prefetcher(const Rows& rows, int64_t first, int width) {
+  Prefetcher() = default;  // fetches nothing
+
+  Prefetcher(const Matrix& rows, int64_t first) {
     const int64_t bytes = mpiinfer::value_bytes(rows.type);
-    if (rows.is_by_column) {
-      next_ = uintptr_t(rows.values) + first * bytes;
-      step_ = rows.stride * bytes, run_ = TILE_ROWS * bytes;
-      end_ = next_ + width * step_;
-    } else {
-      next_ = uintptr_t(rows.values) + first * rows.stride * bytes;
-      step_ = run_ = 0;
-      end_ = next_ + TILE_ROWS * rows.stride * bytes;
+    end_ = next_ = uintptr_t(rows.values) + first * rows.row_stride * bytes;
+    if (is_by_row(rows)) {
+      const bool has_gaps = rows.row_stride > 2 * rows.columns;
+      if (has_gaps) step_ = rows.row_stride * bytes, run_ = rows.columns * bytes;
+      end_ += TILE_ROWS * rows.row_stride * bytes;
+    } else if (rows.row_stride == 1) {
+      step_ = rows.column_stride * bytes, run_ = TILE_ROWS * bytes;
+      end_ += rows.columns * step_;
     }
   }
 
@@ -123,15 +145,16 @@ class Prefetcher {
       UNROLL for (int line = 0; line < TILE_ROWS / 2; ++line, next_ += 64) fetch(next_);
       return;
     }
-    for (int column = 0; column < 8; ++column, next_ += step_)
+    for (int line = 0; line < 8; ++line, next_ += step_)
       for (uintptr_t place = 0; place < run_; place += 64) fetch(next_ + run_ - 1 - place);
   }
 
  private:
   static INLINE void fetch(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
 
-  uintptr_t next_, end_;
-  uintptr_t step_, run_;  // by column: the bytes from one to the next, and a tile's part of each
+  uintptr_t next_ = 0, end_ = 0;
+  // Where the tile's values lie in separate runs: the bytes from one to the next, and of each.
+  uintptr_t step_ = 0, run_ = 0;
 };
 
 }  // namespace

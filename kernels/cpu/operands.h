@@ -44,7 +44,7 @@ INLINE int count_zero_inputs(int nonzero, int inputs) {
 INLINE Floats splat_operand(const float* operand) { return splat(*operand); }
 INLINE Floats add_product(Floats a, Floats b, Floats sum) { return multiply_add(a, b, sum); }
 INLINE uint64_t nonzero_operands(const float* operands) { return nonzero_lanes(load(operands)); }
-INLINE void rows_to_operands(const float**, int, Rooms&) {}
+INLINE void rows_to_operands(const float**, int, int, Rooms&) {}
 INLINE Feature* tile_to_operands(Feature* features, int, Rooms&) { return features; }
 
 #else
@@ -78,11 +78,11 @@ INLINE Floats round_pairs(Floats even, Floats odd) {
 }
 
 // Rounding comes before transposing, which then has half as much to move.
-void rows_to_operands(const float** rows, int width, Rooms& rooms) {
+void rows_to_operands(const float** rows, int count, int width, Rooms& rooms) {
   Floats* out = reinterpret_cast<Floats*>(rooms.take());
   const int rest = width % (2 * LANES), whole = width - rest;
   const uint32_t tail = (uint32_t(1) << rest) - 1;
-  for (int row = 0; row < TILE_ROWS; ++row) {
+  for (int row = 0; row < count; ++row) {
     const float* values = rows[row];
     rows[row] = reinterpret_cast<const float*>(out);
     for (const float* end = values + whole; values < end; values += 2 * LANES)

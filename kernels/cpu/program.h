@@ -5,13 +5,14 @@
 
 #include "../checksum.h"
 #include "../steps.h"
+#include "matrix.h"
 
 namespace mpiinfer {
 
 // A step with its constants in the order that one variant reads them, 64-byte aligned.
 struct PackedStep : Step {
   const float* packed;
-  const float* packed_by_row;  // null unless it may run a row at a time
+  const float* packed_by_row;  // null unless it is dense, and may run a row at a time
   // A dense step that alone reads the buffer just before it, so the tile need not hold that.
   bool is_only_reader;
 };
@@ -24,26 +25,12 @@ struct Program {
 
 constexpr int MARK_BITS = 64;
 
-enum class ValueType { float32, float64, float16, uint8 };
-
-static inline int value_bytes(ValueType type) {
-  constexpr int BYTES[] = {4, 8, 2, 1};
-  return BYTES[int(type)];
-}
-
-struct Rows {
-  const void* values;
-  ValueType type;
-  bool is_by_column;      // a column's values lie side by side, and not a row's
-  int64_t count, stride;  // the stride is in values, from one row to the next or else one column
-};
-
-// Inference i reads row (first + i) % rows.count and, unless null, writes result i.
+// Inference i reads row (first + i) % rows.rows and, unless there are no values, writes result i.
 struct Work {
-  Rows rows;
+  Matrix rows;
   int64_t first, count;
-  bool want_scores;
-  void* results;  // float scores or int32 labels
+  bool want_scores, want_checksum;
+  Matrix results;  // float or double scores, or int32 labels
 };
 
 struct Scratch {

@@ -87,16 +87,17 @@ void combine(const Step& step, Feature* features, Combination combination) {
     UNROLL for (int v = 0; v < VECTORS; ++v) (*out)[v] = combination((*left)[v], (*right)[v]);
 }
 
-void run_row_step(const Step& step, const float* constants, Feature* features) {
+// The tile's rows lie in its first `vectors` vectors.
+void run_row_step(const Step& step, const float* constants, int vectors, Feature* features) {
   const Feature* in = features + step.source;
   Feature* out = features + step.target;
   const int width = step.inputs;
 #define COMBINE(name, expression) \
   case Operation::name:           \
     return combine(step, features, [](Floats x, Floats y) { return expression; })
-#define EACH_VECTOR(name, statement)               \
-  case Operation::name:                            \
-    for (int v = 0; v < VECTORS; ++v) statement; \
+#define EACH_VECTOR(name, statement)             \
+  case Operation::name:                          \
+    for (int v = 0; v < vectors; ++v) statement; \
     return
   switch (step.operation) {
     case Operation::dense: return;

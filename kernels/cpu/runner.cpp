@@ -1,9 +1,15 @@
 #include "runner.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
-#include <system_error>
+#include <cstdlib>
+#include <cstring>
+#include <new>
 #include <thread>
+
+#include "float_mode.h"
 
 namespace mpiinfer {
 namespace {
@@ -12,94 +18,108 @@ namespace {
 constexpr int64_t MULTIPLY_ADDS_PER_PIECE = 8'000'000;
 constexpr int MULTIPLY_ADDS_PER_FUNCTION = 16;
 
-// Fewer inputs gain nothing from skipping row by row; more weights are not worth a second copy.
-constexpr int MIN_SPARSE_INPUTS = 32;
-constexpr int64_t MAX_SPARSE_WEIGHTS = 1 << 24;
+constexpr int64_t MAX_WEIGHTS_BY_ROW = 1 << 24;  // more are not worth a second copy
 
-class Workspace {
- public:
-  Workspace(size_t features, size_t widest, size_t tile_rows)
-      : features_(aligned_floats(features * tile_rows)),
-        rooms_{aligned_floats(widest * tile_rows), aligned_floats(widest * tile_rows)},
-        live_(widest),
-        marks_((widest / MARK_BITS + 1) * tile_rows) {}
+constexpr size_t CACHE_LINE = 64;
 
-  Scratch scratch() {
-    return {features_.get(), {rooms_[0].get(), rooms_[1].get()}, live_.data(), marks_.data()};
+// The calling thread's scratch memory, which is kept for its next call. Unlike a thread_local
+// object, it is still there for a call from an exit handler.
+char* thread_memory(size_t bytes) {
+  static const pthread_key_t key = [] {
+    pthread_key_t made;
+    if (pthread_key_create(&made, std::free)) throw std::bad_alloc();
+    return made;
+  }();
+  size_t* block = static_cast<size_t*>(pthread_getspecific(key));  // it starts with its size
+  if (!block || *block < bytes) {
+    size_t* larger = static_cast<size_t*>(std::aligned_alloc(CACHE_LINE, CACHE_LINE + bytes));
+    if (!larger || pthread_setspecific(key, larger)) {
+      std::free(larger);
+      throw std::bad_alloc();
+    }
+    std::free(block);
+    block = static_cast<size_t*>(std::memset(larger, 0, CACHE_LINE + bytes));
+    *block = bytes;
   }
-
- private:
-  AlignedFloats features_, rooms_[2];
-  std::vector<uint32_t> live_;
-  std::vector<uint64_t> marks_;
-};
+  return reinterpret_cast<char*>(block) + CACHE_LINE;
+}
 
 }  // namespace
 
 Runner::Runner(const Variant& variant, int inputs, int label_steps,
                const std::vector<bool>& only_readers, const std::vector<Step>& steps,
                const float* constants, size_t constant_count)
-    : variant_(variant),
-      inputs_(inputs),
-      label_steps_(label_steps),
-      features_(inputs),
-      widest_(inputs) {
-  bool may_be_sparse = variant.products != Products::amx;
-  int64_t weights = 0;
+    : variant_(variant), inputs_(inputs), label_steps_(label_steps) {
+  int features = inputs, widest = inputs;
+  int64_t weights = 0, cost = 0;  // the latter of a row, in multiply-adds
   for (size_t index = 0; index < steps.size(); ++index) {
     PackedStep step{steps[index], nullptr, nullptr, only_readers[index]};
     const float* own = constants + step.constants;
     const bool is_dense = step.operation == Operation::dense;
-    weights += is_dense ? int64_t(step.inputs) * step.outputs : 0;
-    may_be_sparse &= step.is_only_reader && step.inputs >= MIN_SPARSE_INPUTS &&
-                     weights <= MAX_SPARSE_WEIGHTS;
     if (is_dense) {
       const Layer layer(step, own, variant);
       step.packed = keep(layer.by_tile());
-      if (may_be_sparse) step.packed_by_row = keep(layer.by_row());
+      weights += int64_t(step.inputs) * round_up(step.outputs, variant.lanes);
+      if (variant.products != Products::amx && weights <= MAX_WEIGHTS_BY_ROW)
+        step.packed_by_row = keep(layer.by_row());
     } else {
       const size_t end = index + 1 < steps.size() ? steps[index + 1].constants : constant_count;
       AlignedFloats copy = aligned_floats(end - step.constants);
       std::copy(own, constants + end, copy.get());
       step.packed = keep(std::move(copy));
     }
-    may_be_sparse &= step.function <= Function::relu;
     steps_.push_back(step);
-    features_ = std::max(features_, step.target + step.outputs);
-    widest_ = std::max(widest_, step.outputs);
-    cost_ += int64_t(step.outputs) * (is_dense ? step.inputs + 1 : 1);
-    if (step.function > Function::relu) cost_ += step.outputs * MULTIPLY_ADDS_PER_FUNCTION;
+    features = std::max(features, step.target + step.outputs);
+    widest = std::max(widest, step.outputs);
+    cost += int64_t(step.outputs) * (is_dense ? step.inputs + 1 : 1);
+    if (step.function > Function::relu) cost += step.outputs * MULTIPLY_ADDS_PER_FUNCTION;
   }
+  // Each part is whole cache lines.
+  const size_t tile_rows = variant.tile_rows, padded = round_up(widest, AMX_BLOCK);
+  feature_bytes_ = round_up(features, 2) * tile_rows * sizeof(float);
+  room_bytes_ = padded * tile_rows * sizeof(float);
+  live_bytes_ = padded * sizeof(uint32_t);
+  const size_t mark_bytes = (padded / MARK_BITS + 1) * tile_rows * sizeof(uint64_t);
+  scratch_bytes_ = feature_bytes_ + 2 * room_bytes_ + live_bytes_ + mark_bytes;
+  piece_ = (MULTIPLY_ADDS_PER_PIECE / (cost * variant.tile_rows) + 1) * variant.tile_rows;
 }
 
 const float* Runner::keep(AlignedFloats floats) {
   return constants_.emplace_back(std::move(floats)).get();
 }
 
+Scratch Runner::scratch_at(char* memory) const {
+  char *rooms = memory + feature_bytes_, *lists = rooms + 2 * room_bytes_;
+  return {(float*)memory, {(float*)rooms, (float*)(rooms + room_bytes_)}, (uint32_t*)lists,
+          (uint64_t*)(lists + live_bytes_)};
+}
+
 Tally Runner::run(const Work& work, int threads) const {
   if (work.count == 0) return {};
+  const DefaultFloatMode float_mode;
   const int step_count = work.want_scores ? int(steps_.size()) : label_steps_;
   const Program program{inputs_, steps_.data(), step_count};
-  const int64_t tile_rows = variant_.tile_rows;
-  const int64_t piece = (MULTIPLY_ADDS_PER_PIECE / (cost_ * tile_rows) + 1) * tile_rows;
-  const int64_t result_bytes = 4 * int64_t(work.want_scores ? outputs() : 1);
-  threads = int(std::clamp<int64_t>(work.count / piece, 1, threads));
+  if (threads > 1 && work.count >= 2 * piece_)
+    return run_in_pieces(program, work, int(std::min<int64_t>(threads, work.count / piece_)));
+  return variant_.run(program, work, scratch_at(thread_memory(scratch_bytes_)));
+}
 
+Tally Runner::run_in_pieces(const Program& program, const Work& work, int threads) const {
   // Allocated here, where running out of memory is an exception and not the end of the process.
-  std::vector<Workspace> workspaces;
-  for (int i = 0; i < threads; ++i)
-    workspaces.emplace_back(features_, round_up(widest_, AMX_BLOCK), tile_rows);
+  char* memory = thread_memory(threads * scratch_bytes_);
+  const int64_t result_stride = work.results.row_stride * value_bytes(work.results.type);
 
   std::atomic<int64_t> next{0}, skipped{0};
   std::atomic<Checksum> checksum{0};
-  auto take_pieces = [&](Workspace& workspace) {
-    const Scratch scratch = workspace.scratch();
+  auto take_pieces = [&](int thread) {
+    const Scratch scratch = scratch_at(memory + thread * scratch_bytes_);
     Tally sum = {};
-    for (int64_t start; (start = next.fetch_add(piece)) < work.count;) {
+    for (int64_t start; (start = next.fetch_add(piece_)) < work.count;) {
       Work part = work;
-      part.first = (work.first + start) % work.rows.count;
-      part.count = std::min(piece, work.count - start);
-      if (work.results) part.results = static_cast<char*>(work.results) + start * result_bytes;
+      part.first = (work.first + start) % work.rows.rows;
+      part.count = std::min(piece_, work.count - start);
+      if (work.results.values)
+        part.results.values = static_cast<char*>(work.results.values) + start * result_stride;
       const Tally tally = variant_.run(program, part, scratch);
       sum.checksum += tally.checksum, sum.skipped += tally.skipped;
     }
@@ -109,11 +129,11 @@ Tally Runner::run(const Work& work, int threads) const {
   std::vector<std::thread> helpers;
   helpers.reserve(threads);
   try {
-    for (int i = 1; i < threads; ++i) helpers.emplace_back(take_pieces, std::ref(workspaces[i]));
-  } catch (const std::system_error&) {
+    for (int i = 1; i < threads; ++i) helpers.emplace_back(take_pieces, i);
+  } catch (const std::exception&) {
     // The process may start no more threads; those that did start take all the pieces.
   }
-  take_pieces(workspaces[0]);
+  take_pieces(0);
   for (std::thread& helper : helpers) helper.join();
   return {checksum, skipped};
 }

@@ -20,17 +20,23 @@ class Runner {
 
   int inputs() const { return inputs_; }
   int outputs() const { return steps_.back().outputs; }
+  const Variant& variant() const { return variant_; }
+
+  // Any number of threads may call this at once. With `threads` at 1 it allocates only while the
+  // calling thread's scratch memory has to grow.
   Tally run(const Work& work, int threads) const;
 
  private:
+  Tally run_in_pieces(const Program& program, const Work& work, int threads) const;
+  Scratch scratch_at(char* memory) const;
   const float* keep(AlignedFloats floats);
 
   const Variant& variant_;
   int inputs_, label_steps_;
   std::vector<PackedStep> steps_;
   std::vector<AlignedFloats> constants_;
-  int features_, widest_;  // of a tile, and of any one buffer
-  int64_t cost_ = 0;       // of a row, in multiply-adds
+  size_t feature_bytes_, room_bytes_, live_bytes_, scratch_bytes_;  // Scratch's parts, and all
+  int64_t piece_;  // how many rows a thread takes at once
 };
 
 }  // namespace mpiinfer

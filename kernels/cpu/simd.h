@@ -120,4 +120,12 @@ INLINE uint64_t nonzero_lanes(Floats a) {
 
 #endif
 
+// In each group of four lanes, swaps the lane with the vector.
+INLINE void transpose_quads(Floats (&four)[4]) {
+  const Floats even_low = zip_low(four[0], four[2]), even_high = zip_high(four[0], four[2]);
+  const Floats odd_low = zip_low(four[1], four[3]), odd_high = zip_high(four[1], four[3]);
+  four[0] = zip_low(even_low, odd_low), four[1] = zip_high(even_low, odd_low);
+  four[2] = zip_low(even_high, odd_high), four[3] = zip_high(even_high, odd_high);
+}
+
 }  // namespace

@@ -1,4 +1,4 @@
-// A dense step on rows that are mostly zeros: a row at a time, with outputs in the lanes.
+// A dense step a row at a time, with outputs in the lanes: for rows that are mostly zeros, or few.
 //
 // A tile can skip only what is zero in all its rows, and this skips every zero. Each sum still
 // runs in input order, so the bits are those of dense.h. The constants are laid out as there,
@@ -21,37 +21,37 @@ constexpr int64_t CACHE_BYTES = 24 * 1024;  // of the first cache; the rows and 
 struct SparseRows {
   const float* const* rows;
   const Marks* marks;
-  int width;
+  int count, width;
   int64_t values, live;  // those that are not zero; the inputs that have any
 };
 
 INLINE int words_for(int width) { return (width + MARK_BITS - 1) / MARK_BITS; }
-INLINE int vectors_for(int outputs) { return (outputs + LANES - 1) / LANES; }
+INLINE int vectors_for(int values) { return (values + LANES - 1) / LANES; }
 
 // NaN is not zero, so it is multiplied and reaches the outputs.
 INLINE uint64_t mark(const float* values, int count) {
   uint64_t bits = 0;
   int k = 0;
   for (; k + LANES <= count; k += LANES) bits |= nonzero_operands(values + k) << k;
-  // This reaches back rather than overrun: a row has at least LANES values.
+  // This reaches back rather than overrun: only rows of at least LANES values come here.
   if (k < count) bits |= nonzero_operands(values + count - LANES) >> (k + LANES - count) << k;
   return bits;
 }
 
-SparseRows mark_rows(const float* const* rows, int width, Marks* marks) {
+SparseRows mark_rows(const float* const* rows, int count, int width, Marks* marks) {
   const int whole = width / MARK_BITS, rest = width % MARK_BITS;
-  for (int row = 0; row < TILE_ROWS; ++row) {
+  for (int row = 0; row < count; ++row) {
     const float* values = rows[row];
     for (int word = 0; word < whole; ++word, values += MARK_BITS)
       marks[word][row] = mark(values, MARK_BITS);
-    marks[whole][row] = mark(values, rest);
+    marks[whole][row] = width < LANES ? (uint64_t(1) << width) - 1 : mark(values, rest);
   }
-  SparseRows marked = {rows, marks, width, 0, 0};
+  SparseRows marked = {rows, marks, count, width, 0, 0};
   for (int word = 0; word <= whole; ++word) {
     uint64_t any = 0;
-    for (const uint64_t bits : marks[word]) {
-      marked.values += __builtin_popcountll(bits);
-      any |= bits;
+    for (int row = 0; row < count; ++row) {
+      marked.values += __builtin_popcountll(marks[word][row]);
+      any |= marks[word][row];
     }
     marked.live += __builtin_popcountll(any);
   }
@@ -65,7 +65,7 @@ bool is_cheaper_by_row(const SparseRows& in, int outputs) {
   const int64_t a_value = vectors < LATENCY ? LATENCY : vectors + 1;
   const int64_t a_word = 2 * vectors + 3 * LATENCY;
   const int64_t by_row =
-      in.values * a_value * 4 / 3 + TILE_ROWS * words_for(in.width) * a_word + outputs * TRANSPOSE;
+      in.values * a_value * 4 / 3 + in.count * words_for(in.width) * a_word + outputs * TRANSPOSE;
   return by_row < in.live * outputs * VECTORS + in.width * TRANSPOSE;
 }
 
@@ -77,12 +77,12 @@ INLINE void sparse_block(int size, const Floats* packed, const SparseRows& in, b
     if (size < BLOCK)
       return sparse_block<BLOCK - 1>(size, packed, in, apply_relu, out, stride, prefetcher);
   // All rows go through as many inputs as have their weights in the first cache together.
-  const int words = words_for(in.width);
+  const int count = in.count, words = words_for(in.width);
   const int passes = 1 + in.live * BLOCK * int64_t(sizeof(Floats)) / CACHE_BYTES;
   const int words_a_pass = (words + passes - 1) / passes;
   for (int first = 0; first < words; first += words_a_pass) {
     const int stop = first + words_a_pass < words ? first + words_a_pass : words;
-    for (int row = 0; row < TILE_ROWS; ++row) {
+    for (int row = 0; row < count; ++row) {
       if (row % 8 == 0) prefetcher.advance();
       Floats sums[BLOCK], *kept = out + row * stride;
       UNROLL for (int j = 0; j < BLOCK; ++j) sums[j] = (first ? kept : packed)[j];
@@ -115,7 +115,7 @@ __attribute__((noinline)) void run_sparse(const mpiinfer::PackedStep& step, cons
       out += blocks.size, packed += size_t(in.width + 1) * blocks.size;
     }
   }
-  for (int row = 0; row < TILE_ROWS; ++row) rows[row] = room + row * vectors * LANES;
+  for (int row = 0; row < in.count; ++row) rows[row] = room + row * vectors * LANES;
 }
 
 }  // namespace

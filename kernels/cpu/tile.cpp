@@ -7,6 +7,7 @@
 #include "dense.h"
 #include "inputs.h"
 #include "operands.h"
+#include "outputs.h"
 #include "program.h"
 #include "row_steps.h"
 #include "simd.h"
@@ -17,56 +18,9 @@ namespace {
 using namespace mpiinfer;
 
 constexpr int TILES_A_LOOK = 8;  // after these, every dense step looks for zeros again
-
-struct Winner {
-  Feature value;
-  Ints label[VECTORS];  // -1 where any value is NaN or infinite
-};
-
-Winner find_winner(const Feature* values, int width) {
-  Winner winner;
-  Feature bad;
-  UNROLL for (int v = 0; v < VECTORS; ++v) {
-    winner.value[v] = values[0][v];
-    winner.label[v] = Ints{};
-    bad[v] = values[0][v] * 0.0f;
-  }
-  for (int j = 1; j < width; ++j) {
-    UNROLL for (int v = 0; v < VECTORS; ++v) {
-      const Floats value = values[j][v];
-      winner.label[v] = value > winner.value[v] ? Ints{} + j : winner.label[v];
-      winner.value[v] = value > winner.value[v] ? value : winner.value[v];
-      bad[v] = multiply_add(value, Floats{}, bad[v]);
-    }
-  }
-  UNROLL for (int v = 0; v < VECTORS; ++v) winner.label[v] |= bad[v] != 0.0f;
-  return winner;
-}
-
-// Adding 0 turns -0 into 0, the one difference that skipped terms can make.
-void settle_scores(Feature* scores, int width, const Winner& winner) {
-  for (int j = 0; j < width; ++j) {
-    UNROLL for (int v = 0; v < VECTORS; ++v)
-      scores[j][v] = winner.label[v] < 0 ? splat(__builtin_nanf("")) : scores[j][v] + 0.0f;
-  }
-}
-
-// Writes `count` results of `width` words each, if `results` is not null, and sums their terms.
-Checksum emit(const void* tile, int width, const int64_t* row_numbers, int count, char* results) {
-  typedef uint32_t Word __attribute__((may_alias));
-  const Word* words = static_cast<const Word*>(tile);
-  Checksum checksum = 0;
-  for (int row = 0; row < count; ++row) {
-    Checksum digest = 0;
-    for (int j = 0; j < width; ++j) {
-      const Word word = words[j * TILE_ROWS + row];
-      digest = digest_word(digest, word);
-      if (results) reinterpret_cast<Word*>(results)[row * width + j] = word;
-    }
-    checksum += checksum_term(row_numbers[row], digest);
-  }
-  return checksum;
-}
+constexpr int MIN_SPARSE_INPUTS = 32;  // fewer gain nothing from skipping row by row
+// Up to so many rows cost less one at a time than in half a tile. AMX would round them differently.
+constexpr int FEW_ROWS = PRODUCTS == Products::amx ? 0 : TILE_ROWS / 4;
 
 // Takes one tile after another through the steps.
 class TileRunner {
@@ -81,53 +35,111 @@ class TileRunner {
   // A step that finds too few zeros stops looking for them, until this is called.
   void look_for_zeros() { worth_listing_ = ~uint64_t(0), sparse_end_ = end_; }
 
-  // Returns how many multiplications by zero it left out.
-  int64_t run(const Rows& rows, const int64_t* row_numbers, Prefetcher& prefetcher) {
-    step_ = program_.steps, operands_ = nullptr, skipped_ = 0;
-    if (rows.is_by_column)
-      load_columns(rows, row_numbers, program_.inputs, features_);
-    else
+  // Returns how many multiplications by zero it left out. Every lane has a row's number.
+  int64_t run(const Matrix& rows, const int64_t* row_numbers, int count, Prefetcher& prefetcher) {
+    step_ = program_.steps, count_ = count, operands_ = nullptr, skipped_ = 0;
+    if (count <= FEW_ROWS)
+      run_few_rows(rows, row_numbers, prefetcher);
+    else if (is_by_row(rows))
       begin_by_row(rows, row_numbers, prefetcher);
-    for (; step_ < end_; ++step_) {
-      if (step_->operation == Operation::dense)
-        multiply_by_tile(prefetcher);
-      else
-        run_row_step(*step_, step_->packed, features_);
-    }
+    else
+      load_columns(rows, row_numbers, features_);
+    for (; step_ < end_; ++step_) run_on_tile(prefetcher);
     return skipped_;
   }
 
  private:
-  // Runs the first steps for as long as a row at a time is cheaper, and then fills the tile.
-  void begin_by_row(const Rows& given, const int64_t* row_numbers, Prefetcher& prefetcher) {
+  // Runs every step. The rows enter the tile only for those that are not dense, and at the end.
+  void run_few_rows(const Matrix& given, const int64_t* row_numbers, Prefetcher& prefetcher) {
     const float* rows[TILE_ROWS];
-    find_rows(given, row_numbers, program_.inputs, rooms_.take(), rows);
+    find_rows(given, row_numbers, count_, rooms_.take(), rows);
+    auto is_next_in_chain = [&] {
+      return step_ < end_ && step_->packed_by_row && step_->is_only_reader;
+    };
+    if (!is_next_in_chain()) spread_in(rows, count_, program_.inputs, features_);
+    while (step_ < end_) {
+      if (!step_->packed_by_row) {
+        run_on_tile(prefetcher), ++step_;
+        if (is_next_in_chain()) take_from_tile(rows);
+        continue;
+      }
+      if (!step_->is_only_reader) take_from_tile(rows);
+      rows_to_operands(rows, count_, step_->inputs, rooms_);
+      float* room = rooms_.take();
+      multiply_marked(mark_inputs(rows), room, rows, prefetcher);
+      if (step_->function > Function::relu) activate_rows(room);
+      const Step& made = *step_++;
+      if (!is_next_in_chain()) spread_in(rows, count_, made.outputs, features_ + made.target);
+    }
+  }
+
+  void take_from_tile(const float** rows) {
+    constexpr int64_t FIRST_LANES[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    static_assert(FEW_ROWS <= 8);
+    const Matrix tile = {features_ + step_->source, ValueType::float32, count_, step_->inputs, 1,
+                         TILE_ROWS};
+    find_rows(tile, FIRST_LANES, count_, rooms_.take(), rows);
+  }
+
+  // A function treats all lanes alike, so the rows can pass for a few features.
+  void activate_rows(float* room) {
+    const int vectors = count_ * vectors_for(step_->outputs);
+    Step over_room = *step_;
+    over_room.outputs = (vectors + VECTORS - 1) / VECTORS;
+    for (int v = vectors; v % VECTORS; ++v) reinterpret_cast<Floats*>(room)[v] = Floats{};
+    activate(over_room, reinterpret_cast<Feature*>(room), reinterpret_cast<Feature*>(room));
+  }
+
+  // Runs the first steps for as long as a row at a time is cheaper, and then fills the tile.
+  void begin_by_row(const Matrix& given, const int64_t* row_numbers, Prefetcher& prefetcher) {
+    const float* rows[TILE_ROWS];
+    auto fill = [&](int width, Feature* tile) {
+      for (int row = count_; row < TILE_ROWS; ++row) rows[row] = rows[0];
+      transpose_in(rows, width, tile);
+    };
+    find_rows(given, row_numbers, count_, rooms_.take(), rows);
     Step made = {};  // the step whose outputs `rows` points to
     made.outputs = program_.inputs;
     while (step_ < end_ && step_->is_only_reader && made.function <= Function::relu) {
-      rows_to_operands(rows, step_->inputs, rooms_);
+      rows_to_operands(rows, count_, step_->inputs, rooms_);
       if (!multiply_by_row(rows, prefetcher)) {
         sparse_end_ = step_;
-        Feature* tile = PER_OPERAND > 1 ? rooms_.take_tile() : features_ + step_->source;
-        transpose_in(rows, operands_for(step_->inputs), operands_ = tile);
-        return;
+        operands_ = PER_OPERAND > 1 ? rooms_.take_tile() : features_ + step_->source;
+        return fill(operands_for(step_->inputs), operands_);
       }
       made = *step_++;
     }
     Feature* tile = features_ + made.target;
-    transpose_in(rows, made.outputs, tile);
+    fill(made.outputs, tile);
     if (made.function > Function::relu) activate(made, tile, tile);
   }
 
   // Returns false, with nothing done, if the rows have too few zeros to repay it.
   bool multiply_by_row(const float** rows, Prefetcher& prefetcher) {
-    if (PRODUCTS == Products::amx || !step_->packed_by_row || step_ >= sparse_end_) return false;
-    const SparseRows marked = mark_rows(rows, operands_for(step_->inputs), (Marks*)scratch_.marks);
-    const int64_t zeros = count_zero_inputs(marked.values, TILE_ROWS * step_->inputs);
-    if (!zeros || !is_cheaper_by_row(marked, step_->outputs)) return false;
-    run_sparse(*step_, marked, rooms_.take(), rows, prefetcher);
-    skipped_ += zeros * step_->outputs;
+    if (PRODUCTS == Products::amx || !step_->packed_by_row) return false;
+    if (step_->inputs < MIN_SPARSE_INPUTS || step_ >= sparse_end_) return false;
+    const SparseRows marked = mark_inputs(rows);
+    if (!count_zero_inputs(marked.values, count_ * step_->inputs)) return false;
+    if (!is_cheaper_by_row(marked, step_->outputs)) return false;
+    multiply_marked(marked, rooms_.take(), rows, prefetcher);
     return true;
+  }
+
+  SparseRows mark_inputs(const float* const* rows) const {
+    return mark_rows(rows, count_, operands_for(step_->inputs), (Marks*)scratch_.marks);
+  }
+
+  void multiply_marked(const SparseRows& marked, float* room, const float** rows,
+                       Prefetcher& prefetcher) {
+    run_sparse(*step_, marked, room, rows, prefetcher);
+    skipped_ += int64_t(count_zero_inputs(marked.values, count_ * step_->inputs)) * step_->outputs;
+  }
+
+  void run_on_tile(Prefetcher& prefetcher) {
+    if (step_->operation == Operation::dense)
+      multiply_by_tile(prefetcher);
+    else
+      run_row_step(*step_, step_->packed, vectors_for(count_), features_);
   }
 
   void multiply_by_tile(Prefetcher& prefetcher) {
@@ -141,9 +153,10 @@ class TileRunner {
 #else
     const uint64_t bit = uint64_t(1) << (step_ - program_.steps) % 64;
     uint32_t* live = worth_listing_ & bit ? scratch_.live : nullptr;
-    const Zeros zeros = run_dense(*step_, in, features_, live, prefetcher);
+    const auto multiply = count_ > TILE_ROWS / 2 ? run_dense<VECTORS> : run_dense<VECTORS / 2>;
+    const Zeros zeros = multiply(*step_, in, features_, live, prefetcher);
     if (!zeros.found) worth_listing_ &= ~bit;
-    skipped_ += int64_t(zeros.skipped) * step_->outputs * TILE_ROWS;
+    skipped_ += int64_t(zeros.skipped) * step_->outputs * count_;
     operands_ = nullptr;
 #endif
   }
@@ -157,7 +170,8 @@ class TileRunner {
   const PackedStep* sparse_end_ = nullptr;  // from this step on, no row is run alone
 
   const PackedStep* step_ = nullptr;  // the next to run
-  Feature* operands_ = nullptr;       // that step's, if they have been made already
+  int count_ = 0;                     // of rows in the tile
+  Feature* operands_ = nullptr;       // the next step's, if they have been made already
   int64_t skipped_ = 0;
 };
 
@@ -167,7 +181,7 @@ Tally run(const Program& program, const Work& work, const Scratch& scratch) {
 #endif
   const Step* last = program.steps + program.step_count - 1;
   Feature* output = reinterpret_cast<Feature*>(scratch.features) + last->target;
-  const int result_words = work.want_scores ? last->outputs : 1;
+  const int width = last->outputs;
 
   Tally tally = {};
   int64_t next_row = work.first;
@@ -177,19 +191,23 @@ Tally run(const Program& program, const Work& work, const Scratch& scratch) {
     int64_t row_numbers[TILE_ROWS];
     for (int row = 0; row < count; ++row) {
       row_numbers[row] = next_row;
-      if (++next_row == work.rows.count) next_row = 0;
+      if (++next_row == work.rows.rows) next_row = 0;
     }
     for (int row = count; row < TILE_ROWS; ++row) row_numbers[row] = row_numbers[0];
     if (done % (TILES_A_LOOK * TILE_ROWS) == 0) tiles.look_for_zeros();
-    Prefetcher prefetcher(work.rows, next_row, program.inputs);
-    const int64_t skipped = tiles.run(work.rows, row_numbers, prefetcher);
+    Prefetcher prefetcher = next_row ? Prefetcher(work.rows, next_row) : Prefetcher();
+    tally.skipped += tiles.run(work.rows, row_numbers, count, prefetcher);
 
-    const Winner winner = find_winner(output, last->outputs);
-    if (work.want_scores) settle_scores(output, last->outputs, winner);
-    char* results = work.results ? (char*)work.results + done * result_words * 4 : nullptr;
-    const void* tile = work.want_scores ? (const void*)output : winner.label;
-    tally.checksum += emit(tile, result_words, row_numbers, count, results);
-    tally.skipped += skipped * count / TILE_ROWS;
+    if (work.want_scores) {
+      settle_scores(output, width, vectors_for(count));
+      if (work.results.values) store_scores(output, work.results, done, count);
+      if (work.want_checksum) tally.checksum += checksum_of(output, width, row_numbers, count);
+    } else {
+      Labels labels;
+      find_labels(output, width, labels);
+      if (work.results.values) store_labels(labels, work.results, done, count);
+      if (work.want_checksum) tally.checksum += checksum_of(labels, 1, row_numbers, count);
+    }
   }
   return tally;
 }

@@ -105,6 +105,10 @@ class Backend(ABC):
         done.set_result(self.predict(rows, emit, out))
         return [done]
 
+    def predict_directly(self, rows: Any, emit: Emit, out: Any) -> Any:
+        """For `Engine`: the results, if it can take these unchecked NumPy arrays as they are."""
+        return None
+
     def predict_on_gpu(self, rows: Any, emit: Emit, out: Any) -> Any:
         """For `Engine`: take a caller's GPU array, and return the results as another."""
         remedy = "copy them to the host"

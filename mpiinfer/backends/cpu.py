@@ -25,8 +25,7 @@ from mpiinfer.network import Floats, Network, deciding_buffer
 from mpiinfer.resources import native
 
 BF16_VARIANTS = ("amx", "avx512bf16")
-_BATCH_VALUES = 2**24  # bounds the memory that conversion takes
-_KERNEL_TYPES = tuple(map(np.dtype, (np.float32, np.float64, np.float16, np.uint8)))
+_BATCH_VALUES = 2**24  # bounds the memory that conversion takes, and the wait for an interrupt
 
 
 def create(request: Request) -> Backend | None:
@@ -69,7 +68,7 @@ class CpuBackend(Backend):
         variant = variant or native().variants()[0]
         super().__init__(network, f"fused {variant}", threads=threads)
         self.precision = "bf16" if variant in BF16_VARIANTS else "fp32"
-        self._threads = threads
+        self._threads, self._outputs = threads, network.outputs
         program = cpu_program(network)
         self._runner = native().Runner(
             variant,
@@ -81,11 +80,31 @@ class CpuBackend(Backend):
         )
 
     def predict(self, rows: NDArray[Any], emit: Emit, out: Results) -> RunStats:
-        began, size, skipped = time.perf_counter(), _BATCH_VALUES // self.network.inputs, 0
-        for start in range(0, len(rows), size):
-            batch, results = _readable(rows[start : start + size]), out[start : start + size]
-            skipped += self.run_resident(batch, 0, len(batch), emit, results).skipped
+        began, size = time.perf_counter(), _BATCH_VALUES // self.network.inputs
+        skipped = sum(
+            self._predict_batch(rows[start : start + size], emit, out[start : start + size])
+            for start in range(0, len(rows), size)
+        )
         return RunStats(compute=time.perf_counter() - began, skipped=skipped)
+
+    def _predict_batch(self, rows: NDArray[Any], emit: Emit, out: Results) -> int:
+        """The kernel converts the usual types in its cache, and NumPy any other."""
+        rest = emit == "scores", out, self._threads
+        skipped: int = self._runner.predict(rows.reshape(len(rows), -1), *rest)
+        if skipped < 0:
+            skipped = self._runner.predict(as_kernel_rows(rows), *rest)
+        if skipped < 0:
+            raise ValueError("the array for the results does not suit the rows")
+        return skipped
+
+    def predict_directly(self, rows: NDArray[Any], emit: Emit, out: Results | None) -> Any:
+        if rows.ndim != 2 or rows.size > _BATCH_VALUES or rows.shape[1] != self.network.inputs:
+            return None
+        scores = emit == "scores"
+        if out is None:
+            count = len(rows)
+            out = np.empty((count, self._outputs), np.float32) if scores else np.empty(count, "i4")
+        return out if self._runner.predict(rows, scores, out, self._threads) >= 0 else None
 
     def run_resident(
         self, resident: Floats, first: int, count: int, emit: Emit, out: Results | None
@@ -93,15 +112,6 @@ class CpuBackend(Backend):
         began, scores = time.perf_counter(), emit == "scores"
         checksum, skipped = self._runner.run(resident, first, count, scores, out, self._threads)
         return RunStats(compute=time.perf_counter() - began, skipped=skipped, checksum=checksum)
-
-
-def _readable(rows: NDArray[Any]) -> NDArray[Any]:
-    """The rows as they are if the kernel can convert them in its cache, and else a copy."""
-    rows = rows.reshape(len(rows), -1)
-    has_no_gaps = rows.itemsize in rows.strides and min(rows.strides) > 0
-    if rows.dtype in _KERNEL_TYPES and rows.flags.aligned and has_no_gaps:
-        return rows
-    return as_kernel_rows(rows)
 
 
 def cpu_program(network: Network) -> Program:

@@ -7,26 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.activations import ACTIVATIONS
 from mpiinfer.network import Floats, Network, buffer_widths, reader_counts
-from mpiinfer.steps import (
-    COMBINATIONS,
-    Activate,
-    Combine,
-    Dense,
-    Normalise,
-    Pick,
-    Reduce,
-    Scale,
-    Softmax,
-    Step,
-)
+from mpiinfer.steps import Dense, Pick, Scale, Step, step_codes
 
-OPERATIONS = (
-    *("dense", "activate", "scale", "pick", *COMBINATIONS),
-    *("sum", "largest", "softmax", "log_softmax", "normalise"),
-)
-FUNCTIONS = (None, *ACTIVATIONS)
 _WHOLE_NUMBERS = (
     *("operation", "function", "inputs", "source", "other_inputs", "other"),
     *("outputs", "target", "constants"),
@@ -45,14 +28,10 @@ def lower(network: Network, offsets: list[int], pack_dense: Callable[[Dense], Fl
     records, parts, start = [], [], 0
     for step, target in zip(network.steps, offsets[1:], strict=True):
         source, other = step.sources[0], step.sources[-1]
-        function, parameters = None, (0.0, 0.0)
-        if isinstance(step, Dense | Activate):
-            function, parameters = step.activation, step.parameters
-        elif isinstance(step, Normalise):
-            parameters = (step.epsilon, 0.0)
+        operation, function, *parameters = step_codes(step)
         records.append(
             (
-                *(OPERATIONS.index(operation_name(step)), FUNCTIONS.index(function)),
+                *(operation, function),
                 *(widths[source], offsets[source], widths[other], offsets[other]),
                 *(step.outputs, target, start, *parameters),
             )
@@ -61,14 +40,6 @@ def lower(network: Network, offsets: list[int], pack_dense: Callable[[Dense], Fl
         parts += [values, np.zeros(-len(values) % 4, np.float32)]  # a GPU copies 16 bytes at once
         start += len(values) + len(parts[-1])
     return Program(np.array(records, STEP), np.concatenate(parts))
-
-
-def operation_name(step: Step) -> str:
-    if isinstance(step, Combine | Reduce):
-        return step.operation
-    if isinstance(step, Softmax) and step.is_log:
-        return "log_softmax"
-    return type(step).__name__.lower()
 
 
 def _constants(step: Step, offsets: list[int]) -> Floats:

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from mpiinfer.backends.base import Backend
 from mpiinfer.backends.checksum import expected_checksum
 from mpiinfer.config import IN_FP16, Emit
 from mpiinfer.errors import DeviceError
+from mpiinfer.models.exported import Probe
 from mpiinfer.network import Floats, Network, deciding_buffer, reference_buffers
 from mpiinfer.steps import Dense, Normalise, Scale, Softmax
 from mpiinfer.timing import Stopwatch
@@ -25,7 +27,17 @@ _MAX_VALUES = 2**24
 _NEAR_OVERFLOW, _NEAR_UNDERFLOW = 1e33, 1e-33
 _ALL_ROUNDING = 0.1  # of a row's largest score
 _TRIALS = 16  # ways to round the fp32 reference
+_PROBES_PER_SCALE = 2
 _FLUSHED = 2e-38  # the kernels may take anything smaller as 0
+
+
+class _Expected(NamedTuple):
+    """What a sound kernel gives for those of some rows that are telling."""
+
+    is_telling: Array
+    scores: Array  # in float64
+    allowed_errors: Array
+    may_win: Array  # by class
 
 
 def ensure_checked(backend: Backend, clock: Stopwatch) -> Backend:
@@ -62,6 +74,29 @@ def startup_check(backend: Backend) -> int:
     if is_short and backend.run_resident(resident, 0, len(rows), "scores", None).redone == answered:
         raise _mismatch(backend, f"no test row stayed within the range of {backend.precision}")
     return zlib.crc32(scores.data)
+
+
+def choose_probes(network: Network) -> list[Probe]:
+    """A few of this check's rows, with what it would allow, for the C library to check itself."""
+    probes = []
+    for name, group in _test_rows(network, "fp16").items():  # that has the most kinds of row
+        rows = group.astype(np.float32)
+        if name == f"scale {_PAST_FP16:g}":
+            continue
+        both = [_expected(network, rows, precision, _TRIALS) for precision in ("fp32", "bf16")]
+        for place, index in enumerate(np.flatnonzero(both[0].is_telling)[:_PROBES_PER_SCALE]):
+            errors, labels = zip(*(_allowance(each, index) for each in both), strict=True)
+            probes.append(Probe(rows[index], both[0].scores[place], errors, labels))
+    return probes
+
+
+def _allowance(expected: _Expected, index: int) -> tuple[Array, int]:
+    """One row's allowed errors, and its label if only one may win."""
+    if not expected.is_telling[index]:
+        return np.full(expected.scores.shape[1], np.inf), -1
+    place = np.count_nonzero(expected.is_telling[:index])
+    winners = np.flatnonzero(expected.may_win[place])
+    return expected.allowed_errors[place], int(winners[0]) if len(winners) == 1 else -1
 
 
 def _test_rows(network: Network, precision: str) -> dict[str, Array]:
@@ -103,11 +138,17 @@ def _answers(backend: Backend, resident: object, row_count: int, emit: Emit) -> 
 
 def _agrees(backend: Backend, rows: Floats, scores: Results, labels: Results, trials: int) -> bool:
     """Whether the answers are as near to float64 as fp32, and the backend's rounding, allow."""
-    network = backend.network
+    expected = _expected(backend.network, rows, backend.precision, trials)
+    chosen = labels[expected.is_telling, None] == np.arange(expected.may_win.shape[1])
+    is_near = np.abs(scores[expected.is_telling] - expected.scores) <= expected.allowed_errors
+    return bool(is_near.all() and (expected.may_win & chosen).any(axis=1).all())
+
+
+def _expected(network: Network, rows: Floats, precision: str, trials: int) -> _Expected:
     exact = reference_buffers(network, rows)
     roughs = [_rough_buffers(network, rows, trial) for trial in range(trials)]
     rounded, tolerance = exact, _FP32_TOLERANCE
-    if bits := _SIGNIFICANT_BITS.get(backend.precision):
+    if bits := _SIGNIFICANT_BITS.get(precision):
         rounded, tolerance = _rounded_buffers(network, rows, bits), 2.0**-bits
     # A row that is beyond fp32 in this model, or outside its domain, proves nothing.
     telling = np.all([_within_fp32(network, each) for each in (exact, rounded, *roughs)], axis=0)
@@ -115,8 +156,10 @@ def _agrees(backend: Backend, rows: Floats, scores: Results, labels: Results, tr
         for rough in roughs[1:]:
             error = np.abs(rough[-1] - exact[-1]).max(axis=1)
             telling &= error <= _ALL_ROUNDING * np.abs(exact[-1]).max(axis=1)
+    deciding = deciding_buffer(network)
+    expected, values = exact[-1][telling], exact[deciding][telling]
     if not telling.any():
-        return True
+        return _Expected(telling, expected, expected, values.astype(bool))
 
     def slack(buffer: int) -> float:
         # An ill-conditioned model is not the device's fault: allow for NumPy's own fp32 error.
@@ -126,7 +169,7 @@ def _agrees(backend: Backend, rows: Floats, scores: Results, labels: Results, tr
         allowed = tolerance * np.abs(values).max()
         return float(allowed + 32 * noise + 4 * rounding + _NEAR_UNDERFLOW)
 
-    last, expected = network.steps[-1], exact[-1][telling]
+    last = network.steps[-1]
     allowed: float | Array = slack(-1)
     if isinstance(last, Softmax):  # its error follows from that of its inputs
         spread = 2 * slack(last.source)
@@ -135,12 +178,8 @@ def _agrees(backend: Backend, rows: Floats, scores: Results, labels: Results, tr
         else:
             floor = _FP32_TOLERANCE * expected.max()
             allowed = expected * np.expm1(spread) + floor if spread < 2 else 1
-    deciding = deciding_buffer(network)
-    values = exact[deciding][telling]
     may_win = values >= values.max(axis=1, keepdims=True) - 2 * slack(deciding)
-    chosen = labels[telling, None] == np.arange(values.shape[1])
-    is_near = np.abs(scores[telling] - expected) <= allowed
-    return bool(is_near.all() and (may_win & chosen).any(axis=1).all())
+    return _Expected(telling, expected, np.broadcast_to(allowed, expected.shape), may_win)
 
 
 def _within_fp32(network: Network, buffers: list[Array]) -> Array:

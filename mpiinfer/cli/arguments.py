@@ -1,4 +1,4 @@
-"""The command line: a job's options, and those of `devices`, `inspect`, `report` and `sweep`."""
+"""The command line: a job's options, and those of each subcommand."""
 
 import argparse
 import codecs
@@ -23,13 +23,21 @@ from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 from mpiinfer.results import OUTPUT_FORMATS
 
 DEFAULT_PAGE = Path("report.html")
-_SUBCOMMANDS = ("devices", "inspect", "report", "sweep")
+_SUBCOMMANDS = ("devices", "inspect", "report", "sweep", "export", "config")
 _USAGE = """[mpirun -np N] python -m mpiinfer [MODEL INPUTS... [ITERATIONS]] [options]
        [mpirun -np N] mpiinfer devices [--gpus POLICY] [--idle] [--json]
        mpiinfer inspect MODEL [--runtime NAME] [--outputs LIST] [--activation NAME] ...
        mpiinfer report TIMING.json... [--baseline OLD] [--max-slowdown PERCENT]
                        [--html FILE]
-       mpiinfer sweep PLAN.csv [-o DIR] [--idle-gpus K]"""
+       mpiinfer sweep PLAN.csv [-o DIR] [--idle-gpus K]
+       mpiinfer export MODEL -o FILE.mpiinfer [--outputs LIST] [--activation NAME] ...
+       mpiinfer config [--cflags] [--libs] [--cmake-dir] [--fortran-source]"""
+_BUILD_FLAGS = {
+    "cflags": "the compiler's flags, for mpiinfer.h",
+    "libs": "the linker's flags, with the run path",
+    "cmake-dir": "the folder to give CMake as mpiinfer_DIR",
+    "fortran-source": "the Fortran module's file, to compile with your program",
+}
 _ABOUT_GPUS = (
     "how a host's ranks get cards: local-rank (default), idle, most-free, or a list such as 0,0,2"
 )
@@ -47,10 +55,10 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     parser, name = _build_parser(), words[0] if words else ""
     if name in _SUBCOMMANDS:
         if not Path(name).is_file():
-            return parser.parse_args(words)
+            return _parse_subcommand(parser, words)
         if _is_probably_no_model(Path(name), words[1:]):
             with suppress(InputError):
-                return parser.parse_args(words)
+                return _parse_subcommand(parser, words)
     given = parser.parse_args(["run", *words])
     if given.help:
         raise ShowText(given.parser.format_help())
@@ -59,13 +67,22 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return argparse.Namespace(command="run", config=_job_config(given))
 
 
+def _parse_subcommand(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    given = parser.parse_args(words)
+    if given.command == "config" and not given.wanted:
+        raise InputError(f"give {either([f'--{name}' for name in _BUILD_FLAGS])}")
+    return given
+
+
 def _is_probably_no_model(file: Path, rest: Sequence[str]) -> bool:
     """A file with a subcommand's name is taken as MODEL, unless there are signs against that."""
     has_record = "".join(rest[:1]).endswith(".json") or any(
         word.startswith(("--baseline", "--max-slowdown")) for word in rest
     )
     is_empty = not file.stat().st_size  # as `> report` leaves it
-    return is_empty or file.name == "devices" or (file.name == "report" and has_record)
+    has_export = any(word.lower().endswith(config.EXPORTED_SUFFIX) for word in rest)
+    signs = {"devices": True, "config": True, "report": has_record, "export": has_export}
+    return is_empty or signs.get(file.name, False)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -145,12 +162,25 @@ def _build_parser() -> argparse.ArgumentParser:
     about = "for the logs and timing records (default: the plan's name, ending in -runs)"
     add("-o", about, "DIR", dest="folder", type=Path)
     add("--idle-gpus", "wait for K idle cards, and show each command only those", "K")
+
+    about = "Write a dense network as one file, for the C and Fortran library or for a job."
+    parser = command("export", description=about)
+    _add(parser, "model", "the model's file", "MODEL", type=Path)
+    about = "the file to write"
+    _add(parser, "-o", about, "FILE.mpiinfer", dest="output", type=Path, required=True)
+    _add_model_options(parser, has_runtime=False)
+    parser.set_defaults(runtime="fused")
+
+    about = "Print what it takes to build a C, C++ or Fortran program with libmpiinfer."
+    add = partial(_add, command("config", description=about))
+    for name, about in _BUILD_FLAGS.items():
+        add(f"--{name}", about, dest="wanted", action="append_const", const=name)
     return top
 
 
 def _add_job_options(parser: _Parser) -> None:
     add = partial(_add, parser)
-    add("model", ".onnx, .safetensors, .npz, or text", "MODEL", nargs="?", type=Path)
+    add("model", ".onnx, .safetensors, .npz, .mpiinfer, or text", "MODEL", nargs="?", type=Path)
     kinds = [
         f"FILE{suffix}:{'A,B' if each.is_grid else 'DATASET'}" if each.has_datasets else suffix
         for each in INPUT_FORMATS
@@ -210,10 +240,11 @@ def _add_job_options(parser: _Parser) -> None:
     _add_model_options(parser)
 
 
-def _add_model_options(parser: _Parser) -> None:
+def _add_model_options(parser: _Parser, has_runtime: bool = True) -> None:
     add = partial(_add, parser.add_argument_group("for .onnx"))
-    about = "auto (default): the fused kernels for a dense network, and else ONNX Runtime"
-    add("--runtime", about, choices=config.RUNTIMES)
+    if has_runtime:
+        about = "auto (default): the fused kernels for a dense network, and else ONNX Runtime"
+        add("--runtime", about, choices=config.RUNTIMES)
     about = "which of the graph's outputs to compute (default: all)"
     add("--outputs", about, "LIST", type=parse_names, action="extend")
     add = partial(_add, parser.add_argument_group("for .safetensors and .npz, which hold no graph"))
@@ -266,7 +297,7 @@ def _files_and_iterations(given: argparse.Namespace) -> tuple[Path, list[Path], 
     name = str(model).lower()
     if not words and name in ("device", "devices"):
         refuse("to list the GPUs, make devices the first word: mpiinfer devices")
-    if name in ("inspect", "report", "sweep") and not model.is_file():
+    if name in _SUBCOMMANDS and name != "devices" and not model.is_file():
         refuse(f"make {name} the first word, in lower case")
     if not words:
         refuse(f"{model} is taken as MODEL, so INPUTS must follow it")

@@ -2,7 +2,6 @@
 
 from mpiinfer.activations import ACTIVATIONS
 from mpiinfer.backends import preview_backend
-from mpiinfer.backends.program import operation_name
 from mpiinfer.config import ModelFile
 from mpiinfer.devices.discovery import discover_gpus
 from mpiinfer.formatting import counted, first_few, printable
@@ -11,7 +10,7 @@ from mpiinfer.models import AnyWidth, read_model
 from mpiinfer.network import Network, multiply_adds
 from mpiinfer.report.layout import Column, Remark, labelled_all, table
 from mpiinfer.report.text import describe_runtime
-from mpiinfer.steps import Activate, Dense, Scale, Step
+from mpiinfer.steps import Activate, Dense, Scale, Step, operation_name
 
 _MAX_NAMES = 60
 

@@ -98,15 +98,27 @@ def _sweep(given: argparse.Namespace) -> tuple[str, int]:
 
 
 def _run_on_the_root(given: argparse.Namespace) -> tuple[str, int]:
+    if given.command == "config":
+        from mpiinfer.cli.build_flags import build_flags
+
+        return build_flags(given.wanted), 0
+    if given.command == "export":
+        from mpiinfer.cli.export import export_model
+
+        return export_model(_model_file(given), given.output), 0
     if given.command == "inspect":
         from mpiinfer.cli.inspect import inspect_model
 
-        options = given.activation, given.layers, given.layout, given.runtime, given.outputs
-        return inspect_model(ModelFile(given.model, *options)), 0
+        return inspect_model(_model_file(given)), 0
     from mpiinfer.cli.report import report
 
     limit = None if given.max_slowdown is None else parse_percent(given.max_slowdown)
     return report(given.records, given.baseline, limit, given.html)
+
+
+def _model_file(given: argparse.Namespace) -> ModelFile:
+    options = given.activation, given.layers, given.layout, given.runtime, given.outputs
+    return ModelFile(given.model, *options)
 
 
 def _show(text: str) -> int:

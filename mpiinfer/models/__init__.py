@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mpiinfer.config import RUNTIMES, ModelFile
+from mpiinfer.config import EXPORTED_SUFFIX, RUNTIMES, ModelFile
 from mpiinfer.errors import InputError, MissingRuntime, unreadable
 from mpiinfer.graph import Model, RowShape
 from mpiinfer.models.limits import FreeWidth, NoRuntime, Refusal, require_small_file
@@ -29,11 +29,11 @@ _NEVER_OPENED = {
         f"Keras's own files cannot be read; load it, and export it with {_FROM_KERAS}",
     ),
 }
-_BINARY = (".onnx", ".safetensors", ".npz", ".npy", ".parquet", ".data", *_NEVER_OPENED)
+_BINARY = (".onnx", ".safetensors", ".npz", ".npy", ".parquet", ".data", EXPORTED_SUFFIX)
 
 
 def is_text_model(path: Path) -> bool:
-    return path.suffix.lower() not in _BINARY
+    return path.suffix.lower() not in (*_BINARY, *_NEVER_OPENED)
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,8 @@ def read_model(file: ModelFile, rows: RowShape | None = None) -> Model | AnyWidt
             raise Refusal("--layers and --layout are for safetensors and .npz; leave them out")
         if suffix == ".onnx":
             return _read_onnx(file, rows)
+        if suffix == EXPORTED_SUFFIX:
+            return _read_exported(file)
         if activation is not None and activation.lower() != "relu":
             raise Refusal(f"text weights use relu, not {activation!r}; leave activation out")
         return read_text_model(path)
@@ -119,6 +121,15 @@ def _read_onnx(file: ModelFile, rows: RowShape | None) -> Model:
     from mpiinfer.models.onnx import read_onnx_model
 
     return read_onnx_model(file.path, file.runtime or "auto", file.outputs, rows)
+
+
+def _read_exported(file: ModelFile) -> Network:
+    if file.activation is not None:
+        raise Refusal("an exported network has its own activations; leave --activation out")
+    require_small_file(file.path)
+    from mpiinfer.models.exported import read_exported
+
+    return read_exported(file.path)
 
 
 def _read_stack(

@@ -9,6 +9,7 @@ MAX_WEIGHTS = 2**26
 MAX_STEPS = 4096  # before fusing
 MAX_VALUES = 2**22  # a row's, over all steps; the start-up check keeps them all
 EXACT_IN_FLOAT32 = 2**24  # it rounds larger whole numbers
+OR_USE_THE_RUNTIME = ", or leave out --runtime fused to use ONNX Runtime"
 
 
 class Refusal(Exception):

@@ -23,13 +23,17 @@ int main() {
                                 constants.size());
   const int count = counts[4];
   const auto type = mpiinfer::ValueType(counts[5]);
-  const std::vector<char> values = take<char>(count * runner.inputs() * value_bytes(type));
+  std::vector<char> values = take<char>(count * runner.inputs() * value_bytes(type));
   const bool is_by_column = counts[6];
-  const mpiinfer::Rows rows{values.data(), type, is_by_column, count,
-                            is_by_column ? count : runner.inputs()};
+  const int inputs = runner.inputs();
+  const mpiinfer::Matrix rows{values.data(), type, count, inputs, is_by_column ? 1 : inputs,
+                              is_by_column ? count : 1};
   for (bool want_scores : {true, false}) {
-    std::vector<int> results(count * (want_scores ? runner.outputs() : 1));
-    runner.run({rows, 0, count, want_scores, results.data()}, 3);
+    const int width = want_scores ? runner.outputs() : 1;
+    std::vector<int> results(count * width);
+    const auto kind = want_scores ? mpiinfer::ValueType::float32 : mpiinfer::ValueType::int32;
+    runner.run({rows, 0, count, want_scores, true, {results.data(), kind, count, width, width, 1}},
+               3);
     std::fwrite(results.data(), sizeof(int), results.size(), stdout);
   }
 }

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import mpiinfer
-from mpiinfer.backends.program import operation_name
+from mpiinfer.steps import operation_name
 from tests.support.graphs import Graph, assert_close
 
 END = 2**63 - 1

@@ -50,13 +50,23 @@ class EmulatedRunner:
         weakref.finalize(self, self._library.destroy, self._runner)
 
     def run(self, rows, first, count, want_scores, results, threads):
-        is_by_column = rows.shape[1] > 1 and rows.strides[1] != rows.itemsize
-        form = KERNEL_TYPES.index(rows.dtype), is_by_column, len(rows)
-        place = rows.ctypes.data, *form, rows.strides[is_by_column] // rows.itemsize, first, count
-        target = 0 if results is None else results.ctypes.data
-        numbers, tally = np.int64([*place, want_scores, target, threads]), np.zeros(2, np.uint64)
+        fields = *_matrix(rows), first, count, want_scores, *_matrix(results), threads
+        numbers, tally = np.int64(fields), np.zeros(2, np.uint64)
         self._library.run(self._runner, numbers.ctypes, tally.ctypes)
         return tuple(tally.tolist())
+
+    def predict(self, rows, want_scores, results, threads):
+        shape = (len(rows), results.shape[-1]) if want_scores else (len(rows),)
+        is_usual = rows.dtype in KERNEL_TYPES and rows.flags.aligned and results.shape == shape
+        return self.run(rows, 0, len(rows), want_scores, results, threads)[1] if is_usual else -1
+
+
+def _matrix(array):
+    if array is None:
+        return (0,) * 6
+    array = array.reshape(len(array), -1)
+    kind = [*KERNEL_TYPES, "i4"].index(array.dtype)
+    return array.ctypes.data, kind, *array.shape, *np.floor_divide(array.strides, array.itemsize)
 
 
 def emulating(path, variant):

@@ -8,7 +8,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from mpiinfer.graph import Graph, Model, RowShape
-from mpiinfer.models.limits import FinalRefusal, FreeWidth, NoRuntime, Refusal
+from mpiinfer.models.limits import OR_USE_THE_RUNTIME, FinalRefusal, FreeWidth, NoRuntime, Refusal
 from mpiinfer.models.onnx.file import read_file
 from mpiinfer.models.onnx.fused import to_network
 from mpiinfer.models.onnx.inputs import describe_input, fit_inputs, graph_inputs
@@ -50,7 +50,7 @@ def _convert(model: ModelProto, runtime: str, are_outputs_picked: bool) -> Model
         with suppress(Refusal):
             with suppress(NoRuntime):
                 to_graph(reason)
-            refusal = Refusal(f"{refusal}, or leave out --runtime fused to use ONNX Runtime")
+            refusal = Refusal(f"{refusal}{OR_USE_THE_RUNTIME}")
         raise refusal
     try:
         return to_graph(reason)

@@ -21,10 +21,11 @@ void destroy(Runner* runner) { delete runner; }
 
 // `numbers` are the fields of Work, in their order, and then the threads.
 void run(const Runner* runner, const int64_t* numbers, Tally* tally) {
-  const Rows rows{(const void*)numbers[0], ValueType(numbers[1]), bool(numbers[2]), numbers[3],
-                  numbers[4]};
-  *tally = runner->run({rows, numbers[5], numbers[6], bool(numbers[7]), (void*)numbers[8]},
-                       numbers[9]);
+  auto matrix = [](const int64_t* n) {
+    return Matrix{(void*)n[0], ValueType(n[1]), n[2], n[3], n[4], n[5]};
+  };
+  *tally = runner->run({matrix(numbers), numbers[6], numbers[7], bool(numbers[8]), true,
+                        matrix(numbers + 9)}, numbers[15]);
 }
 
 const char* choose(bool has_vectors, bool is_amd, bool has_amx, bool may_use_amx) {

@@ -1,0 +1,31 @@
+// Rows or results, where and how their owner keeps them.
+#pragma once
+
+#include <cstdint>
+
+namespace mpiinfer {
+
+// int32 is for labels alone. mpiinfer.f90 has these numbers too.
+enum class ValueType { float32, float64, float16, uint8, int32 };
+
+static inline int value_bytes(ValueType type) {
+  constexpr int BYTES[] = {4, 8, 2, 1, 4};
+  return BYTES[int(type)];
+}
+
+struct Matrix {
+  void* values;
+  ValueType type;
+  int64_t rows, columns;
+  int64_t row_stride, column_stride;  // in values, and of either sign
+};
+
+// Whether each row's values lie side by side.
+static inline bool is_by_row(const Matrix& matrix) {
+  return matrix.column_stride == 1 || matrix.columns == 1;
+}
+
+// Whether writing a row's results might spoil another row. Neither matrix may be empty.
+bool may_clash(const Matrix& rows, const Matrix& results);
+
+}  // namespace mpiinfer

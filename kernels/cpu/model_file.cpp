@@ -1,0 +1,268 @@
+#include "model_file.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <map>
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the file's numbers are read as they lie");
+
+namespace mpiinfer {
+namespace {
+
+constexpr std::string_view MAGIC = "\x89MPIINF\n";
+constexpr uint32_t VERSION = 1;
+
+constexpr uint64_t MAX_FILE_MIB = 512;
+constexpr int MAX_WIDTH = 1 << 16, MAX_STEPS = 1 << 13, MAX_LAYERS = 256, MAX_PROBES = 64;
+constexpr int64_t MAX_WEIGHTS = 1 << 26, MAX_VALUES = 1 << 23;
+
+uint32_t crc32(std::string_view bytes) {
+  std::array<uint32_t, 256> table;
+  for (uint32_t byte = 0; byte < table.size(); ++byte) {
+    uint32_t rest = byte;
+    for (int bit = 0; bit < 8; ++bit) rest = rest >> 1 ^ (rest & 1 ? 0xEDB88320 : 0);
+    table[byte] = rest;
+  }
+  uint32_t crc = ~0u;
+  for (const uint8_t byte : bytes) crc = crc >> 8 ^ table[uint8_t(crc) ^ byte];
+  return ~crc;
+}
+
+void require_within(int64_t count, int64_t limit, const char* what) {
+  if (count <= limit) return;
+  throw BadModelFile(std::to_string(count) + " " + what + " is past the limit of " +
+                     std::to_string(limit) + "; use a smaller model");
+}
+
+class Cursor {
+ public:
+  explicit Cursor(std::string_view bytes, size_t at) : bytes_(bytes), at_(at) {}
+
+  void require(bool holds, const char* fault) const {
+    if (holds) return;
+    throw BadModelFile("it is damaged: " + std::string(fault) + ", before byte " +
+                       std::to_string(at_) + "; export the model again");
+  }
+
+  std::string_view take_bytes(size_t count) {
+    require(count <= bytes_.size() - at_, "its parts do not fit in it");
+    at_ += count;
+    return bytes_.substr(at_ - count, count);
+  }
+
+  template <class Value>
+  Value take() {
+    Value value;
+    std::memcpy(&value, take_bytes(sizeof value).data(), sizeof value);
+    return value;
+  }
+
+  template <class Value>
+  void append(std::vector<Value>& values, size_t count) {
+    const std::string_view bytes = take_bytes(count * sizeof(Value));
+    values.resize(values.size() + count);
+    std::memcpy(&*(values.end() - count), bytes.data(), bytes.size());
+  }
+
+  int take_int(int least, int most, const char* fault) {
+    const int32_t value = take<int32_t>();
+    require(value >= least && value <= most, fault);
+    return value;
+  }
+
+  int take_count(int limit, const char* what) {
+    const int count = take_int(1, INT32_MAX, "a size is below 1");
+    require_within(count, limit, what);
+    return count;
+  }
+
+  std::string_view take_text() { return take_bytes(take<uint32_t>()); }
+  bool is_at_end() const { return at_ == bytes_.size(); }
+
+ private:
+  std::string_view bytes_;
+  size_t at_;
+};
+
+// A step names buffers by number until they have their places in the tile.
+struct StepReads {
+  std::vector<int32_t> buffers;  // for a pick, each output's; else the source and the other
+  std::vector<int32_t> columns;  // for a pick
+};
+
+bool has_sound_widths(const Step& step) {
+  const Operation operation = step.operation;
+  if (operation == Operation::dense || operation == Operation::pick) return true;
+  if (operation == Operation::sum || operation == Operation::largest) return step.outputs == 1;
+  if (operation < Operation::add || operation > Operation::mask) return step.outputs == step.inputs;
+  const auto [narrower, wider] = std::minmax(step.inputs, step.other_inputs);
+  return wider == step.outputs && (narrower == 1 || narrower == wider);
+}
+
+class Parser {
+ public:
+  explicit Parser(std::string_view bytes) : cursor_(bytes, MODEL_HEADER_BYTES) {
+    file_.constants.reserve(bytes.size() / sizeof(float));
+  }
+
+  ModelFile parse() {
+    file_.inputs = cursor_.take_count(MAX_WIDTH, "values in a row");
+    const int step_count = cursor_.take_count(MAX_STEPS, "steps");
+    const int class_buffer = cursor_.take_int(0, step_count, "its classes come from no step");
+    const int probe_count = cursor_.take_int(0, MAX_PROBES, "it has too many probe rows");
+    file_.is_classifier = class_buffer != 0;
+    file_.label_steps = class_buffer ? class_buffer : step_count;
+    widths_ = {file_.inputs};
+    for (int step = 0; step < step_count; ++step) read_step();
+    for (int probe = 0; probe < probe_count; ++probe) read_probe();
+    for (int label = 0; label < widths_[file_.label_steps]; ++label)
+      file_.labels.emplace_back(cursor_.take_text());
+    cursor_.take_text();  // names and notes, for Python alone
+    cursor_.require(cursor_.is_at_end(), "its parts do not fill it");
+    place_buffers();
+    return std::move(file_);
+  }
+
+ private:
+  void read_step() {
+    Step step = {};
+    const int last_buffer = int(widths_.size()) - 1;
+    step.operation = Operation(cursor_.take_int(0, int(Operation::normalise), "an unknown step"));
+    const bool is_dense = step.operation == Operation::dense;
+    const bool has_function = is_dense || step.operation == Operation::activate;
+    const int least = has_function && !is_dense, most = has_function * int(Function::to_bfloat16);
+    step.function = Function(cursor_.take_int(least, most, "an unknown function"));
+    step.source = cursor_.take_int(0, last_buffer, "a step reads a later one");
+    step.other = cursor_.take_int(0, last_buffer, "a step reads a later one");
+    step.outputs = cursor_.take_count(MAX_WIDTH, "values in one step");
+    step.inputs = widths_[step.source], step.other_inputs = widths_[step.other];
+    step.a = float(cursor_.take<double>()), step.b = float(cursor_.take<double>());
+    cursor_.require(has_sound_widths(step), "a step's widths disagree");
+    require_within(values_ += step.outputs, MAX_VALUES, "values over all steps");
+
+    std::vector<float>& constants = file_.constants;
+    step.constants = int(constants.size());
+    StepReads reads = {{step.source, step.other}, {}};
+    if (is_dense) {
+      require_within(++layers_, MAX_LAYERS, "dense layers");
+      require_within(weights_ += int64_t(step.inputs) * step.outputs, MAX_WEIGHTS, "weights");
+      cursor_.append(constants, size_t(step.inputs + 1) * step.outputs);
+    } else if (step.operation == Operation::scale) {
+      cursor_.append(constants, 3 * step.outputs);
+    } else if (step.operation == Operation::pick) {
+      reads = read_picks(step.outputs);
+      constants.resize(constants.size() + step.outputs);
+    }
+    const bool is_finite = std::isfinite(step.a) && std::isfinite(step.b) &&
+                           std::all_of(constants.begin() + step.constants, constants.end(),
+                                       [](float value) { return std::isfinite(value); });
+    cursor_.require(is_finite, "a constant is not finite");
+    file_.steps.push_back(step), reads_.push_back(std::move(reads));
+    widths_.push_back(step.outputs);
+  }
+
+  StepReads read_picks(int outputs) {
+    StepReads reads;
+    cursor_.append(reads.buffers, outputs);
+    cursor_.append(reads.columns, outputs);
+    for (int j = 0; j < outputs; ++j) {
+      const uint32_t buffer = reads.buffers[j], column = reads.columns[j];
+      cursor_.require(buffer < widths_.size() && column < uint32_t(widths_[buffer]),
+                      "a step picks a value that does not exist");
+    }
+    return reads;
+  }
+
+  void read_probe() {
+    Probe& probe = file_.probes.emplace_back();
+    cursor_.append(probe.row, file_.inputs);
+    cursor_.append(probe.scores, widths_.back());
+    for (Probe::Allowed* allowed : {&probe.in_fp32, &probe.in_bf16}) {
+      cursor_.append(allowed->errors, widths_.back());
+      allowed->label = cursor_.take<int32_t>();
+    }
+  }
+
+  // As buffer_offsets and only_readers do in mpiinfer/backends/program.py. The file holds no
+  // places, so that none has to be trusted.
+  void place_buffers() {
+    const int step_count = int(file_.steps.size());
+    std::vector<int> last_reader(step_count + 1, -1);
+    for (int index = 0; index < step_count; ++index)
+      for (const int buffer : reads_[index].buffers) last_reader[buffer] = index;
+
+    std::vector<int> offsets = {0};
+    std::map<int, int> live = {{0, 0}};  // buffers, by offset
+    for (int index = 0; index < step_count; ++index) {
+      Step& step = file_.steps[index];
+      const bool is_dense = step.operation == Operation::dense;
+      const bool is_pick = step.operation == Operation::pick;
+      file_.only_readers.push_back(is_dense && step.source == index &&
+                                   last_reader[index] == index && index != file_.label_steps);
+      const bool is_in_place = !is_dense && !is_pick && last_reader[step.source] == index &&
+                               step.inputs == step.outputs;
+      step.target = is_in_place ? offsets[step.source] : lowest_gap(live, step.outputs);
+      step.source = offsets[step.source], step.other = offsets[step.other];
+      for (size_t j = 0; j < reads_[index].columns.size(); ++j) {
+        const int32_t place = offsets[reads_[index].buffers[j]] + reads_[index].columns[j];
+        std::memcpy(&file_.constants[step.constants + j], &place, sizeof place);
+      }
+      for (auto each = live.begin(); each != live.end();)
+        each = last_reader[each->second] > index ? std::next(each) : live.erase(each);
+      live[step.target] = index + 1;
+      offsets.push_back(step.target);
+    }
+  }
+
+  int lowest_gap(const std::map<int, int>& live, int width) const {
+    int start = 0;
+    for (const auto& [offset, buffer] : live) {
+      if (start + width <= offset) break;
+      start = offset + widths_[buffer];
+    }
+    return start;
+  }
+
+  Cursor cursor_;
+  ModelFile file_ = {};
+  std::vector<int> widths_;  // by buffer: the row, and then each step's outputs
+  std::vector<StepReads> reads_;
+  int64_t layers_ = 0, weights_ = 0, values_ = 0;
+};
+
+}  // namespace
+
+void check_model_header(std::string_view header, uint64_t file_bytes) {
+  const std::string again = "; copy or export it again";
+  if (header.substr(0, MAGIC.size()) != MAGIC.substr(0, header.size()))
+    throw BadModelFile("it is not an exported network; make one with "
+                       "`mpiinfer export MODEL -o FILE.mpiinfer`");
+  const std::string has = "it has " + std::to_string(file_bytes) + " bytes";
+  if (header.size() < MODEL_HEADER_BYTES) throw BadModelFile("it is cut short: " + has + again);
+  Cursor cursor(header, MAGIC.size());
+  const uint32_t version = cursor.take<uint32_t>();
+  cursor.require(version != 0, "it has no version");
+  if (version > VERSION)
+    throw BadModelFile("it is in format " + std::to_string(version) + ", and this release reads " +
+                       std::to_string(VERSION) + "; upgrade mpiinfer, or export it with this one");
+  cursor.take<uint32_t>();  // the checksum
+  const uint64_t stated = cursor.take<uint64_t>();
+  if (file_bytes > MAX_FILE_MIB << 20)
+    throw BadModelFile("it is larger than the limit of " + std::to_string(MAX_FILE_MIB) +
+                       " MiB; use a smaller model");
+  if (file_bytes != stated)
+    throw BadModelFile((file_bytes < stated ? "it is cut short: " : "it is too long: ") + has +
+                       ", and should have " + std::to_string(stated) + again);
+}
+
+ModelFile parse_model_file(std::string_view bytes) {
+  check_model_header(bytes.substr(0, MODEL_HEADER_BYTES), bytes.size());
+  constexpr size_t CHECKSUM_AT = 12;
+  if (Cursor(bytes, CHECKSUM_AT).take<uint32_t>() != crc32(bytes.substr(CHECKSUM_AT + 4)))
+    throw BadModelFile("it is corrupt: its checksum is wrong; copy or export it again");
+  return Parser(bytes).parse();
+}
+
+}  // namespace mpiinfer

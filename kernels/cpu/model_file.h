@@ -1,0 +1,51 @@
+// Reads a .mpiinfer file, which mpiinfer/models/exported.py writes and docs/simulations.md lays out.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "program.h"
+
+namespace mpiinfer {
+
+constexpr size_t MODEL_HEADER_BYTES = 24;
+
+// Its text gives the cause and the remedy, but not the file's name.
+struct BadModelFile : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A row, and what a sound kernel makes of it.
+struct Probe {
+  struct Allowed {
+    std::vector<double> errors;  // for each score; infinite where the row proves nothing
+    int32_t label;               // -1 where rounding may decide it
+  };
+
+  std::vector<float> row;
+  std::vector<double> scores;
+  Allowed in_fp32, in_bf16;
+};
+
+// The first five members are what a Runner is made from.
+struct ModelFile {
+  int inputs, label_steps;
+  std::vector<bool> only_readers;
+  std::vector<Step> steps;
+  std::vector<float> constants;
+  bool is_classifier;
+  std::vector<std::string> labels;
+  std::vector<Probe> probes;
+};
+
+// Judges a file by its first bytes and its size, before the rest is read.
+void check_model_header(std::string_view header, uint64_t file_bytes);
+
+// Whatever the bytes, it either throws or gives steps that keep within their memory.
+ModelFile parse_model_file(std::string_view bytes);
+
+}  // namespace mpiinfer

@@ -1,0 +1,296 @@
+// libmpiinfer. It checks all that a caller passes, and lets no exception out.
+#pragma GCC visibility push(default)
+#include "mpiinfer.h"
+#pragma GCC visibility pop
+
+#include <fcntl.h>
+#include <strings.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cinttypes>
+#include <cstdarg>
+#include <cstdio>
+#include <system_error>
+
+#include "../cpu/float_mode.h"
+#include "../cpu/probes.h"
+#include "../cpu/variants.h"
+
+using namespace mpiinfer;
+
+struct mpiinfer_model {
+  std::unique_ptr<Runner> runner;
+  int threads;
+  bool has_classes;
+  std::vector<std::string> labels;
+};
+
+namespace {
+
+constexpr int FAILED = 1;
+constexpr int MAX_THREADS = 4096;
+constexpr int64_t MAX_SPAN = int64_t(1) << 48;  // in values: more than any memory holds
+
+thread_local char last_error[1024];
+
+[[gnu::format(printf, 1, 2), gnu::cold]] int fail(const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  std::vsnprintf(last_error, sizeof last_error, format, arguments);
+  va_end(arguments);
+  for (char* letter = last_error; *letter; ++letter)  // a caller will print it
+    if (uint8_t(*letter) < ' ' || *letter == 0x7F) *letter = '?';
+  return FAILED;
+}
+
+class InputFile {
+ public:
+  // Without O_NONBLOCK, opening a pipe would wait for a writer.
+  explicit InputFile(const char* path) : fd_(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+    if (fd_ < 0) throw_unreadable();
+  }
+  InputFile(const InputFile&) = delete;
+  ~InputFile() { close(fd_); }
+
+  size_t size() const {
+    struct stat status;
+    if (fstat(fd_, &status)) throw_unreadable();
+    if (!S_ISREG(status.st_mode))
+      throw BadModelFile("not an ordinary file; give the one that `mpiinfer export` wrote");
+    return status.st_size;
+  }
+
+  std::string first_bytes(size_t most) const {
+    std::string bytes(most, '\0');
+    size_t count = 0;
+    while (count < most) {
+      const ssize_t got = pread(fd_, &bytes[count], most - count, count);
+      if (got == 0) break;
+      if (got > 0) count += got;
+      if (got < 0 && errno != EINTR) throw_unreadable();
+    }
+    bytes.resize(count);
+    return bytes;
+  }
+
+ private:
+  [[noreturn]] static void throw_unreadable() {
+    const std::string cause = std::generic_category().message(errno);
+    throw BadModelFile("cannot read it (" + cause + "); check the path");
+  }
+
+  int fd_;
+};
+
+ModelFile read_model_file(const char* path) {
+  const InputFile file(path);
+  const size_t size = file.size();
+  check_model_header(file.first_bytes(MODEL_HEADER_BYTES), size);
+  return parse_model_file(file.first_bytes(size));
+}
+
+std::unique_ptr<Runner> runner_for(const ModelFile& file, bool wants_bf16) {
+  bool has_dense_step = false;
+  for (const Step& step : file.steps) has_dense_step |= step.operation == Operation::dense;
+  if (wants_bf16 && has_dense_step) {
+    try {
+      if (const Variant* variant = choose_bf16(bf16_support()).variant)
+        return checked_runner(file, *variant);
+    } catch (const BadModelFile&) {
+      // The model may not suit bf16. Whether the file and the processor are sound, fp32 will show.
+    }
+  }
+  return checked_runner(file, *fp32_variants().front());
+}
+
+int fail_for_no_model() { return fail("the model is not loaded; check what mpiinfer_load gave"); }
+
+int run(const mpiinfer_model& model, const Matrix& rows, const Matrix& results) {
+  const bool want_scores = results.type != ValueType::int32;
+  const char* name = want_scores ? "scores" : "classes";
+  if (!want_scores && !model.has_classes)
+    return fail("the model has one output, so every row would get the same class; "
+                "take its scores, and compare them with your threshold");
+  if (rows.rows == 0) return 0;
+  if (!rows.values || !results.values)
+    return fail("%s is NULL; pass an array", rows.values ? name : "rows");
+  if (may_clash(rows, results))
+    return fail("the %s overlap the rows; give them an array of their own", name);
+  try {
+    model.runner->run({rows, 0, rows.rows, want_scores, false, results}, model.threads);
+  } catch (const std::bad_alloc&) {
+    return fail("out of memory; free some, or use fewer threads");
+  }
+  return 0;
+}
+
+template <class Value>
+constexpr ValueType TYPE_OF = std::is_same_v<Value, float>    ? ValueType::float32
+                              : std::is_same_v<Value, double> ? ValueType::float64
+                                                              : ValueType::int32;
+
+template <class Value>
+Matrix matrix_of(const Value* values, int order, int64_t rows, int64_t columns, int64_t ld) {
+  const bool is_by_row = order == MPIINFER_BY_ROW;
+  return {const_cast<Value*>(values), TYPE_OF<Value>, rows, columns, is_by_row ? ld : 1,
+          is_by_row ? 1 : ld};
+}
+
+int check_leading_dimension(const char* name, int order, int64_t count, int width, int64_t ld) {
+  const bool is_by_row = order == MPIINFER_BY_ROW;
+  const int64_t least = is_by_row ? width : count, lines = is_by_row ? count : width;
+  if (ld < least)
+    return fail("%s is %" PRId64 ", but a %s has %" PRId64 " values; give at least that", name, ld,
+                is_by_row ? "row" : "column", least);
+  int64_t span;
+  if (__builtin_mul_overflow(ld, lines, &span) || span > MAX_SPAN || ld > MAX_SPAN)
+    return fail("count is %" PRId64 " and %s is %" PRId64 ", which no memory holds; pass both as "
+                "int64_t", count, name, ld);
+  return 0;
+}
+
+template <class Value, class Result>
+int run_in_order(const mpiinfer_model* model, int order, const Value* rows, int64_t rows_ld,
+                 int64_t count, Result* results, int64_t scores_ld) {
+  if (!model) return fail_for_no_model();
+  if (order != MPIINFER_BY_ROW && order != MPIINFER_BY_COLUMN)
+    return fail("order is %d; give MPIINFER_BY_ROW or MPIINFER_BY_COLUMN", order);
+  if (count < 0) return fail("count is %" PRId64 "; give the number of rows", count);
+  const int inputs = model->runner->inputs(), outputs = model->runner->outputs();
+  if (check_leading_dimension("rows_ld", order, count, inputs, rows_ld)) return FAILED;
+  const Matrix given = matrix_of(rows, order, count, inputs, rows_ld);
+  if (TYPE_OF<Result> == ValueType::int32)
+    return run(*model, given, matrix_of(results, MPIINFER_BY_ROW, count, 1, 1));
+  if (check_leading_dimension("scores_ld", order, count, outputs, scores_ld)) return FAILED;
+  return run(*model, given, matrix_of(results, order, count, outputs, scores_ld));
+}
+
+}  // namespace
+
+int mpiinfer_load(const char* path, mpiinfer_model** model) {
+  return mpiinfer_load_with(path, "fp32", 1, model);
+}
+
+int mpiinfer_load_with(const char* path, const char* precision, int threads,
+                       mpiinfer_model** model) {
+  if (!model) return fail("model is NULL; pass the address of a pointer");
+  *model = nullptr;
+  if (!path || !*path) return fail("the path is empty; name a .mpiinfer file");
+  const bool wants_bf16 = precision && !strcasecmp(precision, "bf16");
+  if (!wants_bf16 && (!precision || strcasecmp(precision, "fp32")))
+    return fail("precision is '%.40s'; on a CPU, use 'fp32' or 'bf16'", precision ? precision : "");
+  if (threads < 1 || threads > MAX_THREADS)
+    return fail("threads is %d; use 1 to %d", threads, MAX_THREADS);
+  const DefaultFloatMode float_mode;
+  try {
+    ModelFile file = read_model_file(path);
+    const bool has_classes = file.is_classifier || file.steps.back().outputs > 1;
+    *model = new mpiinfer_model{runner_for(file, wants_bf16), threads, has_classes,
+                                std::move(file.labels)};
+  } catch (const std::bad_alloc&) {
+    return fail("%.700s: out of memory; free some, or use a smaller model", path);
+  } catch (const std::exception& error) {
+    return fail("%.700s: %s", path, error.what());
+  }
+  return 0;
+}
+
+void mpiinfer_free(mpiinfer_model* model) { delete model; }
+
+int mpiinfer_inputs(const mpiinfer_model* model) { return model ? model->runner->inputs() : 0; }
+int mpiinfer_outputs(const mpiinfer_model* model) { return model ? model->runner->outputs() : 0; }
+
+const char* mpiinfer_precision(const mpiinfer_model* model) {
+  if (!model) return "";
+  return model->runner->variant().products == Products::fp32 ? "fp32" : "bf16";
+}
+
+const char* mpiinfer_label(const mpiinfer_model* model, int index) {
+  return model && size_t(index) < model->labels.size() ? model->labels[index].c_str() : "";
+}
+
+int mpiinfer_scores(const mpiinfer_model* model, const float* rows, int64_t count, float* scores) {
+  return run_in_order(model, MPIINFER_BY_ROW, rows, mpiinfer_inputs(model), count, scores,
+                      mpiinfer_outputs(model));
+}
+
+int mpiinfer_classify(const mpiinfer_model* model, const float* rows, int64_t count,
+                      int32_t* classes) {
+  return run_in_order(model, MPIINFER_BY_ROW, rows, mpiinfer_inputs(model), count, classes, 0);
+}
+
+int mpiinfer_scores_float(const mpiinfer_model* model, int order, const float* rows,
+                          int64_t rows_ld, int64_t count, float* scores, int64_t scores_ld) {
+  return run_in_order(model, order, rows, rows_ld, count, scores, scores_ld);
+}
+
+int mpiinfer_scores_double(const mpiinfer_model* model, int order, const double* rows,
+                           int64_t rows_ld, int64_t count, double* scores, int64_t scores_ld) {
+  return run_in_order(model, order, rows, rows_ld, count, scores, scores_ld);
+}
+
+int mpiinfer_classify_float(const mpiinfer_model* model, int order, const float* rows,
+                            int64_t rows_ld, int64_t count, int32_t* classes) {
+  return run_in_order(model, order, rows, rows_ld, count, classes, 0);
+}
+
+int mpiinfer_classify_double(const mpiinfer_model* model, int order, const double* rows,
+                             int64_t rows_ld, int64_t count, int32_t* classes) {
+  return run_in_order(model, order, rows, rows_ld, count, classes, 0);
+}
+
+const char* mpiinfer_last_error(void) { return last_error; }
+
+// The rest is for mpiinfer.f90 alone. Users compile their own copy of that, so it cannot change.
+
+enum { FEATURES_FIRST = 1, FEATURES_LAST = 2 };
+
+struct FortranArray {
+  char* first;    // a(1, 1)
+  char* next[2];  // a(2, 1) and a(1, 2), where they exist
+  int64_t extents[2];
+  int32_t type;  // a ValueType
+};
+
+// Returns false if the values are not a whole number of values apart, as in a packed record.
+static bool describe(const FortranArray& array, int row_axis, Matrix& matrix) {
+  const int64_t size = value_bytes(ValueType(array.type));
+  int64_t bytes[2] = {0, 0};
+  for (int axis : {0, 1})
+    if (array.first && array.extents[axis] > 1) bytes[axis] = array.next[axis] - array.first;
+  matrix = {array.first,          ValueType(array.type),  array.extents[row_axis],
+            array.extents[!row_axis], bytes[row_axis] / size, bytes[!row_axis] / size};
+  return bytes[0] % size == 0 && bytes[1] % size == 0;
+}
+
+extern "C" [[gnu::visibility("default")]] int mpiinfer_fortran_run(const mpiinfer_model* model,
+                                                                   int layout,
+                                                                   const FortranArray* features,
+                                                                   const FortranArray* results) {
+  if (!model) return fail_for_no_model();
+  if (layout != FEATURES_FIRST && layout != FEATURES_LAST)
+    return fail("layout is %d; give MPIINFER_FEATURES_FIRST or MPIINFER_FEATURES_LAST", layout);
+  const bool is_first = layout == FEATURES_FIRST;
+  const bool want_scores = ValueType(results->type) != ValueType::int32;
+  Matrix in, out;
+  if (!describe(*features, is_first, in) || !describe(*results, is_first && want_scores, out))
+    return fail("an array's values are not aligned; pass a copy");
+
+  auto wrong_shape = [&](const char* name, const FortranArray& array, int64_t width) {
+    return fail("%s has shape (%" PRId64 ", %" PRId64 "), but with %s the model needs (%" PRId64
+                ", %" PRId64 "); check the layout and the array's bounds",
+                name, array.extents[0], array.extents[1],
+                is_first ? "MPIINFER_FEATURES_FIRST" : "MPIINFER_FEATURES_LAST",
+                is_first ? width : in.rows, is_first ? in.rows : width);
+  };
+  const int inputs = model->runner->inputs(), outputs = model->runner->outputs();
+  if (in.columns != inputs) return wrong_shape("features", *features, inputs);
+  if (want_scores && (out.rows != in.rows || out.columns != outputs))
+    return wrong_shape("scores", *results, outputs);
+  if (out.rows != in.rows)
+    return fail("classes has size %" PRId64 ", but there are %" PRId64 " columns; give one for each",
+                out.rows, in.rows);
+  return run(*model, in, out);
+}

@@ -1,0 +1,284 @@
+! mpiinfer for Fortran: runs a network from `mpiinfer export` on the CPU.
+! Compile this file with your own compiler, and link with libmpiinfer.
+!
+! `status` is 0, or else mpiinfer_last_error() says what failed. The scores are then all NaN and
+! the classes all -1, so that they cannot pass for answers. Many threads may use one model at once.
+module mpiinfer
+  use, intrinsic :: iso_c_binding
+  use, intrinsic :: iso_fortran_env, only: int32, int64, real32, real64
+  implicit none
+  private
+
+  public :: mpiinfer_load, mpiinfer_free, mpiinfer_scores, mpiinfer_classify
+  public :: mpiinfer_inputs, mpiinfer_outputs, mpiinfer_precision, mpiinfer_label
+  public :: mpiinfer_last_error
+
+  ! Arrays are shaped (features, columns), or else (columns, features).
+  integer, parameter, public :: MPIINFER_FEATURES_FIRST = 1, MPIINFER_FEATURES_LAST = 2
+
+  type, public :: mpiinfer_model
+    private
+    type(c_ptr) :: handle = c_null_ptr
+  end type
+
+  ! (model, layout, features(:, :), scores(:, :), status), or for one column
+  ! (model, features(:), scores(:), status). Any array section will do, and is not copied.
+  interface mpiinfer_scores
+    module procedure scores_32, scores_64, column_scores_32, column_scores_64
+  end interface
+
+  ! (model, layout, features(:, :), classes(:), status). Classes count from 0, as in training.
+  interface mpiinfer_classify
+    module procedure classify_32, classify_64
+  end interface
+
+  ! The library works out an array's strides from these addresses.
+  type, bind(c) :: array_view
+    type(c_ptr) :: first, next(2)
+    integer(c_int64_t) :: extents(2)
+    integer(c_int32_t) :: value_type
+  end type
+
+  interface view
+    module procedure matrix_32, matrix_64, column_32, column_64, column_of_classes
+  end interface
+
+  integer(c_int32_t), parameter :: TYPE_32 = 0, TYPE_64 = 1, TYPE_CLASS = 4
+  ! As bits: with ieee_arithmetic, every call would save and restore the floating-point state.
+  integer(int32), parameter :: NAN_32 = int(z'7FC00000', int32)
+  integer(int64), parameter :: NAN_64 = int(z'7FF8000000000000', int64)
+
+  interface
+    integer(c_int) function c_load(path, precision, threads, model) &
+        bind(c, name="mpiinfer_load_with")
+      import
+      character(kind=c_char), intent(in) :: path(*), precision(*)
+      integer(c_int), value :: threads
+      type(c_ptr), intent(out) :: model
+    end function
+
+    subroutine c_free(model) bind(c, name="mpiinfer_free")
+      import
+      type(c_ptr), value :: model
+    end subroutine
+
+    integer(c_int) function c_run(model, layout, features, results) &
+        bind(c, name="mpiinfer_fortran_run")
+      import
+      type(c_ptr), value :: model
+      integer(c_int), value :: layout
+      type(array_view), intent(in) :: features, results
+    end function
+
+    pure integer(c_int) function c_inputs(model) bind(c, name="mpiinfer_inputs")
+      import
+      type(c_ptr), value :: model
+    end function
+
+    pure integer(c_int) function c_outputs(model) bind(c, name="mpiinfer_outputs")
+      import
+      type(c_ptr), value :: model
+    end function
+
+    pure type(c_ptr) function c_precision(model) bind(c, name="mpiinfer_precision")
+      import
+      type(c_ptr), value :: model
+    end function
+
+    pure type(c_ptr) function c_label(model, index) bind(c, name="mpiinfer_label")
+      import
+      type(c_ptr), value :: model
+      integer(c_int), value :: index
+    end function
+
+    pure type(c_ptr) function c_last_error() bind(c, name="mpiinfer_last_error")
+      import
+    end function
+
+    pure integer(c_size_t) function c_length(text) bind(c, name="strlen")
+      import
+      type(c_ptr), value :: text
+    end function
+  end interface
+
+contains
+
+  ! `precision` is "fp32" (the default) or "bf16". `threads` defaults to 1.
+  subroutine mpiinfer_load(path, model, status, precision, threads)
+    character(*), intent(in) :: path
+    type(mpiinfer_model), intent(out) :: model
+    integer, intent(out) :: status
+    character(*), intent(in), optional :: precision
+    integer, intent(in), optional :: threads
+    character(40) :: name
+    integer(c_int) :: count
+
+    name = "fp32"
+    if (present(precision)) name = adjustl(precision)
+    count = 1
+    if (present(threads)) count = int(threads, c_int)
+    status = c_load(trim(path)//c_null_char, trim(name)//c_null_char, count, model%handle)
+  end subroutine
+
+  subroutine mpiinfer_free(model)
+    type(mpiinfer_model), intent(inout) :: model
+
+    call c_free(model%handle)
+    model%handle = c_null_ptr
+  end subroutine
+
+  pure integer function mpiinfer_inputs(model)
+    type(mpiinfer_model), intent(in) :: model
+
+    mpiinfer_inputs = c_inputs(model%handle)
+  end function
+
+  pure integer function mpiinfer_outputs(model)
+    type(mpiinfer_model), intent(in) :: model
+
+    mpiinfer_outputs = c_outputs(model%handle)
+  end function
+
+  ! These three state their length, because gfortran shares a deferred one between threads.
+  function mpiinfer_precision(model) result(text)
+    type(mpiinfer_model), intent(in) :: model
+    character(c_length(c_precision(model%handle))) :: text
+
+    call copy_text(c_precision(model%handle), text)
+  end function
+
+  function mpiinfer_label(model, index) result(text)
+    type(mpiinfer_model), intent(in) :: model
+    integer(int32), intent(in) :: index
+    character(c_length(c_label(model%handle, index))) :: text
+
+    call copy_text(c_label(model%handle, index), text)
+  end function
+
+  function mpiinfer_last_error() result(text)
+    character(c_length(c_last_error())) :: text
+
+    call copy_text(c_last_error(), text)
+  end function
+
+  subroutine copy_text(address, text)
+    type(c_ptr), intent(in) :: address
+    character(*), intent(out) :: text
+    character(kind=c_char), pointer :: letters(:)
+    integer :: i
+
+    call c_f_pointer(address, letters, [len(text)])
+    do i = 1, len(text)
+      text(i:i) = letters(i)
+    end do
+  end subroutine
+
+  subroutine scores_32(model, layout, features, scores, status)
+    type(mpiinfer_model), intent(in) :: model
+    integer, intent(in) :: layout
+    real(real32), intent(in), target :: features(:, :)
+    real(real32), intent(out), target :: scores(:, :)
+    integer, intent(out) :: status
+
+    status = c_run(model%handle, int(layout, c_int), view(features), view(scores))
+    if (status /= 0) scores = transfer(NAN_32, 0.0_real32)
+  end subroutine
+
+  subroutine scores_64(model, layout, features, scores, status)
+    type(mpiinfer_model), intent(in) :: model
+    integer, intent(in) :: layout
+    real(real64), intent(in), target :: features(:, :)
+    real(real64), intent(out), target :: scores(:, :)
+    integer, intent(out) :: status
+
+    status = c_run(model%handle, int(layout, c_int), view(features), view(scores))
+    if (status /= 0) scores = transfer(NAN_64, 0.0_real64)
+  end subroutine
+
+  subroutine column_scores_32(model, features, scores, status)
+    type(mpiinfer_model), intent(in) :: model
+    real(real32), intent(in), target :: features(:)
+    real(real32), intent(out), target :: scores(:)
+    integer, intent(out) :: status
+
+    status = c_run(model%handle, int(MPIINFER_FEATURES_FIRST, c_int), view(features), view(scores))
+    if (status /= 0) scores = transfer(NAN_32, 0.0_real32)
+  end subroutine
+
+  subroutine column_scores_64(model, features, scores, status)
+    type(mpiinfer_model), intent(in) :: model
+    real(real64), intent(in), target :: features(:)
+    real(real64), intent(out), target :: scores(:)
+    integer, intent(out) :: status
+
+    status = c_run(model%handle, int(MPIINFER_FEATURES_FIRST, c_int), view(features), view(scores))
+    if (status /= 0) scores = transfer(NAN_64, 0.0_real64)
+  end subroutine
+
+  subroutine classify_32(model, layout, features, classes, status)
+    type(mpiinfer_model), intent(in) :: model
+    integer, intent(in) :: layout
+    real(real32), intent(in), target :: features(:, :)
+    integer(int32), intent(out), target :: classes(:)
+    integer, intent(out) :: status
+
+    status = c_run(model%handle, int(layout, c_int), view(features), view(classes))
+    if (status /= 0) classes = -1
+  end subroutine
+
+  subroutine classify_64(model, layout, features, classes, status)
+    type(mpiinfer_model), intent(in) :: model
+    integer, intent(in) :: layout
+    real(real64), intent(in), target :: features(:, :)
+    integer(int32), intent(out), target :: classes(:)
+    integer, intent(out) :: status
+
+    status = c_run(model%handle, int(layout, c_int), view(features), view(classes))
+    if (status /= 0) classes = -1
+  end subroutine
+
+  type(array_view) function matrix_32(a) result(v)
+    real(real32), intent(in), target :: a(:, :)
+
+    v = array_view(c_null_ptr, c_null_ptr, shape(a, c_int64_t), TYPE_32)
+    if (any(v%extents == 0)) return
+    v%first = c_loc(a(1, 1))
+    if (v%extents(1) > 1) v%next(1) = c_loc(a(2, 1))
+    if (v%extents(2) > 1) v%next(2) = c_loc(a(1, 2))
+  end function
+
+  type(array_view) function matrix_64(a) result(v)
+    real(real64), intent(in), target :: a(:, :)
+
+    v = array_view(c_null_ptr, c_null_ptr, shape(a, c_int64_t), TYPE_64)
+    if (any(v%extents == 0)) return
+    v%first = c_loc(a(1, 1))
+    if (v%extents(1) > 1) v%next(1) = c_loc(a(2, 1))
+    if (v%extents(2) > 1) v%next(2) = c_loc(a(1, 2))
+  end function
+
+  type(array_view) function column_32(a) result(v)
+    real(real32), intent(in), target :: a(:)
+
+    v = array_view(c_null_ptr, c_null_ptr, [size(a, kind=c_int64_t), 1_c_int64_t], TYPE_32)
+    if (v%extents(1) > 0) v%first = c_loc(a(1))
+    if (v%extents(1) > 1) v%next(1) = c_loc(a(2))
+  end function
+
+  type(array_view) function column_64(a) result(v)
+    real(real64), intent(in), target :: a(:)
+
+    v = array_view(c_null_ptr, c_null_ptr, [size(a, kind=c_int64_t), 1_c_int64_t], TYPE_64)
+    if (v%extents(1) > 0) v%first = c_loc(a(1))
+    if (v%extents(1) > 1) v%next(1) = c_loc(a(2))
+  end function
+
+  type(array_view) function column_of_classes(a) result(v)
+    integer(int32), intent(in), target :: a(:)
+
+    v = array_view(c_null_ptr, c_null_ptr, [size(a, kind=c_int64_t), 1_c_int64_t], TYPE_CLASS)
+    if (v%extents(1) > 0) v%first = c_loc(a(1))
+    if (v%extents(1) > 1) v%next(1) = c_loc(a(2))
+  end function
+
+end module mpiinfer

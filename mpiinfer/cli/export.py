@@ -1,0 +1,53 @@
+"""`mpiinfer export`: a dense network as one file, for the C library."""
+
+from pathlib import Path
+
+from mpiinfer.backends.startup_check import choose_probes
+from mpiinfer.config import EXPORTED_SUFFIX, ModelFile
+from mpiinfer.errors import InputError
+from mpiinfer.formatting import counted
+from mpiinfer.models import AnyWidth, read_model
+from mpiinfer.models.exported import encode_exported, require_loadable
+from mpiinfer.models.limits import OR_USE_THE_RUNTIME, Refusal
+from mpiinfer.network import Network
+from mpiinfer.report.layout import labelled_all
+from mpiinfer.results.files import check_writable, write_whole
+
+_ONLY_DENSE = ". Only a dense network can be exported, but a job or Engine runs this one too"
+
+
+def export_model(file: ModelFile, output: Path) -> str:
+    if output.suffix.lower() != EXPORTED_SUFFIX:
+        raise InputError(f"{output}: give -o a name that ends in {EXPORTED_SUFFIX}")
+    check_writable(output, "-o")
+    network = _dense_network(file)
+    probes = choose_probes(network)
+    content = encode_exported(network, probes)
+    try:
+        require_loadable(content)
+    except Refusal as refusal:
+        raise InputError(f"{file.path}: it cannot be exported: {refusal}") from None
+    write_whole(output, content)
+
+    sizes = f"{counted(network.inputs, 'input')}, {counted(network.outputs, 'output')}"
+    checked = f"each load checks {counted(len(probes), 'row')} against float64"
+    remarks = [
+        ("Wrote", f"{output}: {sizes}, {counted(len(content), 'byte')}"),
+        ("Probes", checked if probes else "none: no made-up row gets a steady answer from it"),
+        *(("Note", note) for note in network.notes),
+    ]
+    return "\n".join([*labelled_all(remarks), ""])
+
+
+def _dense_network(file: ModelFile) -> Network:
+    try:
+        model = read_model(file)
+    except InputError as error:
+        raise InputError(str(error).replace(OR_USE_THE_RUNTIME, _ONLY_DENSE)) from None
+    if isinstance(model, AnyWidth):
+        raise InputError(
+            f"{file.path}: it takes rows of any width ({model.takes}); "
+            "save it with only the batch axis free"
+        )
+    assert isinstance(model, Network)
+    return model

@@ -1,0 +1,170 @@
+"""The .mpiinfer file: a fused network for the C library, and a model for any job.
+
+docs/simulations.md lays it out. kernels/cpu/model_file.cpp alone judges whether one is sound.
+"""
+
+import json
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpiinfer.activations import Array
+from mpiinfer.models.limits import Refusal
+from mpiinfer.network import Network
+from mpiinfer.resources import native
+from mpiinfer.steps import (
+    COMBINATIONS,
+    FUNCTIONS,
+    OPERATIONS,
+    Activate,
+    Combine,
+    Dense,
+    Normalise,
+    Pick,
+    Reduce,
+    Scale,
+    Softmax,
+    Step,
+    step_codes,
+)
+
+_MAGIC, _VERSION = b"\x89MPIINF\n", 1
+_START = struct.Struct("<8sII")  # the magic, the version, and the checksum of all that follows
+_COUNTS = struct.Struct("<Q4i")  # the file's size, inputs, steps, the class buffer, and probes
+_STEP = struct.Struct("<5i2d")  # operation, function, source, other, outputs, and two parameters
+_TEXT_SIZE = struct.Struct("<I")
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A row with its float64 scores. The pairs are for fp32 and bf16."""
+
+    row: Array
+    scores: Array
+    allowed_errors: Sequence[Array]  # infinite where the row proves nothing
+    labels: Sequence[int]  # -1 where rounding may decide it
+
+
+def encode_exported(network: Network, probes: Sequence[Probe]) -> bytes:
+    parts = [part for step in network.steps for part in _step_parts(step)]
+    for probe in probes:
+        parts += [_bytes(probe.row, "<f4"), _bytes(probe.scores, "<f8")]
+        for errors, label in zip(probe.allowed_errors, probe.labels, strict=True):
+            parts += [_bytes(errors, "<f8"), _bytes(label, "<i4")]
+    about = {
+        "output_names": network.output_names,
+        "row_shape": network.row_shape,
+        "input_sizes": network.tensor_sizes,
+        "output_sizes": network.output_sizes,
+        "notes": network.notes,
+    }
+    for text in (*network.labels, json.dumps(about)):
+        parts += [_TEXT_SIZE.pack(len(text.encode())), text.encode()]
+    size = _START.size + _COUNTS.size + sum(map(len, parts))
+    counts = network.inputs, len(network.steps), network.class_buffer or 0, len(probes)
+    body = b"".join([_COUNTS.pack(size, *counts), *parts])
+    return _START.pack(_MAGIC, _VERSION, zlib.crc32(body)) + body
+
+
+def require_loadable(content: bytes) -> None:
+    """Refuse what the C library would refuse, in its words."""
+    if problem := native().model_file_problem(content):
+        raise Refusal(problem)
+
+
+def read_exported(path: Path) -> Network:
+    content = path.read_bytes()
+    require_loadable(content)
+    cursor = _Cursor(content, _START.size)
+    _, inputs, step_count, class_buffer, probe_count = cursor.record(_COUNTS)
+    steps: list[Step] = []
+    widths = [inputs]
+    for _ in range(step_count):
+        steps.append(_read_step(cursor, widths))
+        widths.append(steps[-1].outputs)
+    cursor.take(probe_count * (4 * inputs + 3 * 8 * widths[-1] + 2 * 4))
+    try:
+        labels = tuple(cursor.text() for _ in range(widths[class_buffer or -1]))
+        about = _names(json.loads(cursor.text()), inputs, widths[-1])
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise Refusal("it is damaged: its names cannot be read; export the model again") from None
+    return Network(inputs, tuple(steps), labels, class_buffer or None, **about)
+
+
+def _bytes(values: Any, dtype: str) -> bytes:
+    return np.asarray(values, dtype).tobytes()
+
+
+def _step_parts(step: Step) -> Iterator[bytes]:
+    operation, function, a, b = step_codes(step)
+    yield _STEP.pack(operation, function, step.sources[0], step.sources[-1], step.outputs, a, b)
+    if isinstance(step, Dense):
+        yield from (_bytes(step.bias, "<f4"), _bytes(step.weight, "<f4"))
+    elif isinstance(step, Scale):
+        yield _bytes([step.centre, step.factor, step.shift], "<f4")
+    elif isinstance(step, Pick):
+        yield _bytes([np.take(step.sources, step.choices), step.columns], "<i4")
+
+
+class _Cursor:
+    def __init__(self, content: bytes, at: int) -> None:
+        self._rest = memoryview(content)[at:]
+
+    def take(self, size: int) -> memoryview:
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+    def record(self, layout: struct.Struct) -> tuple[Any, ...]:
+        return layout.unpack(self.take(layout.size))
+
+    def array(self, dtype: str, lines: int, width: int) -> Array:
+        return np.frombuffer(self.take(4 * lines * width), dtype).reshape(lines, width).copy()
+
+    def text(self) -> str:
+        return str(self.take(*self.record(_TEXT_SIZE)), "utf-8")
+
+
+def _read_step(cursor: _Cursor, widths: list[int]) -> Step:
+    code, function_code, source, other, outputs, a, b = cursor.record(_STEP)
+    operation, function = OPERATIONS[code], FUNCTIONS[function_code]
+    if operation == "dense":
+        (bias,) = cursor.array("<f4", 1, outputs)
+        return Dense(source, cursor.array("<f4", outputs, widths[source]), bias, function, (a, b))
+    if function:
+        return Activate(source, outputs, function, (a, b))
+    if operation == "scale":
+        return Scale(source, *cursor.array("<f4", 3, outputs))
+    if operation == "pick":
+        buffers, columns = cursor.array("<i4", 2, outputs).astype(int)
+        sources, choices = np.unique(buffers, return_inverse=True)
+        return Pick(tuple(sources.tolist()), choices, columns)
+    if operation in COMBINATIONS:
+        return Combine((source, other), outputs, operation)
+    if operation in ("sum", "largest"):
+        return Reduce(source, "sum" if operation == "sum" else "largest")
+    if operation == "normalise":
+        return Normalise(source, outputs, a)
+    return Softmax(source, outputs, operation == "log_softmax")
+
+
+def _names(about: Any, inputs: int, outputs: int) -> dict[str, Any]:
+    def sizes(key: str, total: int) -> dict[str, int]:
+        found = {name: int(size) for name, size in about[key].items()}
+        if found and (sum(found.values()) != total or min(found.values()) < 1):
+            raise ValueError(key)
+        return found
+
+    if len(about["output_names"]) != outputs:
+        raise ValueError("output_names")
+    return {
+        "output_names": tuple(map(str, about["output_names"])),
+        "row_shape": tuple(map(int, about["row_shape"])),
+        "tensor_sizes": sizes("input_sizes", inputs),
+        "output_sizes": sizes("output_sizes", outputs),
+        "notes": tuple(map(str, about["notes"])),
+    }
