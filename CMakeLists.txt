@@ -7,12 +7,20 @@ project(mpiinfer VERSION ${version} LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(CheckCXXSourceCompiles)
 include(CMakePackageConfigHelpers)
 find_package(Threads REQUIRED)
 
+# With its own copy of the C++ runtime, the library suits a program from any compiler. Red Hat's
+# compiler lacks that copy unless libstdc++-static is installed, and then the system's serves.
+set(CMAKE_REQUIRED_FLAGS -fPIC)
+set(CMAKE_REQUIRED_LINK_OPTIONS -shared -static-libstdc++ -static-libgcc)
+check_cxx_source_compiles("#include <string>\nint main() { throw std::string(); }" HAS_STATIC_RUNTIME)
+unset(CMAKE_REQUIRED_FLAGS)
+unset(CMAKE_REQUIRED_LINK_OPTIONS)
+
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Whatever CXXFLAGS holds, the NaN checks and the order of each sum must survive. On the link line,
 # fast-math would add code that changes the floating-point mode of the whole process.
 add_compile_options(-O3 -fno-fast-math -ffp-contract=off)
@@ -63,16 +71,9 @@ target_link_libraries(mpiinfer PRIVATE mpiinfer_kernel)
 # It is never unloaded, because each load would use up one of the process's few thread keys.
 target_link_options(mpiinfer PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/kernels/library/exports.map
                     LINKER:-z,nodelete LINKER:--gc-sections)
-# With its own copy of the C++ runtime it suits a program from any compiler. Red Hat's compiler
-# lacks that copy unless libstdc++-static is installed, and then the system's serves.
-set(CMAKE_REQUIRED_LINK_OPTIONS -shared -static-libstdc++ -static-libgcc)
-set(CMAKE_REQUIRED_FLAGS -fPIC)
-check_cxx_source_compiles("#include <string>\nint main() { throw std::string(); }" HAS_STATIC_RUNTIME)
 if(HAS_STATIC_RUNTIME)
   target_link_options(mpiinfer PRIVATE -static-libstdc++ -static-libgcc)
 endif()
-unset(CMAKE_REQUIRED_LINK_OPTIONS)
-unset(CMAKE_REQUIRED_FLAGS)
 
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

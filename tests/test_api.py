@@ -1,10 +1,16 @@
+import multiprocessing
+import pickle
 import subprocess
 import sys
 import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from ml_dtypes import bfloat16
 
@@ -15,6 +21,13 @@ from tests.support.networks import assert_right, random_network, random_rows
 
 NETWORK = random_network((33, 20, 3))
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+def warm_engine():
+    """After its first call, an engine checks plain arrays in another way."""
+    engine = mpiinfer.Engine(NETWORK, "cpu")
+    engine.scores(np.zeros((1, 33))), engine.classify(np.zeros((1, 33)))
+    return engine
 
 
 def test_the_import_starts_neither_mpi_nor_cuda():
@@ -71,6 +84,57 @@ def test_out_is_filled_and_returned(device, monkeypatch):
         assert out.tolist() == expected.tolist()
 
 
+def test_out_may_be_any_part_of_the_rows():
+    engine, rows = warm_engine(), random_rows(50, 33)
+    for place in (np.s_[:, :3], np.s_[:, 30:], np.s_[::-1, :3], np.s_[:, ::11]):
+        given = rows.copy()
+        assert engine.scores(given, out=given[place]).tolist() == engine.scores(rows).tolist()
+
+
+def test_tables_with_nullable_and_boolean_columns():
+    rows = np.round(random_rows(6, 33)).astype(float)
+    rows[:, :2], rows[3, 1], rows[4, 2] = rows[:, :2] > 0, np.nan, np.nan
+    plain = pd.DataFrame(rows).rename(columns=str)
+    frame = plain.astype({"0": bool, "1": "boolean", "2": "Int64", "3": "Float32", "4": "int8"})
+    table = pa.Table.from_pandas(frame, preserve_index=False)
+    engine = warm_engine()
+    assert np.flatnonzero(engine.classify(frame) < 0).tolist() == [3, 4]
+    for same in (
+        *(frame, plain.astype({"0": bool}), frame.astype({"4": "category"}), frame.astype(object)),
+        *(table, table.to_pandas(types_mapper=pd.ArrowDtype), pl.from_arrow(table)),
+        frame.astype(object).where(frame.notna(), None).to_numpy().tolist(),
+    ):
+        assert engine.scores(same).tobytes() == engine.scores(rows).tobytes()
+    by_name = replace(NETWORK, tensor_sizes=dict.fromkeys(frame.columns, 1))
+    shuffled = frame[frame.columns[::-1]]
+    assert (
+        mpiinfer.Engine(by_name, "cpu").scores(shuffled).tobytes() == engine.scores(rows).tobytes()
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_pickled_engine_keeps_its_settings_and_bits(device):
+    engine, rows = mpiinfer.Engine(NETWORK, device, threads=2), random_rows(9, 33)
+    scores = engine.scores(rows)
+    copy = pickle.loads(pickle.dumps(engine))
+    assert copy._backend is not engine._backend
+    assert (copy.backend, copy._backend.device) == (engine.backend, engine._backend.device)
+    assert copy.scores(rows).tobytes() == scores.tobytes()
+
+
+@pytest.mark.parametrize(("width", "operator"), [(4, "Tanh"), (4, "Floor"), ("n", "Tanh")])
+def test_any_model_and_its_engine_go_to_another_process(width, operator, tmp_path):
+    g, rows = Graph(width, dtype=np.float32), random_rows(5, 4)
+    model = mpiinfer.load(g.gives(getattr(g, operator)("x")).save(tmp_path / "model.onnx"))
+    engine = mpiinfer.Engine(model, "cpu")
+    expected = engine.scores(rows).tolist()
+    assert (
+        mpiinfer.Engine(pickle.loads(pickle.dumps(model)), "cpu").scores(rows).tolist() == expected
+    )
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(engine.scores, rows).result().tolist() == expected
+
+
 def test_out_avoids_allocation():
     engine = mpiinfer.Engine(NETWORK, "cpu")
     rows, out = random_rows(100_000, 33), np.empty((100_000, 3), np.float32)
@@ -86,13 +150,15 @@ def test_out_avoids_allocation():
     [
         np.empty((2, 3)),
         np.empty((3, 2), "f4"),
+        np.empty((2, 3), ">f4"),
+        np.empty((2, 3), "i4"),
         np.broadcast_to(np.float32(0), (2, 3)),
         [[0] * 3] * 2,
     ],
 )
 def test_a_wrong_out(out):
     with pytest.raises(mpiinfer.InputError, match=r"^out is .*; pass"):
-        mpiinfer.Engine(NETWORK, "cpu").scores(np.zeros((2, 33)), out=out)
+        warm_engine().scores(np.zeros((2, 33)), out=out)
 
 
 def test_images_and_short_or_long_floats():
@@ -137,11 +203,20 @@ def test_the_kernel_releases_the_gil():
         (np.zeros(33), r"shape \(33,\)"),
         (np.zeros((2, 33), complex), "pass real numbers"),
         ([["1"] * 33], "pass real numbers"),
+        (pd.DataFrame([["1", *[1.0] * 32]]), "hold str values; pass real numbers"),
+        (pd.DataFrame([[pd.Timestamp(0), *[1.0] * 32]]), "pass real numbers"),
+        (np.zeros((2, 33), "datetime64[s]"), "pass real numbers"),
+        ([[0] * 33, [0] * 32], "differ in length"),
+        ([np.zeros(33), np.zeros(34)], "differ in length"),
+        ([[0] * 32 + [[0, 0]]], "differ in length"),
+        (pd.Series([[0] * 33, [0] * 32]), "differ in length"),
+        (np.array([np.zeros(33), np.zeros(2)], object), "differ in length"),
+        (None, r"shape \(\)"),
     ],
 )
 def test_bad_rows(rows, complaint):
     with pytest.raises(mpiinfer.InputError, match=complaint):
-        mpiinfer.Engine(NETWORK, "cpu").classify(rows)
+        warm_engine().classify(rows)
 
 
 @pytest.mark.parametrize(

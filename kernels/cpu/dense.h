@@ -30,6 +30,17 @@ struct Inputs {
   int live_count;
 };
 
+// AVX2 has no register to spare, and GCC would move the sums about until it had to spill some.
+#if defined(VARIANT_avx2)
+constexpr int INPUTS_UNROLLED = 4;
+INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
+#else
+constexpr int INPUTS_UNROLLED = 8;
+INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = add_product(a, b, sum); }
+#endif
+
 template <int USED, int BLOCK>
 INLINE void dense_block(const float* packed, const Inputs& inputs, bool apply_relu, Feature* out) {
   Floats sums[BLOCK][USED];
@@ -41,7 +52,7 @@ INLINE void dense_block(const float* packed, const Inputs& inputs, bool apply_re
     UNROLL for (int v = 0; v < USED; ++v) x[v] = feature[v];
     UNROLL for (int j = 0; j < BLOCK; ++j) {
       const Floats weight = splat_operand(line + j);
-      UNROLL for (int v = 0; v < USED; ++v) sums[j][v] = add_product(x[v], weight, sums[j][v]);
+      UNROLL for (int v = 0; v < USED; ++v) accumulate(sums[j][v], x[v], weight);
     }
   };
   const Feature* in = inputs.features;
@@ -50,7 +61,7 @@ INLINE void dense_block(const float* packed, const Inputs& inputs, bool apply_re
     for (const uint32_t* end = live + inputs.live_count; live < end; ++live)
       add_input(in[*live], weights + size_t(*live) * BLOCK);
   } else {
-    constexpr int GROUP = 8;
+    constexpr int GROUP = INPUTS_UNROLLED;
     const Feature* end = in + inputs.count;
     for (; end - in >= GROUP; in += GROUP, weights += GROUP * BLOCK)
       UNROLL for (int k = 0; k < GROUP; ++k) add_input(in[k], weights + k * BLOCK);

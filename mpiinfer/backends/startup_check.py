@@ -63,6 +63,10 @@ def startup_check(backend: Backend) -> int:
     backend.predict(rows, "scores", streamed)
     if streamed.tobytes() != scores.tobytes():
         raise _mismatch(backend, "rows from the host gave other results than held ones")
+    if not backend.gpu:  # the CPU kernel has a path of its own for a few rows
+        backend.predict(rows[_ROWS_PER_SCALE:][:1], "scores", streamed[:1])
+        if streamed[0].tobytes() != scores[_ROWS_PER_SCALE].tobytes():
+            raise _mismatch(backend, "a row gave another result alone than in a batch")
     for index, name in enumerate(groups):
         group = slice(index * _ROWS_PER_SCALE, (index + 1) * _ROWS_PER_SCALE)
         answers = rows[group], scores[group], labels[group]

@@ -22,13 +22,13 @@ from tests.support.bf16 import (
     FLAGS,
     KERNEL,
     KERNEL_TYPES,
+    SANITIZERS,
     emulating,
     emulating_library,
 )
 from tests.support.graphs import assert_close, random_graph
 from tests.support.networks import CONTEST_WIDTHS, assert_right, random_network, random_rows
 
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 HAS_AVX2 = "avx2" in _mpiinfer_cpu.variants()
 
 
@@ -107,8 +107,8 @@ def test_a_bf16_variant_keeps_within_its_memory(variant, tmp_path):
     for network in (*map(random_network, shapes), *graphs):
         with emulating(emulating_library(), variant):
             backend = CpuBackend(network, 1, variant)
-        for zeros, order in ((0, "F"), (0, "C"), (0.95, "C")):
-            rows = random_rows(35, network.inputs, zeros=zeros)
+        for count, zeros, order in ((35, 0, "F"), (44, 0, "C"), (44, 0.95, "C"), (8, 0, "C")):
+            rows = random_rows(count, network.inputs, zeros=zeros)
             expected = (compute(backend, rows, emit).tobytes() for emit in ("scores", "labels"))
             assert answers(network, rows.copy(order)) == b"".join(expected)
 
@@ -139,6 +139,8 @@ def test_variant_is_right_and_keeps_within_its_memory(variant, tmp_path):
     for graph in (random_graph(seed, 20, 30) for seed in range(8)):
         rows = graph.rows(40)
         assert_close(run(graph.network(), rows)[0], graph.answers(rows))
+        for count in (1, 3, 7):
+            assert_close(run(graph.network(), rows[:count])[0], graph.answers(rows[:count]))
     network, rows = every_function(), np.r_[-20:20:400j, -1e5, -3e7].astype(np.float32)[:, None]
     exact = reference_buffers(network, rows)[-1]
     np.testing.assert_allclose(run(network, rows)[0], exact, rtol=1e-6, atol=3e-7)

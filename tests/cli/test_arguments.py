@@ -60,6 +60,14 @@ def test_a_model_with_a_subcommand_s_name_still_runs(monkeypatch, tmp_path, name
     assert config_of([name, "rows.csv"]).model == Path(name)
 
 
+def test_a_file_named_config_or_export_hides_no_subcommand(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for name, words in {"config": ["--libs"], "export": ["m.onnx", "-o", "m.mpiinfer"]}.items():
+        Path(name).write_text("fc1.weight:")
+        assert parse([name, *words]).command == name
+        assert config_of([name, "rows.csv", "-o", "out.csv"]).model == Path(name)
+
+
 def test_a_model_that_is_named_devices(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("devices").touch()
@@ -84,6 +92,8 @@ def test_a_model_that_is_named_devices(monkeypatch, tmp_path):
         (["--seconds", "721h"], "at most 30 days"),
         (["--seconds", "soon"], "--seconds is 'soon'"),
         (["m", "i", "5", "--seconds", "2"], "--seconds takes the place of ITERATIONS"),
+        (["config"], "give --cflags, --libs, --cmake-dir or --fortran-source"),
+        (["export", "m.onnx"], "required: -o"),
         (["--wait", "-1"], "--wait is '-1'"),
         (["--wait", "1:30"], "--wait is '1:30'"),
     ],

@@ -18,6 +18,7 @@ from tests.support.samples import ROOT
 CXX = os.environ.get("CXX", "c++")
 KERNEL, EMULATED = ROOT / "kernels" / "cpu", ROOT / "tests" / "backends" / "emulated"
 KERNEL_TYPES = ["f4", "f8", "f2", "u1"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-pthread", "-Wno-psabi", f"-I{KERNEL}"]
 
 

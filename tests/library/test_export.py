@@ -1,0 +1,176 @@
+"""`mpiinfer export`, and its file as a model and as a stored format."""
+
+import json
+import os
+import struct
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import mpiinfer
+from mpiinfer.backends.startup_check import choose_probes
+from mpiinfer.cli.export import export_model
+from mpiinfer.config import ModelFile
+from mpiinfer.models.exported import encode_exported
+from mpiinfer.network import Network, fingerprint, reference_buffers
+from mpiinfer.steps import Activate, Combine, Dense, Pick
+from tests.support.graphs import Graph, assert_close, every_step_network, random_graph
+from tests.support.library import SOURCES, Failure, Model, exported, lib, resealed
+from tests.support.networks import assert_right, random_network, random_rows
+
+NETWORK = random_network((5, 8, 3))
+CONTENT = encode_exported(NETWORK, choose_probes(NETWORK))
+
+
+def refusal(path):
+    """The message, which C and Python must share."""
+    with pytest.raises(Failure) as in_c:
+        Model.load(path)
+    with pytest.raises(mpiinfer.InputError) as in_python:
+        mpiinfer.load(path)
+    assert str(in_c.value) == str(in_python.value)
+    assert str(in_c.value).startswith(f"{path}: ")
+    return str(in_c.value)
+
+
+def test_a_job_gives_the_same_results_from_an_exported_model(job):
+    model, rows = job.files(NETWORK, random_rows(41, 5))
+    said = job.run("export", model, "-o", "net.MPIINFER", ranks=2)
+    assert said.count("5 inputs, 3 outputs") == 1
+    job.run(model, rows, "--emit", "scores", "-o", "before.csv")
+    job.run("net.MPIINFER", rows, "--emit", "scores", "-o", "after.csv", ranks=2)
+    assert job.read("after.csv") == job.read("before.csv")
+    assert "ends in .mpiinfer" in job.fail("export", model, "-o", model, status=2)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_network_comes_back_whole(seed, tmp_path):
+    network = random_graph(seed, 25, 20).network() if seed else every_step_network()
+    names = tuple(f"é{index}" for index in range(network.outputs))
+    network = replace(network, output_names=names, notes=("a note",))
+    loaded = mpiinfer.load(exported(network, tmp_path))
+    assert vars(loaded) | {"steps": ()} == vars(network) | {"steps": ()}
+    assert encode_exported(loaded, []) == encode_exported(network, [])
+    rows = random_rows(9, network.inputs)
+    expected = reference_buffers(network, rows)[-1]
+    np.testing.assert_allclose(reference_buffers(loaded, rows)[-1], expected, 1e-12, 1e-12)
+
+
+def test_a_plain_network_keeps_its_digest(tmp_path):
+    assert fingerprint(mpiinfer.load(exported(NETWORK, tmp_path))) == fingerprint(NETWORK)
+
+
+def test_format_1_still_opens():
+    """It has every step and function of that format, and is never edited."""
+    path = SOURCES / "format-1.mpiinfer"
+    stored = json.loads(path.with_suffix(".json").read_text())
+    rows, exact = np.float32(stored["rows"]), np.array(stored["scores"])
+    network, model = mpiinfer.load(path), Model.load(path)
+    assert_close(mpiinfer.Engine(network, "cpu").scores(rows), exact)
+    assert_close(model.scores(rows), exact)
+    assert model.classify(rows).tolist() == stored["classes"]
+    assert lib.mpiinfer_label(model, 2).decode() == network.labels[2] == "névé"
+    assert (network.tensor_sizes, network.notes) == ({"t": 2, "q": 3}, ("a note",))
+    assert (network.output_names[1], network.output_sizes) == ("y_1", {"y": exact.shape[1]})
+
+
+def test_every_cut_and_every_changed_byte_is_refused(tmp_path):
+    path = tmp_path / "model.mpiinfer"
+    for size in range(len(CONTENT)):
+        path.write_bytes(CONTENT[:size])
+        assert f"cut short: it has {size} bytes" in refusal(path)
+        path.write_bytes(CONTENT[:size] + bytes([CONTENT[size] ^ 1]) + CONTENT[size + 1 :])
+        assert ("checksum is wrong" in refusal(path)) == (12 <= size < 16 or size >= 24)
+
+
+def patched(offset, layout, *values):
+    content = bytearray(CONTENT)
+    struct.pack_into(layout, content, offset, *values)
+    return resealed(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (b"fc1.weight:\n1,2,3\n", "not an exported network; make one with `mpiinfer export"),
+        (CONTENT + b"\n", f"too long: it has {len(CONTENT) + 1} bytes"),
+        (patched(8, "<I", 2), "in format 2, and this release reads 1; upgrade mpiinfer"),
+        (patched(24, "<i", 65_537), "65537 values in a row is past the limit of 65536"),
+        (patched(40, "<i", 99), "damaged: an unknown step, before byte 44"),
+        (patched(48, "<i", 1), "a step reads a later one"),
+        (patched(76, "<f", np.inf), "a constant is not finite"),
+        (patched(76, "<8f", *[0.5] * 8), "answer to probe row 1 is far from the file's float64"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file(content, complaint, tmp_path):
+    (tmp_path / "model.mpiinfer").write_bytes(content)
+    assert complaint in refusal(tmp_path / "model.mpiinfer")
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        Activate(0, 4, "tanh"),
+        Combine((0, 1), 3, "add"),
+        Pick((0,), np.zeros(2, int), np.array([0, 3])),
+        Pick((0, 2), np.array([0, 1]), np.zeros(2, int)),
+    ],
+)
+def test_a_step_that_would_read_past_its_buffer(step, tmp_path):
+    steps = Dense(0, np.ones((2, 3), "f4"), np.ones(2, "f4")), step
+    path = tmp_path / "model.mpiinfer"
+    path.write_bytes(encode_exported(Network(3, steps, ("a",) * step.outputs), []))
+    assert "it is damaged" in refusal(path)
+
+
+def test_a_probe_s_class_is_checked(tmp_path):
+    probe = next(each for each in choose_probes(NETWORK) if each.labels[0] >= 0)
+    wrong = replace(probe, labels=((probe.labels[0] + 1) % 3, -1))
+    (tmp_path / "model.mpiinfer").write_bytes(encode_exported(NETWORK, [probe, wrong]))
+    assert "probe row 2" in refusal(tmp_path / "model.mpiinfer")
+
+
+def test_what_is_no_small_ordinary_file(tmp_path):
+    huge, pipe = tmp_path / "huge.mpiinfer", tmp_path / "pipe.mpiinfer"
+    huge.write_bytes(CONTENT)
+    os.truncate(huge, 2**36)
+    os.mkfifo(pipe)
+    cases = {
+        huge: "limit of 512 MiB",
+        pipe: "not an ordinary",
+        tmp_path / "\x1b.mpiinfer": "No such",
+    }
+    for path, complaint in cases.items():
+        with pytest.raises(mpiinfer.InputError, match=complaint):
+            mpiinfer.load(path)
+        with pytest.raises(Failure, match=f"^[^\x1b]*{complaint}"):
+            Model.load(path)
+
+
+def test_names_that_are_damaged(tmp_path):
+    (tmp_path / "model.mpiinfer").write_bytes(resealed(CONTENT.replace(b"row_shape", b"row_shap_")))
+    with pytest.raises(mpiinfer.InputError, match="its names cannot be read; export"):
+        mpiinfer.load(tmp_path / "model.mpiinfer")
+
+
+def test_weights_alone_take_their_options(job):
+    steps = NETWORK.steps[:2]
+    arrays = {f"fc{n}.{k}": getattr(s, k) for n, s in enumerate(steps) for k in ("weight", "bias")}
+    np.savez(job.folder / "w.npz", **arrays)
+    job.run("export", "w.npz", "--layers", "fc0,relu,fc1,softmax", "-o", "w.mpiinfer")
+    rows = random_rows(5, 5)
+    assert_right(NETWORK, rows, scores=Model.load(job.folder / "w.mpiinfer").scores(rows))
+
+
+@pytest.mark.parametrize(
+    ("width", "operator", "complaint"),
+    [(4, "Floor", "Floor.*Only a dense network can be exported"), ("n", "Relu", "any width")],
+)
+def test_a_model_that_cannot_be_exported(width, operator, complaint, tmp_path):
+    g = Graph(width, dtype=np.float32)
+    g.gives(getattr(g, operator)("x")).save(tmp_path / "model.onnx")
+    with pytest.raises(mpiinfer.InputError, match=complaint):
+        export_model(ModelFile(tmp_path / "model.onnx", runtime="fused"), tmp_path / "m.mpiinfer")
+    assert not (tmp_path / "m.mpiinfer").exists()

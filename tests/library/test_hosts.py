@@ -1,0 +1,76 @@
+"""Programs in C and Fortran that treat the library as a simulation does."""
+
+import numpy as np
+import pytest
+
+import mpiinfer
+from tests.support.graphs import every_step_network
+from tests.support.library import (
+    C_FLAGS,
+    FORTRAN_FLAGS,
+    SOURCES,
+    config,
+    exported,
+    program_named,
+    run,
+)
+from tests.support.networks import random_network, random_rows
+from tests.support.samples import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def test_traps_threads_and_allocations_in_c(tmp_path):
+    flags = *C_FLAGS, "-fopenmp", *config("cflags", "libs"), "-lm", "-ldl"
+    run(program_named("cc"), SOURCES / "host.c", *flags, "-o", tmp_path / "host")
+    for network in (every_step_network(), random_network((41, 64, 64, 20))):
+        rows = random_rows(40_000, network.inputs)
+        rows[::7] *= 1e-39
+        rows[2::11] *= 5e37
+        rows[3::13, 1], rows[4::17, 2] = np.nan, -np.inf
+        rows.view(np.uint32)[5, 0] = 0x7FA00000  # a signalling NaN, as a debug build leaves
+        rows.tofile(tmp_path / "rows")
+        mpiinfer.Engine(network, "cpu").scores(rows).tofile(tmp_path / "scores")
+        words = exported(network, tmp_path), tmp_path / "rows", tmp_path / "scores"
+        assert run(tmp_path / "host", *words) == "done\n"
+
+
+def test_the_header_suits_c_plus_plus(tmp_path):
+    (tmp_path / "a.cpp").write_text(
+        "#include <mpiinfer.h>\nint main() { return mpiinfer_inputs(nullptr); }"
+    )
+    run("c++", "a.cpp", *C_FLAGS[1:], *config("cflags", "libs"), cwd=tmp_path)
+    assert run(tmp_path / "a.out") == ""
+
+
+@pytest.mark.parametrize("flags", ["-O3 -ffast-math -fno-finite-math-only", "-g -fcheck=all"])
+def test_arrays_and_sections_in_fortran(flags, tmp_path):
+    network, rows = random_network((9, 20, 6)), random_rows(50, 9)
+    rows[7] *= 3e37
+    engine = mpiinfer.Engine(network, "cpu")
+    exported(network, tmp_path)
+    parts = rows, engine.scores(rows), engine.classify(rows)
+    (tmp_path / "expected.bin").write_bytes(b"".join(part.tobytes() for part in parts))
+    module, *libraries = config("fortran-source", "libs")
+    compiler = program_named("gfortran"), *FORTRAN_FLAGS, *flags.split()
+    flags = "-fopenmp", "-ffpe-trap=invalid,overflow,zero", *libraries
+    run(*compiler, module, SOURCES / "host.f90", *flags, cwd=tmp_path)
+    first, last = "MPIINFER_FEATURES_FIRST", "MPIINFER_FEATURES_LAST"
+    assert [line.partition(";")[0] for line in run("./a.out", cwd=tmp_path).splitlines()] == [
+        "the model is not loaded",
+        "none.mpiinfer: cannot read it (No such file or directory)",
+        "fp325",
+        f"features has shape (9, 50), but with {last} the model needs (9, 9)",
+        f"scores has shape (6, 49), but with {first} the model needs (6, 50)",
+        f"scores has shape (5, 1), but with {first} the model needs (6, 1)",
+        "layout is 0",
+        "classes has size 100, but there are 50 columns",
+    ]
+
+
+def test_the_benchmark_compiles_with_no_warning(tmp_path):
+    module, *libraries = config("fortran-source", "libs")
+    compiler = program_named("gfortran"), *FORTRAN_FLAGS, "-std=f2018"
+    assert (
+        run(*compiler, module, ROOT / "benchmarks" / "matmul.f90", *libraries, cwd=tmp_path) == ""
+    )
