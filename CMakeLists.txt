@@ -64,7 +64,9 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 add_library(mpiinfer SHARED kernels/library/library.cpp)
+# As find_package gives them, for a project that uses add_subdirectory.
 add_library(mpiinfer::mpiinfer ALIAS mpiinfer)
+set(mpiinfer_FORTRAN_SOURCE ${PROJECT_SOURCE_DIR}/kernels/library/mpiinfer.f90 CACHE INTERNAL "")
 target_compile_options(mpiinfer PRIVATE ${warnings})
 target_include_directories(mpiinfer INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/library>)
 target_link_libraries(mpiinfer PRIVATE mpiinfer_kernel)

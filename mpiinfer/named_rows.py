@@ -24,6 +24,9 @@ def network_rows(network: Network, rows: Any) -> NDArray[Any]:
         return host_rows(rows)
     parts = list(_parts(network.tensor_sizes, rows).values())
     if not parts or len(parts) < len(network.tensor_sizes):
+        if isinstance(rows, Mapping) and network.tensor_sizes:
+            names = some_of(list(network.tensor_sizes), 8)
+            raise InputError(f"rows lack an input of the model; pass a dict of {names}")
         return _unnamed_rows(rows)
     shapes = [network.row_shape] * len(parts)  # it is empty where there are several
     flat = _flattened(network.tensor_sizes, shapes, parts)
@@ -121,11 +124,14 @@ def _flattened(
 def _as_floats(part: NDArray[Any]) -> NDArray[Any]:
     if part.dtype.kind != "O":
         return part
-    values = np.where(find_gaps(part), np.nan, part)
-    for value in values.flat:
-        if not isinstance(value, numbers.Real | np.bool_ | Decimal):
-            raise InputError(f"rows hold {type(value).__name__} values; pass real numbers")
-    return values.astype(float)
+    values = np.where(find_gaps(np.asarray(part)) | np.ma.getmaskarray(part), np.nan, part)
+    for kind in set(map(type, values.flat)):
+        if kind is np.timedelta64 or not issubclass(kind, numbers.Real | np.bool_ | Decimal):
+            raise InputError(f"rows hold {kind.__name__} values; pass real numbers")
+    try:
+        return values.astype(float)
+    except (OverflowError, ValueError) as error:
+        raise InputError(f"rows hold a value that is no float ({error}); replace it") from None
 
 
 def _is_list(value: Any) -> bool:
@@ -141,8 +147,8 @@ def _as_array(values: Any) -> NDArray[Any]:
         raise InputError("the rows differ in length; give each the same number of values") from None
     is_whole = "int" in str(getattr(values, "dtype", getattr(values, "type", ""))).lower()
     if is_whole and array.dtype.kind == "f":  # a null made floats of them, which would round
-        listed = values.to_pylist() if hasattr(values, "to_pylist") else values.tolist()
-        array = np.array(listed, object)
+        method = next(name for name in ("to_pylist", "to_list", "tolist") if hasattr(values, name))
+        array = np.array(getattr(values, method)(), object)
     if array.dtype.kind in "US" and not hasattr(values, "dtype"):  # NumPy made text of the numbers
         array = np.asarray(values, object)
     if array.dtype.kind == "O" and array.ndim == 1 and len(array) and _is_list(array[0]):

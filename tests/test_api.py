@@ -103,6 +103,8 @@ def test_tables_with_nullable_and_boolean_columns():
         *(frame, plain.astype({"0": bool}), frame.astype({"4": "category"}), frame.astype(object)),
         *(table, table.to_pandas(types_mapper=pd.ArrowDtype), pl.from_arrow(table)),
         frame.astype(object).where(frame.notna(), None).to_numpy().tolist(),
+        np.ma.array(np.nan_to_num(rows).astype(object), mask=np.isnan(rows)),
+        pl.Series(rows).cast(pl.Array(pl.Int64, 33), strict=False),
     ):
         assert engine.scores(same).tobytes() == engine.scores(rows).tobytes()
     by_name = replace(NETWORK, tensor_sizes=dict.fromkeys(frame.columns, 1))
@@ -211,6 +213,8 @@ def test_the_kernel_releases_the_gil():
         ([[0] * 32 + [[0, 0]]], "differ in length"),
         (pd.Series([[0] * 33, [0] * 32]), "differ in length"),
         (np.array([np.zeros(33), np.zeros(2)], object), "differ in length"),
+        ([[10**400] * 33], "no float"),
+        (np.array([[np.timedelta64(1), *[0.5] * 32]], object), "pass real numbers"),
         (None, r"shape \(\)"),
     ],
 )

@@ -125,7 +125,7 @@ int64_t predict(const Runner& runner, nb::handle row_array, bool want_scores,
   const std::optional<Matrix> rows = rows_in(in, runner);
   if (!rows || rows->rows == 0) return -1;
   const std::optional<Matrix> results = results_in(out, runner, rows->rows, want_scores);
-  if (!results || may_clash(*rows, *results)) return -1;
+  if (!results || may_overlap(*rows, *results)) return -1;
   nb::gil_scoped_release released;
   return runner.run({*rows, 0, rows->rows, want_scores, false, *results}, threads).skipped;
 }

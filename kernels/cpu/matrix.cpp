@@ -34,18 +34,16 @@ bool are_interleaved(const Matrix& first, const Matrix& second, int64_t period) 
 
 }  // namespace
 
-bool may_clash(const Matrix& rows, const Matrix& results) {
-  const Span in = span_of(rows), out = span_of(results);
-  if (in.start + in.bytes <= out.start || out.start + out.bytes <= in.start) return false;
-  for (const Matrix* matrix : {&rows, &results}) {
+bool may_overlap(const Matrix& first, const Matrix& second) {
+  const Span a = span_of(first), b = span_of(second);
+  if (a.start + a.bytes <= b.start || b.start + b.bytes <= a.start) return false;
+  for (const Matrix* matrix : {&first, &second}) {
     for (const int64_t stride : {matrix->row_stride, matrix->column_stride}) {
       const int64_t period = std::abs(stride) * value_bytes(matrix->type);
-      if (period && are_interleaved(rows, results, period)) return false;
+      if (period && are_interleaved(first, second, period)) return false;
     }
   }
-  // A tile's rows are all read before its results are written, so those may take their place.
-  return rows.values != results.values || rows.type != results.type ||
-         rows.row_stride != results.row_stride || rows.column_stride != results.column_stride;
+  return true;
 }
 
 }  // namespace mpiinfer

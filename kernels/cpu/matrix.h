@@ -25,7 +25,7 @@ static inline bool is_by_row(const Matrix& matrix) {
   return matrix.column_stride == 1 || matrix.columns == 1;
 }
 
-// Whether writing a row's results might spoil another row. Neither matrix may be empty.
-bool may_clash(const Matrix& rows, const Matrix& results);
+// False only if they certainly share no byte. Neither may be empty.
+bool may_overlap(const Matrix& first, const Matrix& second);
 
 }  // namespace mpiinfer

@@ -1,4 +1,5 @@
-// Reads a .mpiinfer file, which mpiinfer/models/exported.py writes and docs/simulations.md lays out.
+// Reads a .mpiinfer file. mpiinfer/models/exported.py writes it, and docs/simulations.md has
+// its layout.
 #pragma once
 
 #include <cstddef>

@@ -107,6 +107,14 @@ std::unique_ptr<Runner> runner_for(const ModelFile& file, bool wants_bf16) {
 
 int fail_for_no_model() { return fail("the model is not loaded; check what mpiinfer_load gave"); }
 
+// A tile's rows are all read before its results are written, so those may take their place.
+bool is_in_place(const Matrix& rows, const Matrix& results) {
+  const bool has_one_column = rows.columns == 1 || results.columns == 1;
+  return rows.values == results.values && rows.type == results.type &&
+         rows.row_stride == results.row_stride &&
+         (has_one_column || rows.column_stride == results.column_stride);
+}
+
 int run(const mpiinfer_model& model, const Matrix& rows, const Matrix& results) {
   const bool want_scores = results.type != ValueType::int32;
   const char* name = want_scores ? "scores" : "classes";
@@ -116,7 +124,7 @@ int run(const mpiinfer_model& model, const Matrix& rows, const Matrix& results) 
   if (rows.rows == 0) return 0;
   if (!rows.values || !results.values)
     return fail("%s is NULL; pass an array", rows.values ? name : "rows");
-  if (may_clash(rows, results))
+  if (may_overlap(rows, results) && !is_in_place(rows, results))
     return fail("the %s overlap the rows; give them an array of their own", name);
   try {
     model.runner->run({rows, 0, rows.rows, want_scores, false, results}, model.threads);
@@ -251,7 +259,7 @@ struct FortranArray {
   char* first;    // a(1, 1)
   char* next[2];  // a(2, 1) and a(1, 2), where they exist
   int64_t extents[2];
-  int32_t type;  // a ValueType
+  int32_t rank, type;  // the latter a ValueType
 };
 
 // Returns false if the values are not a whole number of values apart, as in a packed record.
@@ -279,6 +287,9 @@ extern "C" [[gnu::visibility("default")]] int mpiinfer_fortran_run(const mpiinfe
     return fail("an array's values are not aligned; pass a copy");
 
   auto wrong_shape = [&](const char* name, const FortranArray& array, int64_t width) {
+    if (array.rank == 1)
+      return fail("%s has size %" PRId64 ", but the model needs %" PRId64 "; check its bounds",
+                  name, array.extents[0], width);
     return fail("%s has shape (%" PRId64 ", %" PRId64 "), but with %s the model needs (%" PRId64
                 ", %" PRId64 "); check the layout and the array's bounds",
                 name, array.extents[0], array.extents[1],
@@ -290,7 +301,7 @@ extern "C" [[gnu::visibility("default")]] int mpiinfer_fortran_run(const mpiinfe
   if (want_scores && (out.rows != in.rows || out.columns != outputs))
     return wrong_shape("scores", *results, outputs);
   if (out.rows != in.rows)
-    return fail("classes has size %" PRId64 ", but there are %" PRId64 " columns; give one for each",
-                out.rows, in.rows);
+    return fail("classes has size %" PRId64 ", but there are %" PRId64 " columns; "
+                "give one for each", out.rows, in.rows);
   return run(*model, in, out);
 }

@@ -27,16 +27,22 @@ module mpiinfer
     module procedure scores_32, scores_64, column_scores_32, column_scores_64
   end interface
 
-  ! (model, layout, features(:, :), classes(:), status). Classes count from 0, as in training.
+  ! (model, layout, features(:, :), classes(:), status), or for one column
+  ! (model, features(:), class, status). Classes count from 0, as in training.
   interface mpiinfer_classify
-    module procedure classify_32, classify_64
+    module procedure classify_32, classify_64, column_classify_32, column_classify_64
+  end interface
+
+  ! (model, class)
+  interface mpiinfer_label
+    module procedure label_32, label_64
   end interface
 
   ! The library works out an array's strides from these addresses.
   type, bind(c) :: array_view
     type(c_ptr) :: first, next(2)
     integer(c_int64_t) :: extents(2)
-    integer(c_int32_t) :: value_type
+    integer(c_int32_t) :: rank, value_type
   end type
 
   interface view
@@ -101,10 +107,11 @@ module mpiinfer
     end function
   end interface
 
+! All are recursive, or flags such as -fno-automatic would make threads share their variables.
 contains
 
   ! `precision` is "fp32" (the default) or "bf16". `threads` defaults to 1.
-  subroutine mpiinfer_load(path, model, status, precision, threads)
+  recursive subroutine mpiinfer_load(path, model, status, precision, threads)
     character(*), intent(in) :: path
     type(mpiinfer_model), intent(out) :: model
     integer, intent(out) :: status
@@ -120,34 +127,34 @@ contains
     status = c_load(trim(path)//c_null_char, trim(name)//c_null_char, count, model%handle)
   end subroutine
 
-  subroutine mpiinfer_free(model)
+  recursive subroutine mpiinfer_free(model)
     type(mpiinfer_model), intent(inout) :: model
 
     call c_free(model%handle)
     model%handle = c_null_ptr
   end subroutine
 
-  pure integer function mpiinfer_inputs(model)
+  recursive pure integer function mpiinfer_inputs(model)
     type(mpiinfer_model), intent(in) :: model
 
     mpiinfer_inputs = c_inputs(model%handle)
   end function
 
-  pure integer function mpiinfer_outputs(model)
+  recursive pure integer function mpiinfer_outputs(model)
     type(mpiinfer_model), intent(in) :: model
 
     mpiinfer_outputs = c_outputs(model%handle)
   end function
 
-  ! These three state their length, because gfortran shares a deferred one between threads.
-  function mpiinfer_precision(model) result(text)
+  ! These state their length, because gfortran shares a deferred one between threads.
+  recursive function mpiinfer_precision(model) result(text)
     type(mpiinfer_model), intent(in) :: model
     character(c_length(c_precision(model%handle))) :: text
 
     call copy_text(c_precision(model%handle), text)
   end function
 
-  function mpiinfer_label(model, index) result(text)
+  recursive function label_32(model, index) result(text)
     type(mpiinfer_model), intent(in) :: model
     integer(int32), intent(in) :: index
     character(c_length(c_label(model%handle, index))) :: text
@@ -155,13 +162,21 @@ contains
     call copy_text(c_label(model%handle, index), text)
   end function
 
-  function mpiinfer_last_error() result(text)
+  recursive function label_64(model, index) result(text)
+    type(mpiinfer_model), intent(in) :: model
+    integer(int64), intent(in) :: index
+    character(c_length(c_label(model%handle, int(index, c_int)))) :: text
+
+    text = label_32(model, int(index, int32))
+  end function
+
+  recursive function mpiinfer_last_error() result(text)
     character(c_length(c_last_error())) :: text
 
     call copy_text(c_last_error(), text)
   end function
 
-  subroutine copy_text(address, text)
+  recursive subroutine copy_text(address, text)
     type(c_ptr), intent(in) :: address
     character(*), intent(out) :: text
     character(kind=c_char), pointer :: letters(:)
@@ -173,7 +188,7 @@ contains
     end do
   end subroutine
 
-  subroutine scores_32(model, layout, features, scores, status)
+  recursive subroutine scores_32(model, layout, features, scores, status)
     type(mpiinfer_model), intent(in) :: model
     integer, intent(in) :: layout
     real(real32), intent(in), target :: features(:, :)
@@ -184,7 +199,7 @@ contains
     if (status /= 0) scores = transfer(NAN_32, 0.0_real32)
   end subroutine
 
-  subroutine scores_64(model, layout, features, scores, status)
+  recursive subroutine scores_64(model, layout, features, scores, status)
     type(mpiinfer_model), intent(in) :: model
     integer, intent(in) :: layout
     real(real64), intent(in), target :: features(:, :)
@@ -195,7 +210,7 @@ contains
     if (status /= 0) scores = transfer(NAN_64, 0.0_real64)
   end subroutine
 
-  subroutine column_scores_32(model, features, scores, status)
+  recursive subroutine column_scores_32(model, features, scores, status)
     type(mpiinfer_model), intent(in) :: model
     real(real32), intent(in), target :: features(:)
     real(real32), intent(out), target :: scores(:)
@@ -205,7 +220,7 @@ contains
     if (status /= 0) scores = transfer(NAN_32, 0.0_real32)
   end subroutine
 
-  subroutine column_scores_64(model, features, scores, status)
+  recursive subroutine column_scores_64(model, features, scores, status)
     type(mpiinfer_model), intent(in) :: model
     real(real64), intent(in), target :: features(:)
     real(real64), intent(out), target :: scores(:)
@@ -215,7 +230,7 @@ contains
     if (status /= 0) scores = transfer(NAN_64, 0.0_real64)
   end subroutine
 
-  subroutine classify_32(model, layout, features, classes, status)
+  recursive subroutine classify_32(model, layout, features, classes, status)
     type(mpiinfer_model), intent(in) :: model
     integer, intent(in) :: layout
     real(real32), intent(in), target :: features(:, :)
@@ -226,7 +241,7 @@ contains
     if (status /= 0) classes = -1
   end subroutine
 
-  subroutine classify_64(model, layout, features, classes, status)
+  recursive subroutine classify_64(model, layout, features, classes, status)
     type(mpiinfer_model), intent(in) :: model
     integer, intent(in) :: layout
     real(real64), intent(in), target :: features(:, :)
@@ -237,46 +252,70 @@ contains
     if (status /= 0) classes = -1
   end subroutine
 
-  type(array_view) function matrix_32(a) result(v)
+  recursive subroutine column_classify_32(model, features, class, status)
+    type(mpiinfer_model), intent(in) :: model
+    real(real32), intent(in), target :: features(:)
+    integer(int32), intent(out) :: class
+    integer, intent(out) :: status
+    integer(int32), target :: classes(1)
+
+    classes = -1
+    status = c_run(model%handle, int(MPIINFER_FEATURES_FIRST, c_int), view(features), view(classes))
+    class = classes(1)
+  end subroutine
+
+  recursive subroutine column_classify_64(model, features, class, status)
+    type(mpiinfer_model), intent(in) :: model
+    real(real64), intent(in), target :: features(:)
+    integer(int32), intent(out) :: class
+    integer, intent(out) :: status
+    integer(int32), target :: classes(1)
+
+    classes = -1
+    status = c_run(model%handle, int(MPIINFER_FEATURES_FIRST, c_int), view(features), view(classes))
+    class = classes(1)
+  end subroutine
+
+  recursive type(array_view) function matrix_32(a) result(v)
     real(real32), intent(in), target :: a(:, :)
 
-    v = array_view(c_null_ptr, c_null_ptr, shape(a, c_int64_t), TYPE_32)
+    v = array_view(c_null_ptr, c_null_ptr, shape(a, c_int64_t), 2, TYPE_32)
     if (any(v%extents == 0)) return
     v%first = c_loc(a(1, 1))
     if (v%extents(1) > 1) v%next(1) = c_loc(a(2, 1))
     if (v%extents(2) > 1) v%next(2) = c_loc(a(1, 2))
   end function
 
-  type(array_view) function matrix_64(a) result(v)
+  recursive type(array_view) function matrix_64(a) result(v)
     real(real64), intent(in), target :: a(:, :)
 
-    v = array_view(c_null_ptr, c_null_ptr, shape(a, c_int64_t), TYPE_64)
+    v = array_view(c_null_ptr, c_null_ptr, shape(a, c_int64_t), 2, TYPE_64)
     if (any(v%extents == 0)) return
     v%first = c_loc(a(1, 1))
     if (v%extents(1) > 1) v%next(1) = c_loc(a(2, 1))
     if (v%extents(2) > 1) v%next(2) = c_loc(a(1, 2))
   end function
 
-  type(array_view) function column_32(a) result(v)
+  recursive type(array_view) function column_32(a) result(v)
     real(real32), intent(in), target :: a(:)
 
-    v = array_view(c_null_ptr, c_null_ptr, [size(a, kind=c_int64_t), 1_c_int64_t], TYPE_32)
+    v = array_view(c_null_ptr, c_null_ptr, [size(a, kind=c_int64_t), 1_c_int64_t], 1, TYPE_32)
     if (v%extents(1) > 0) v%first = c_loc(a(1))
     if (v%extents(1) > 1) v%next(1) = c_loc(a(2))
   end function
 
-  type(array_view) function column_64(a) result(v)
+  recursive type(array_view) function column_64(a) result(v)
     real(real64), intent(in), target :: a(:)
 
-    v = array_view(c_null_ptr, c_null_ptr, [size(a, kind=c_int64_t), 1_c_int64_t], TYPE_64)
+    v = array_view(c_null_ptr, c_null_ptr, [size(a, kind=c_int64_t), 1_c_int64_t], 1, TYPE_64)
     if (v%extents(1) > 0) v%first = c_loc(a(1))
     if (v%extents(1) > 1) v%next(1) = c_loc(a(2))
   end function
 
-  type(array_view) function column_of_classes(a) result(v)
+  recursive type(array_view) function column_of_classes(a) result(v)
     integer(int32), intent(in), target :: a(:)
 
-    v = array_view(c_null_ptr, c_null_ptr, [size(a, kind=c_int64_t), 1_c_int64_t], TYPE_CLASS)
+    v = array_view(c_null_ptr, c_null_ptr, [size(a, kind=c_int64_t), 1_c_int64_t], 1, TYPE_CLASS)
     if (v%extents(1) > 0) v%first = c_loc(a(1))
     if (v%extents(1) > 1) v%next(1) = c_loc(a(2))
   end function

@@ -1,8 +1,8 @@
 /* mpiinfer for C and C++: runs a network from `mpiinfer export` on the CPU.
  *
- * A function that can fail returns 0, or else leaves a message for mpiinfer_last_error and writes
- * no result. None prints, aborts, or changes the floating-point settings and flags.
- * Any number of threads may use one model at once.
+ * A function that can fail returns 0 on success. With any other value it has left a message for
+ * mpiinfer_last_error, and written no result. None prints, aborts, or changes the floating-point
+ * settings and flags. Any number of threads may use one model at once.
  */
 #ifndef MPIINFER_H
 #define MPIINFER_H
@@ -41,7 +41,8 @@ const char* mpiinfer_label(const mpiinfer_model* model, int index);
  * all its scores are NaN; that is no failure. */
 int mpiinfer_scores(const mpiinfer_model* model, const float* rows, int64_t count, float* scores);
 
-/* Each row's class, counted from 0, or -1 for such a row. */
+/* Each row's class, counted from 0. It is -1 if the row, or the values that decide the class, hold
+ * NaN or an infinity. */
 int mpiinfer_classify(const mpiinfer_model* model, const float* rows, int64_t count,
                       int32_t* classes);
 

@@ -118,7 +118,7 @@ def _fitted(network: Network, rows: Array) -> Array:
     """Undo the scaling that a network starts with, and any that lies in its first weights."""
     first = network.steps[0]
     scaling = first if isinstance(first, Scale) else None
-    layer = network.steps[scaling is not None]
+    layer = network.steps[1] if scaling and len(network.steps) > 1 else first
     if isinstance(layer, Dense) and layer.source == (scaling is not None):
         sizes = np.abs(layer.weight).max(axis=0) * network.inputs**0.5
         rows = rows / np.where(sizes, sizes, 1)

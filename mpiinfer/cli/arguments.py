@@ -168,6 +168,7 @@ def _build_parser() -> argparse.ArgumentParser:
     _add(parser, "model", "the model's file", "MODEL", type=Path)
     about = "the file to write"
     _add(parser, "-o", about, "FILE.mpiinfer", dest="output", type=Path, required=True)
+    _add(parser, "--labels", "class names, one a line", "FILE", type=Path)
     _add_model_options(parser, has_runtime=False)
     parser.set_defaults(runtime="fused")
 

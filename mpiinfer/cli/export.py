@@ -1,26 +1,31 @@
 """`mpiinfer export`: a dense network as one file, for the C library."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mpiinfer.backends.startup_check import choose_probes
 from mpiinfer.config import EXPORTED_SUFFIX, ModelFile
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import counted
+from mpiinfer.graph import require_classes
 from mpiinfer.models import AnyWidth, read_model
 from mpiinfer.models.exported import encode_exported, require_loadable
+from mpiinfer.models.labels import read_labels
 from mpiinfer.models.limits import OR_USE_THE_RUNTIME, Refusal
-from mpiinfer.network import Network
+from mpiinfer.network import Network, deciding_buffer
 from mpiinfer.report.layout import labelled_all
 from mpiinfer.results.files import check_writable, write_whole
 
-_ONLY_DENSE = ". Only a dense network can be exported, but a job or Engine runs this one too"
+_ONLY_DENSE = ". The C library takes only dense networks, but a job or Engine runs this one too"
 
 
-def export_model(file: ModelFile, output: Path) -> str:
+def export_model(file: ModelFile, output: Path, labels: Path | None = None) -> str:
     if output.suffix.lower() != EXPORTED_SUFFIX:
         raise InputError(f"{output}: give -o a name that ends in {EXPORTED_SUFFIX}")
     check_writable(output, "-o")
     network = _dense_network(file)
+    if labels:
+        network = _with_labels(network, labels)
     probes = choose_probes(network)
     content = encode_exported(network, probes)
     try:
@@ -51,3 +56,13 @@ def _dense_network(file: ModelFile) -> Network:
         )
     assert isinstance(model, Network)
     return model
+
+
+def _with_labels(network: Network, path: Path) -> Network:
+    """As in a job, naming its classes makes a classifier of it."""
+    require_classes(network, "the model", "leave --labels out, take the scores")
+    labels = read_labels(path, len(network.labels))
+    names = labels if network.outputs == len(labels) else network.output_names
+    return replace(
+        network, labels=labels, output_names=names, class_buffer=deciding_buffer(network)
+    )

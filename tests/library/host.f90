@@ -50,7 +50,11 @@ program host
   do j = 1, N
     call mpiinfer_scores(model, x(:, j), y(:, j), status)
     call mpiinfer_scores(model, fields(1, j, :), y64(:, j), status)
+    call mpiinfer_classify(model, x(:, j), classes(j), status)
+    call mpiinfer_classify(model, fields(1, j, :), spaced(j), status)
   end do
+  call require(all(classes == expected_classes .and. spaced(:N) == classes), "a class at a time")
+  classes = 0
   call require_scores(y, "a column at a time")
   call require_scores(real(y64, real32), "a strided column at a time")
 

@@ -110,6 +110,16 @@ def test_scores_that_share_memory_with_the_rows_are_right_or_refused(model, code
     assert {0, 9 if code == BY_ROW else count} <= set(accepted)
 
 
+@pytest.mark.parametrize("widths", [(1, 3), (3, 1)])
+def test_one_input_or_output_in_place_by_column(widths, tmp_path):
+    g = Graph(widths[0])
+    model = Model.load(exported(g.gives(g.dense("x", *widths)).network(), tmp_path))
+    memory = np.asfortranarray(random_rows(40, 3))
+    expected = model.scores(memory[:, : widths[0]])
+    call("scores_float", model, BY_COLUMN, memory, 40, 40, memory, 40)
+    assert memory[:, : widths[1]].tolist() == expected.tolist()
+
+
 def test_threads_of_its_own_change_no_bit(path, model):
     rows = np.asfortranarray(random_rows(100_001, 9), np.float64)
     scores = np.empty((len(rows), 6), order="F")

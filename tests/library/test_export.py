@@ -159,14 +159,23 @@ def test_weights_alone_take_their_options(job):
     steps = NETWORK.steps[:2]
     arrays = {f"fc{n}.{k}": getattr(s, k) for n, s in enumerate(steps) for k in ("weight", "bias")}
     np.savez(job.folder / "w.npz", **arrays)
-    job.run("export", "w.npz", "--layers", "fc0,relu,fc1,softmax", "-o", "w.mpiinfer")
-    rows = random_rows(5, 5)
-    assert_right(NETWORK, rows, scores=Model.load(job.folder / "w.mpiinfer").scores(rows))
+    (job.folder / "names").write_text("sea\nland\nice\n")
+    options = "--layers", "fc0,relu,fc1,softmax", "--labels", "names"
+    job.run("export", "w.npz", *options, "-o", "w.mpiinfer")
+    rows, model = random_rows(5, 5), Model.load(job.folder / "w.mpiinfer")
+    assert_right(NETWORK, rows, scores=model.scores(rows), labels=model.classify(rows))
+    assert lib.mpiinfer_label(model, 2) == b"ice"
+
+
+def test_a_scaler_alone(tmp_path):
+    g = Graph(3)
+    model = Model.load(exported(g.gives(g.Div(g.Sub("x", 2.0), 4.0)).network(), tmp_path))
+    assert model.scores([[2, 4, 10]]).tolist() == [[0, 0.5, 2]]
 
 
 @pytest.mark.parametrize(
     ("width", "operator", "complaint"),
-    [(4, "Floor", "Floor.*Only a dense network can be exported"), ("n", "Relu", "any width")],
+    [(4, "Floor", "Floor.*takes only dense networks"), ("n", "Relu", "any width")],
 )
 def test_a_model_that_cannot_be_exported(width, operator, complaint, tmp_path):
     g = Graph(width, dtype=np.float32)

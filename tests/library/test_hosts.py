@@ -43,7 +43,9 @@ def test_the_header_suits_c_plus_plus(tmp_path):
     assert run(tmp_path / "a.out") == ""
 
 
-@pytest.mark.parametrize("flags", ["-O3 -ffast-math -fno-finite-math-only", "-g -fcheck=all"])
+@pytest.mark.parametrize(
+    "flags", ["-O3 -ffast-math -fno-finite-math-only", "-g -fcheck=all -fdefault-integer-8"]
+)
 def test_arrays_and_sections_in_fortran(flags, tmp_path):
     network, rows = random_network((9, 20, 6)), random_rows(50, 9)
     rows[7] *= 3e37
@@ -62,10 +64,18 @@ def test_arrays_and_sections_in_fortran(flags, tmp_path):
         "fp325",
         f"features has shape (9, 50), but with {last} the model needs (9, 9)",
         f"scores has shape (6, 49), but with {first} the model needs (6, 50)",
-        f"scores has shape (5, 1), but with {first} the model needs (6, 1)",
+        "scores has size 5, but the model needs 6",
         "layout is 0",
         "classes has size 100, but there are 50 columns",
     ]
+
+
+def test_no_flag_makes_threads_share_the_module_s_variables(tmp_path):
+    flags = "-fno-automatic", "-fcheck=all", "-c"
+    run(program_named("gfortran"), *flags, *config("fortran-source"), cwd=tmp_path)
+    symbols = run("nm", tmp_path / "mpiinfer.o")
+    assert "scores_64" in symbols
+    assert " b " not in symbols
 
 
 def test_the_benchmark_compiles_with_no_warning(tmp_path):
