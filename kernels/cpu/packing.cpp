@@ -8,7 +8,7 @@
 namespace mpiinfer {
 namespace {
 
-constexpr std::align_val_t CACHE_LINE{64};
+constexpr std::align_val_t ALIGNMENT{CACHE_LINE};
 
 // To nearest, with ties to even. Weights are finite.
 uint32_t bfloat16_bits(float weight) {
@@ -19,10 +19,10 @@ uint32_t bfloat16_bits(float weight) {
 
 }  // namespace
 
-void AlignedDelete::operator()(float* floats) const { ::operator delete(floats, CACHE_LINE); }
+void AlignedDelete::operator()(float* floats) const { ::operator delete(floats, ALIGNMENT); }
 
 AlignedFloats aligned_floats(size_t count) {
-  return AlignedFloats(static_cast<float*>(::operator new(count * sizeof(float), CACHE_LINE)));
+  return AlignedFloats(static_cast<float*>(::operator new(count * sizeof(float), ALIGNMENT)));
 }
 
 Layer::Layer(const Step& step, const float* constants, const Variant& variant)

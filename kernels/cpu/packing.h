@@ -8,6 +8,8 @@
 
 namespace mpiinfer {
 
+constexpr size_t CACHE_LINE = 64;
+
 struct AlignedDelete {
   void operator()(float* floats) const;
 };

@@ -20,8 +20,6 @@ constexpr int MULTIPLY_ADDS_PER_FUNCTION = 16;
 
 constexpr int64_t MAX_WEIGHTS_BY_ROW = 1 << 24;  // more are not worth a second copy
 
-constexpr size_t CACHE_LINE = 64;
-
 // The calling thread's scratch memory, which is kept for its next call. Unlike a thread_local
 // object, it is still there for a call from an exit handler.
 char* thread_memory(size_t bytes) {

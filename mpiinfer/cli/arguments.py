@@ -24,7 +24,7 @@ from mpiinfer.results import OUTPUT_FORMATS
 
 DEFAULT_PAGE = Path("report.html")
 _SUBCOMMANDS = ("devices", "inspect", "report", "sweep", "export", "config")
-_USAGE = """[mpirun -np N] python -m mpiinfer [MODEL INPUTS... [ITERATIONS]] [options]
+_USAGE = """[mpirun -np N] mpiinfer [MODEL INPUTS... [ITERATIONS]] [options]
        [mpirun -np N] mpiinfer devices [--gpus POLICY] [--idle] [--json]
        mpiinfer inspect MODEL [--runtime NAME] [--outputs LIST] [--activation NAME] ...
        mpiinfer report TIMING.json... [--baseline OLD] [--max-slowdown PERCENT]
@@ -39,7 +39,7 @@ _BUILD_FLAGS = {
     "fortran-source": "the Fortran module's file, to compile with your program",
 }
 _ABOUT_GPUS = (
-    "how a host's ranks get cards: local-rank (default), idle, most-free, or a list such as 0,0,2"
+    "how a host's ranks get GPUs: local-rank (default), idle, most-free, or a list such as 0,0,2"
 )
 # A point only before an exponent: 100.000 may mean a hundred or a hundred thousand.
 _COUNT = re.compile(r"\d{1,30}|\d{1,3}([,_]\d{3}){1,9}|\d{1,9}(\.\d{1,9})?[eE]\+?\d\d?", re.ASCII)
@@ -161,7 +161,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("plan", "a row of label,command for each experiment", "PLAN.csv", type=Path)
     about = "for the logs and timing records (default: the plan's name, ending in -runs)"
     add("-o", about, "DIR", dest="folder", type=Path)
-    add("--idle-gpus", "wait for K idle cards, and show each command only those", "K")
+    add("--idle-gpus", "wait for K idle GPUs, and show each command only those", "K")
 
     about = "Write a dense network as one file, for the C and Fortran library or for a job."
     parser = command("export", description=about)

@@ -16,7 +16,7 @@ from mpiinfer.network import Network, deciding_buffer
 from mpiinfer.report.layout import labelled_all
 from mpiinfer.results.files import check_writable, write_whole
 
-_ONLY_DENSE = ". The C library takes only dense networks, but a job or Engine runs this one too"
+_ONLY_DENSE = ". The C library takes only dense networks; a job or Engine can run this one"
 
 
 def export_model(file: ModelFile, output: Path, labels: Path | None = None) -> str:
