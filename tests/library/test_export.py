@@ -9,12 +9,15 @@ import numpy as np
 import pytest
 
 import mpiinfer
+from mpiinfer.backends.cpu import BF16_VARIANTS, CpuBackend
 from mpiinfer.backends.startup_check import choose_probes
 from mpiinfer.cli.export import export_model
 from mpiinfer.config import ModelFile
 from mpiinfer.models.exported import encode_exported
 from mpiinfer.network import Network, fingerprint, reference_buffers
 from mpiinfer.steps import Activate, Combine, Dense, Pick
+from tests.support.backends import compute
+from tests.support.bf16 import emulating, emulating_library
 from tests.support.graphs import Graph, assert_close, every_step_network, random_graph
 from tests.support.library import SOURCES, Failure, Model, exported, lib, resealed
 from tests.support.networks import assert_right, random_network, random_rows
@@ -130,6 +133,23 @@ def test_a_probe_s_class_is_checked(tmp_path):
     wrong = replace(probe, labels=((probe.labels[0] + 1) % 3, -1))
     (tmp_path / "model.mpiinfer").write_bytes(encode_exported(NETWORK, [probe, wrong]))
     assert "probe row 2" in refusal(tmp_path / "model.mpiinfer")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", BF16_VARIANTS)
+def test_the_probes_allow_for_bf16_but_not_for_a_wrong_answer(variant):
+    networks = random_graph(3, 25, 20).network(), random_network((41, 64, 64, 20)), NETWORK
+    for each in networks:
+        with emulating(emulating_library(), variant):
+            backend = CpuBackend(each, 1, variant)
+        probes = choose_probes(each)
+        rows = np.array([probe.row for probe in probes])
+        exact = np.array([probe.scores for probe in probes])
+        allowed = np.array([probe.allowed_errors[1] for probe in probes])
+        scores, labels = (compute(backend, rows, emit) for emit in ("scores", "labels"))
+        assert (np.abs(scores - exact) <= allowed).all()
+        assert all(p.labels[1] in (-1, label) for p, label in zip(probes, labels, strict=True))
+        assert (np.abs(scores[::-1] - exact) > allowed).any()
 
 
 def test_what_is_no_small_ordinary_file(tmp_path):
