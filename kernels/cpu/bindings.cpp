@@ -55,7 +55,7 @@ void construct(Runner* runner, const std::string& name, int inputs, int label_st
                       constants.data(), constants.size());
 }
 
-// An array's memory, held while this lives. nanobind's own arrays take a microsecond to convert.
+// An array's memory through Python's buffer protocol, which is cheap enough for a one-row call.
 class Buffer {
  public:
   Buffer(nb::handle array, int flags) {
@@ -67,7 +67,7 @@ class Buffer {
     if (is_held_) PyBuffer_Release(&view_);
   }
 
-  // Nothing, unless it has so many axes, and aligned values of a type that the kernel knows.
+  // Empty unless the array has `axes` axes, and aligned values of a type that the kernel knows.
   std::optional<Matrix> matrix(int axes) const {
     if (!is_held_ || view_.ndim != axes) return {};
     constexpr std::string_view CODES = "fdeBi";  // in the order of ValueType

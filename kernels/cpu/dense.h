@@ -32,12 +32,12 @@ struct Inputs {
 
 // AVX2 has no register to spare, and GCC would move the sums about until it had to spill some.
 #if defined(VARIANT_avx2)
-constexpr int INPUTS_UNROLLED = 4;
+constexpr int INPUT_GROUP = 4;  // inputs in one turn of the unrolled loop
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 }
 #else
-constexpr int INPUTS_UNROLLED = 8;
+constexpr int INPUT_GROUP = 8;
 INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = add_product(a, b, sum); }
 #endif
 
@@ -61,10 +61,9 @@ INLINE void dense_block(const float* packed, const Inputs& inputs, bool apply_re
     for (const uint32_t* end = live + inputs.live_count; live < end; ++live)
       add_input(in[*live], weights + size_t(*live) * BLOCK);
   } else {
-    constexpr int GROUP = INPUTS_UNROLLED;
     const Feature* end = in + inputs.count;
-    for (; end - in >= GROUP; in += GROUP, weights += GROUP * BLOCK)
-      UNROLL for (int k = 0; k < GROUP; ++k) add_input(in[k], weights + k * BLOCK);
+    for (; end - in >= INPUT_GROUP; in += INPUT_GROUP, weights += INPUT_GROUP * BLOCK)
+      UNROLL for (int k = 0; k < INPUT_GROUP; ++k) add_input(in[k], weights + k * BLOCK);
     for (; in < end; ++in, weights += BLOCK) add_input(*in, weights);
   }
   UNROLL for (int j = 0; j < BLOCK; ++j) {

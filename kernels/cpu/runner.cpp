@@ -49,7 +49,8 @@ Runner::Runner(const Variant& variant, int inputs, int label_steps,
                const float* constants, size_t constant_count)
     : variant_(variant), inputs_(inputs), label_steps_(label_steps) {
   int features = inputs, widest = inputs;
-  int64_t weights = 0, cost = 0;  // the latter of a row, in multiply-adds
+  int64_t weights = 0;
+  int64_t cost = 0;  // of a row, in multiply-adds
   for (size_t index = 0; index < steps.size(); ++index) {
     PackedStep step{steps[index], nullptr, nullptr, only_readers[index]};
     const float* own = constants + step.constants;

@@ -53,24 +53,32 @@ class TileRunner {
   void run_few_rows(const Matrix& given, const int64_t* row_numbers, Prefetcher& prefetcher) {
     const float* rows[TILE_ROWS];
     find_rows(given, row_numbers, count_, rooms_.take(), rows);
-    auto is_next_in_chain = [&] {
-      return step_ < end_ && step_->packed_by_row && step_->is_only_reader;
+    const Step input = step_giving_the_input();
+    const Step* held = &input;  // whose outputs are in `rows`, and not yet in the tile
+    auto put_in_tile = [&] {
+      if (held) spread_in(rows, count_, held->outputs, features_ + held->target);
+      held = nullptr;
     };
-    if (!is_next_in_chain()) spread_in(rows, count_, program_.inputs, features_);
-    while (step_ < end_) {
+    for (; step_ < end_; ++step_) {
+      if (!step_->packed_by_row || !step_->is_only_reader) put_in_tile();
       if (!step_->packed_by_row) {
-        run_on_tile(prefetcher), ++step_;
-        if (is_next_in_chain()) take_from_tile(rows);
+        run_on_tile(prefetcher);
         continue;
       }
-      if (!step_->is_only_reader) take_from_tile(rows);
+      if (!held) take_from_tile(rows);
       rows_to_operands(rows, count_, step_->inputs, rooms_);
       float* room = rooms_.take();
       multiply_marked(mark_inputs(rows), room, rows, prefetcher);
       if (step_->function > Function::relu) activate_rows(room);
-      const Step& made = *step_++;
-      if (!is_next_in_chain()) spread_in(rows, count_, made.outputs, features_ + made.target);
+      held = step_;
     }
+    put_in_tile();
+  }
+
+  Step step_giving_the_input() const {
+    Step step = {};
+    step.outputs = program_.inputs;
+    return step;
   }
 
   void take_from_tile(const float** rows) {
@@ -81,7 +89,7 @@ class TileRunner {
     find_rows(tile, FIRST_LANES, count_, rooms_.take(), rows);
   }
 
-  // A function treats all lanes alike, so the rows can pass for a few features.
+  // An activation is elementwise, so it can run over the rows as if they were a short tile.
   void activate_rows(float* room) {
     const int vectors = count_ * vectors_for(step_->outputs);
     Step over_room = *step_;
@@ -98,8 +106,7 @@ class TileRunner {
       transpose_in(rows, width, tile);
     };
     find_rows(given, row_numbers, count_, rooms_.take(), rows);
-    Step made = {};  // the step whose outputs `rows` points to
-    made.outputs = program_.inputs;
+    Step made = step_giving_the_input();  // the step whose outputs `rows` points to
     while (step_ < end_ && step_->is_only_reader && made.function <= Function::relu) {
       rows_to_operands(rows, count_, step_->inputs, rooms_);
       if (!multiply_by_row(rows, prefetcher)) {

@@ -259,7 +259,8 @@ struct FortranArray {
   char* first;    // a(1, 1)
   char* next[2];  // a(2, 1) and a(1, 2), where they exist
   int64_t extents[2];
-  int32_t rank, type;  // the latter a ValueType
+  int32_t rank;
+  int32_t type;  // a ValueType
 };
 
 // Returns false if the values are not a whole number of values apart, as in a packed record.

@@ -31,7 +31,8 @@ def lower(network: Network, offsets: list[int], pack_dense: Callable[[Dense], Fl
         operation, function, *parameters = step_codes(step)
         records.append(
             (
-                *(operation, function),
+                operation,
+                function,
                 *(widths[source], offsets[source], widths[other], offsets[other]),
                 *(step.outputs, target, start, *parameters),
             )

@@ -32,9 +32,9 @@ _FLUSHED = 2e-38  # the kernels may take anything smaller as 0
 
 
 class _Expected(NamedTuple):
-    """What a sound kernel gives for those of some rows that are telling."""
+    """What a correct kernel may give for some test rows."""
 
-    is_telling: Array
+    is_telling: Array  # by row: whether fp32 can compute it; the other fields hold only those rows
     scores: Array  # in float64
     allowed_errors: Array
     may_win: Array  # by class
@@ -83,10 +83,10 @@ def startup_check(backend: Backend) -> int:
 def choose_probes(network: Network) -> list[Probe]:
     """A few of this check's rows, with what it would allow, for the C library to check itself."""
     probes = []
-    for name, group in _test_rows(network, "fp16").items():  # that has the most kinds of row
+    groups = _test_rows(network, "fp16")  # that precision gets the most kinds of row
+    del groups[f"scale {_PAST_FP16:g}"]  # these test only its overflow
+    for group in groups.values():
         rows = group.astype(np.float32)
-        if name == f"scale {_PAST_FP16:g}":
-            continue
         both = [_expected(network, rows, precision, _TRIALS) for precision in ("fp32", "bf16")]
         for place, index in enumerate(np.flatnonzero(both[0].is_telling)[:_PROBES_PER_SCALE]):
             errors, labels = zip(*(_allowance(each, index) for each in both), strict=True)

@@ -29,11 +29,15 @@ _NEVER_OPENED = {
         f"Keras's own files cannot be read; load it, and export it with {_FROM_KERAS}",
     ),
 }
-_BINARY = (".onnx", ".safetensors", ".npz", ".npy", ".parquet", ".data", EXPORTED_SUFFIX)
+_BINARY = (
+    *(".onnx", ".safetensors", ".npz", ".npy", ".parquet", ".data"),
+    EXPORTED_SUFFIX,
+    *_NEVER_OPENED,
+)
 
 
 def is_text_model(path: Path) -> bool:
-    return path.suffix.lower() not in (*_BINARY, *_NEVER_OPENED)
+    return path.suffix.lower() not in _BINARY
 
 
 @dataclass(frozen=True)
