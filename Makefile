@@ -85,6 +85,8 @@ test-exporters: $(call environment,dev exporters)
 bench: $(call environment,bench)
 	ORT_DISABLE_TELEMETRY=1 $(ONE_THREAD) $(PYTHON) -m benchmarks.cpu
 	@echo
+	ORT_DISABLE_TELEMETRY=1 $(ONE_THREAD) $(PYTHON) -m benchmarks.fp64
+	@echo
 	ORT_DISABLE_TELEMETRY=1 $(ONE_THREAD) $(PYTHON) -m benchmarks.calls
 	@echo
 	$(PYTHON) -m benchmarks.job

@@ -14,7 +14,7 @@ from tests.support.networks import CONTEST_WIDTHS, random_network
 from tests.support.samples import all_rows, sample_files
 
 # Of the largest value. The peers round their sums to 16 bits too.
-TOLERANCES = {"fp32": 2e-5, "fp16": 6e-3, "bf16": 5e-2, "fp16x3": 2e-5}
+TOLERANCES = {"fp64": 1e-13, "fp32": 2e-5, "fp16": 6e-3, "bf16": 5e-2, "fp16x3": 2e-5}
 # Rows a second for the contest's network on one H100. In fp16 it holds its rows in 16 bits.
 H100_TARGETS = {"fp32": 450e6, "fp16": 4e9, "fp16 from fp32 rows": 2.5e9, "fp16x3": 1.2e9}
 

@@ -19,6 +19,7 @@ from benchmarks.common import (
     require_right_scores,
 )
 from benchmarks.cpu_peers import VERSIONS, classifiers, fma_loop, graph_runners, open_vino
+from mpiinfer.arrays import LABELS
 from mpiinfer.backends.cpu import CpuBackend
 from mpiinfer.devices.host import processor_name
 from mpiinfer.network import dense_steps, multiply_adds
@@ -59,7 +60,7 @@ def nothing_to_skip():
 
 def labels_with(backend, rows):
     labels = np.empty(len(rows), np.int32)
-    backend.predict(rows, "labels", labels)
+    backend.predict(rows, LABELS, labels)
     return labels
 
 

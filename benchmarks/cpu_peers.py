@@ -25,6 +25,7 @@ VERSIONS = {
     "PyTorch": torch.__version__,
     "NumPy": np.__version__,
 }
+_TORCH_FUNCTIONS = {"relu": torch.relu_, "tanh": torch.tanh_, "gelu": torch.nn.functional.gelu}
 
 
 def onnx_runtime(model):
@@ -62,7 +63,7 @@ def pytorch(network):
         for weight, bias, activation in layers:
             values = torch.nn.functional.linear(values, weight, bias)
             if activation:
-                values.relu_()
+                values = _TORCH_FUNCTIONS[activation](values)
         return values.numpy()
 
     return run
@@ -79,11 +80,12 @@ def classifiers(network):
     return found | {"NumPy": layer_by_layer(network)}
 
 
-def fma_loop(variant):
+def fma_loop(variant, precision="fp32"):
     """A call that keeps the core's multiply-add units full, and returns its count of operations."""
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("fma_peak.cpp"), Path(folder, "peak.so")
         flags = ["-std=c++17", "-O3", "-march=native", "-shared", "-fPIC", f"-DVARIANT_{variant}"]
+        flags += ["-DIN_FP64"] if precision == "fp64" else []
         compiler = [os.environ.get("CXX", "c++"), *flags, f"-I{ROOT / 'kernels' / 'cpu'}"]
         subprocess.run([*compiler, source, "-o", library], check=True)
         loop = ctypes.CDLL(library).multiply_adds

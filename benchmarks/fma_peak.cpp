@@ -10,6 +10,6 @@ extern "C" double multiply_adds(long rounds, float factor, float* total) {
   for (long round = 0; round < rounds; ++round)
     _Pragma("GCC unroll 32") for (Floats& sum : sums) sum = multiply_add(sum, x, x);
   _Pragma("GCC unroll 32") for (const Floats& sum : sums)
-    for (int lane = 0; lane < LANES; ++lane) *total += sum[lane];
+    for (int lane = 0; lane < LANES; ++lane) *total += float(sum[lane]);
   return 2.0 * rounds * SUMS * LANES;
 }

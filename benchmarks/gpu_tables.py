@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.common import H100_TARGETS, interleaved_seconds, require_right_labels
 from benchmarks.gpu_graphs import graph_contenders
+from mpiinfer.arrays import LABELS
 from mpiinfer.backends.base import Unsupported
 from mpiinfer.backends.checksum import expected_checksum
 from mpiinfer.backends.precision import measure_loss
@@ -64,7 +65,7 @@ class Benchmark:
             for rows in (self.few, self.rows):
                 labels = self.labels[precision, len(rows)] = compute(backend, rows, "labels")
                 require_right_labels("mpiinfer", self.network, rows, labels, precision)
-                gap = measure_loss(backend, rows, "labels")
+                gap = measure_loss(backend, rows, LABELS)
                 cells.append(f"{gap.changed_answers} of {gap.rows:,}; {gap.largest_difference:.1e}")
             lines.append(cells)
         title = "Labels that differ from the CPU's, and the largest difference of a score"
@@ -151,6 +152,10 @@ class Benchmark:
         labels = self.labels[backend.precision, len(rows)]
         return checked_run(backend, held, labels, self.sizes.rows * self.sizes.passes)
 
+    def with_peers(self):
+        """The peers take float32 rows, so fp64 is timed only beside fp32."""
+        return {name: each for name, each in self.backends.items() if name != "fp64"}
+
     def rivals(self, precision, runs_of):
         """Each peer that works, at its fastest. `runs_of` gives a peer's runs and their rows."""
         best = {}
@@ -190,7 +195,7 @@ class Benchmark:
                 yield peer.resident(held[:size], batch, count), filled[:size]
 
         lines = []
-        for precision, backend in self.backends.items():
+        for precision, backend in self.with_peers().items():
             contenders = self.rivals(precision, runs_of)
             contenders["ours"] = self.ours(backend, backend.upload(rows), rows)
             lines.append(self.beside_peers(precision, self.rates(contenders, count)))
@@ -202,11 +207,11 @@ class Benchmark:
 
     def streamed(self):
         lines, bus = [], self.ceiling["bus"] / self.rows[0].nbytes
-        for precision, backend in self.backends.items():
+        for precision, backend in self.with_peers().items():
             contenders = self.rivals(precision, partial(self.streaming_runs, self.pinned))
             outs = {name: np.full(len(self.rows), -2, np.int32) for name in ("ours", "ordinary")}
             for (name, out), rows in zip(outs.items(), (self.pinned, self.rows), strict=True):
-                contenders[name] = partial(backend.predict, rows, "labels", out)
+                contenders[name] = partial(backend.predict, rows, LABELS, out)
             rates = self.rates(contenders, len(self.rows))
             if any((out != self.labels[precision, len(out)]).any() for out in outs.values()):
                 raise SystemExit(f"mpiinfer's streamed {precision} labels changed")
@@ -311,7 +316,7 @@ def checked_run(backend, held, labels, count):
     expected = expected_checksum(labels, count)
 
     def run():
-        if backend.run_resident(held, 0, count, "labels", None).checksum != expected:
+        if backend.run_resident(held, 0, count, LABELS, None).checksum != expected:
             raise SystemExit(f"mpiinfer's timed {backend.precision} labels changed")
 
     return run

@@ -17,6 +17,7 @@ enum class Operation : int {
 enum class Function : int {
   none, relu, leaky_relu, elu, clip, tanh, sigmoid, gelu, gelu_tanh, silu, softplus,
   sin, cos, exp, log, erf, sqrt, abs, reciprocal, positive, to_float16, to_bfloat16,
+  to_float32,
 };
 
 // `source`, `other` and `target` are offsets into a tile, counted in features.
@@ -26,10 +27,10 @@ struct Step {
   int inputs, source;
   int other_inputs, other;  // the second operand; one of 1 input serves every output
   int outputs, target;
-  // Where its constants start. Scale: centres, factors, shifts. Pick: each output's offset, as
-  // an int. Dense: whatever layout that kernel packs.
+  // Where its constants start. Scale: centres, factors, shifts. Pick: each output's offset, which
+  // even a float holds exactly. Dense: whatever layout that kernel packs.
   int constants;
-  float a, b;  // a function's parameters, or the epsilon of normalise
+  double a, b;  // a function's parameters, or the epsilon of normalise
 };
 
 #endif

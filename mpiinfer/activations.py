@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Parameters = tuple[float, float]
 
-FP32_STEP_ERROR = 5e-8  # relative, of one step
-
 
 def _erf(x: Array, *_: float) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
@@ -30,7 +28,7 @@ class Activation:
     names: tuple[str, ...] = ()  # that --activation takes; with none, only a graph can use it
     # How the kernels' approximation errs, for the start-up check to allow.
     error: Literal["relative", "absolute"] | None = "relative"
-    error_size: float = FP32_STEP_ERROR
+    error_size: float = 0.0  # where that is more than any step's rounding
 
     def __call__(self, values: Array, first: float = 0.0, second: float = 0.0) -> Array:
         return self.reference(values, first, second)
@@ -63,6 +61,11 @@ def _to_bfloat16(x: Array, *_: float) -> Array:
     return x.astype(bfloat16).astype(x.dtype)
 
 
+def _to_float32(x: Array, *_: float) -> Array:
+    with np.errstate(over="ignore"):
+        return x.astype(np.float32).astype(x.dtype)
+
+
 # In the order of `Function` in kernels/steps.h.
 ACTIVATIONS = {
     "relu": Activation(lambda x, *_: np.maximum(x, 0), names=("relu",), error=None),
@@ -87,4 +90,5 @@ ACTIVATIONS = {
     # These are exact, but an error in their input's last bit can tip them by a whole step.
     "to_float16": Activation(_to_float16, error_size=2**-13),
     "to_bfloat16": Activation(_to_bfloat16, error_size=2**-10),
+    "to_float32": Activation(_to_float32, error_size=2**-26),  # only in fp64
 }

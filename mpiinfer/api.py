@@ -7,19 +7,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mpiinfer.arrays import check_out, host_out, is_on_gpu, result_layout, shape_problem
+from mpiinfer.arrays import ResultSpec, check_out, host_out, is_on_gpu, result_spec, shape_problem
 from mpiinfer.backends import no_usable_gpu, open_backend
 from mpiinfer.backends.base import Backend, describe_slower_kernel
-from mpiinfer.backends.precision import measure_loss
+from mpiinfer.backends.precision import can_lose, measure_loss
 from mpiinfer.config import MAX_THREADS, PRECISIONS, Emit
 from mpiinfer.devices.assignment import Binding
 from mpiinfer.devices.discovery import discover_gpus, try_claim
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import printable
+from mpiinfer.formatting import either, printable
 from mpiinfer.graph import Graph, Model, require_classes
 from mpiinfer.models import AnyWidth
+from mpiinfer.models.precision import held_for, own_precision
 from mpiinfer.mpi.world import local_rank_in
 from mpiinfer.named_rows import graph_rows, network_rows, row_shape_of
 from mpiinfer.network import Network
@@ -29,7 +29,7 @@ from mpiinfer.typed_rows import Rows, TypedRows
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_Settings = tuple[Model | AnyWidth, str, str, int, int]  # the arguments, and the local rank
+_Settings = tuple[Model | AnyWidth, str, str | None, int, int]  # the arguments, and the local rank
 _MAX_FITTED = 4  # shapes of rows that an engine stays ready for
 _PER_PROCESS = (
     *("_open", "_any_width", "_fitted", "_backend"),
@@ -40,16 +40,16 @@ _PER_PROCESS = (
 class Engine:
     """Runs `network` on a GPU or the CPU, after checking that device's answers.
 
-    `device` is "auto", "gpu" or "cpu". `precision` is "fp32", "bf16", or for a GPU's tensor cores
-    "fp16" or "fp16x3". `threads` applies to the CPU. With `comm`, every rank of it must make this
-    call, and each binds to a GPU by its local rank.
+    `device` is "auto", "gpu" or "cpu". `precision` is the model's own, unless it is given: "fp64",
+    "fp32", "bf16", or for a GPU's tensor cores "fp16" or "fp16x3". `threads` applies to the CPU.
+    With `comm`, every rank of it must make this call, and each binds to a GPU by its local rank.
     """
 
     def __init__(
         self,
         network: Model | AnyWidth,
         device: str = "auto",
-        precision: str = "fp32",
+        precision: str | None = None,
         threads: int = 1,
         *,
         comm: "Intracomm | None" = None,
@@ -59,8 +59,10 @@ class Engine:
             raise InputError(f"got a {type(network).__name__}; pass what mpiinfer.load returns")
         if device not in ("auto", "gpu", "cpu"):
             raise InputError(f"device is {device!r}; use 'auto', 'gpu' or 'cpu'")
-        if precision not in PRECISIONS:
-            raise InputError(f"precision is {precision!r}; use 'fp32', 'fp16', 'bf16' or 'fp16x3'")
+        if precision is not None and precision not in PRECISIONS:
+            raise InputError(
+                f"precision is {precision!r}; use {either(list(map(repr, PRECISIONS)))}"
+            )
         if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
             raise InputError(f"threads is {threads!r}; use a whole number, 1 to {MAX_THREADS}")
         self._settings: _Settings = network, device, precision, int(threads), local_rank
@@ -77,7 +79,8 @@ class Engine:
         )
         self._binding: Binding = binding
         self._is_unmeasured: bool = True
-        self._direct: dict[Emit, Backend] = {}  # once nothing is left to check but the arrays
+        # Filled in once nothing is left to check but the arrays.
+        self._direct: dict[Emit, tuple[Backend, ResultSpec]] = {}
         if device == "gpu" and not binding.gpu:
             raise no_usable_gpu(binding.reason)
 
@@ -96,7 +99,7 @@ class Engine:
 
     @property
     def precision(self) -> str:
-        """What it computes in: the precision asked for, or else "fp32"."""
+        """What it computes in: the model's own precision, the one asked for, or else "fp32"."""
         return self._backend.precision if self._backend else "fp32"
 
     @property
@@ -112,7 +115,7 @@ class Engine:
         return self._run(rows, "labels", out)
 
     def scores(self, rows: Any, *, out: Any = None) -> Any:
-        """The float32 outputs, shaped (rows, outputs). A row that is not finite gets all NaN."""
+        """(rows, outputs) of float32, or in fp64 float64. A row that is not finite gets all NaN."""
         return self._run(rows, "scores", out)
 
     def _run(self, rows: Any, emit: Emit, out: Any) -> Any:
@@ -120,28 +123,31 @@ class Engine:
             type(rows) is np.ndarray
             and (out is None or type(out) is np.ndarray)
             and (direct := self._direct.get(emit))
-            and (results := direct.predict_directly(rows, emit, out)) is not None
+            and (results := direct[0].predict_directly(rows, direct[1], out)) is not None
         ):
             return results
         backend = self._fit(self._any_width, rows) if self._any_width else self._backend
         assert backend
         model, on_gpu = backend.model, is_on_gpu(rows)
-        if emit == "labels":
+        wanted = result_spec(model, emit)
+        if wanted.is_label:
             require_classes(model, "the model", "call scores")
         if out is not None and is_on_gpu(out) != on_gpu:
             raise InputError("only one of rows and out is on a GPU; put both in one place")
         if isinstance(model, Graph) and not on_gpu:
-            return _run_graph(backend, graph_rows(model, rows), emit, out)
+            rows = graph_rows(model, rows)
+            self._warn_if_far_off(backend, rows, wanted)
+            return _run_graph(backend, rows, wanted, out)
         if isinstance(model, Network) and not on_gpu:
             rows = network_rows(model, rows)
         if problem := shape_problem(rows.shape, model.inputs, model.row_shape):
             raise InputError(f"rows have {problem}")
         if on_gpu:
-            return backend.predict_on_gpu(rows, emit, out)
-        self._warn_if_far_from_fp32(backend, rows, emit)
-        if not self._any_width and (backend.precision == "fp32" or not self._is_unmeasured):
-            self._direct[emit] = backend
-        return _run_from_host(backend, rows, emit, out)
+            return backend.predict_on_gpu(rows, wanted, out)
+        self._warn_if_far_off(backend, rows, wanted)
+        if not self._any_width and not (self._is_unmeasured and can_lose(backend)):
+            self._direct[emit] = backend, wanted
+        return _run_from_host(backend, rows, wanted, out)
 
     def _fit(self, model: AnyWidth, rows: Any) -> Backend:
         found = row_shape_of(model.tensor_sizes, rows)
@@ -151,22 +157,27 @@ class Engine:
         self._backend = backend
         return backend
 
-    def _warn_if_far_from_fp32(self, backend: Backend, rows: NDArray[Any], emit: Emit) -> None:
+    def _warn_if_far_off(self, backend: Backend, rows: Rows, wanted: ResultSpec) -> None:
         """Measure once, on the first valid rows from the host, since a caller sees no report."""
-        is_due = self._is_unmeasured and backend.precision != "fp32"
-        if is_due and len(rows) and (loss := measure_loss(backend, rows, emit)):
+        is_due = self._is_unmeasured and can_lose(backend)
+        if is_due and len(rows) and (loss := measure_loss(backend, rows, wanted)):
             self._is_unmeasured = False
-            if loss.is_large(emit):
-                text = loss.describe(backend.precision, emit)
+            if loss.is_large(wanted.name):
+                text = loss.describe(backend.precision, wanted.name, own_precision(backend.model))
                 warnings.warn(f"mpiinfer: {text}", stacklevel=4)
 
 
-def _open(binding: Binding, device: str, precision: str, threads: int, model: Model) -> Backend:
+def _open(
+    binding: Binding, device: str, precision: str | None, threads: int, model: Model
+) -> Backend:
+    model, precision = held_for(model, precision), precision or own_precision(model)
     backend = open_backend(model, binding, device, precision, threads, Stopwatch())
     if backend.fallback_reason and binding.discovery and binding.discovery.detected:
         warnings.warn(f"mpiinfer runs on the CPU: {backend.fallback_reason}", stacklevel=4)
     if backend.precision_reason:
-        warnings.warn(f"mpiinfer computes in fp32: {backend.precision_reason}", stacklevel=4)
+        warnings.warn(
+            f"mpiinfer computes in {backend.precision}: {backend.precision_reason}", stacklevel=4
+        )
     if backend.kernel_reason:
         slower = describe_slower_kernel(backend.kernel, backend.kernel_reason)
         warnings.warn(f"mpiinfer runs {slower}", stacklevel=4)
@@ -186,16 +197,16 @@ def _bind(local_rank: int) -> Binding:
     return Binding(found, gpu)
 
 
-def _run_graph(backend: Backend, rows: TypedRows, emit: Emit, out: Any) -> Any:
+def _run_graph(backend: Backend, rows: TypedRows, wanted: ResultSpec, out: Any) -> Any:
     backend.rejections = {}
-    results = _run_from_host(backend, rows, emit, out)
+    results = _run_from_host(backend, rows, wanted, out)
     for row, reason in backend.rejections.items():
         warnings.warn(f"mpiinfer: row {row} was rejected: {printable(reason)}", stacklevel=4)
     return results
 
 
-def _run_from_host(backend: Backend, rows: Rows, emit: Emit, out: Any) -> Any:
-    shape, dtype = result_layout(backend.model, len(rows), emit)
+def _run_from_host(backend: Backend, rows: Rows, wanted: ResultSpec, out: Any) -> Any:
+    shape, dtype = (len(rows), *wanted.shape), wanted.dtype
     arrays = rows.values if isinstance(rows, TypedRows) else [rows]
     results = target = np.empty(shape, dtype) if out is None else host_out(out)
     check_out(target, shape, dtype)
@@ -204,7 +215,7 @@ def _run_from_host(backend: Backend, rows: Rows, emit: Emit, out: Any) -> Any:
     ):
         results = np.empty(shape, dtype)
     if len(rows):
-        backend.predict(rows, emit, results)
+        backend.predict(rows, wanted, results)
     if results is not target:
         target[...] = results
     return target if out is None else out

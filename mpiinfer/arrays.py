@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +11,52 @@ from numpy.typing import NDArray
 from mpiinfer.config import Emit
 from mpiinfer.errors import InputError
 from mpiinfer.graph import Model
-from mpiinfer.network import Floats
+from mpiinfer.network import Floats, float_type
 
-Results = NDArray[Any]  # int32 labels (rows,) or float32 scores (rows, outputs)
+Results = NDArray[Any]  # by row, as a `ResultSpec` describes
 Ranges = list[tuple[int, int]]  # of rows, in order
 
 _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
+
+
+class ResultSpec(NamedTuple):
+    """What each row gets. Backends fill arrays of this form, and writers read them."""
+
+    name: Emit
+    shape: tuple[int, ...]  # for one row
+    dtype: np.dtype[Any]
+    is_label: bool = False  # whether a value is the index of a class
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def missing(self) -> float:
+        """Every value of a row that gets no answer."""
+        return -1 if self.is_label else math.nan
+
+    def empty(self, count: int) -> Results:
+        return np.empty((count, *self.shape), self.dtype)
+
+    def count_missing(self, results: Results) -> int:
+        firsts = results.reshape(len(results), self.size)[:, 0]
+        return int(np.count_nonzero(firsts < 0 if self.is_label else np.isnan(firsts)))
+
+
+LABELS = ResultSpec("labels", (), np.dtype(np.int32), is_label=True)
+
+
+def scores_of(model: Model) -> ResultSpec:
+    return ResultSpec("scores", (model.outputs,), float_type(model.precision))
+
+
+def result_spec(model: Model, emit: Emit) -> ResultSpec:
+    return LABELS if emit == LABELS.name else scores_of(model)
 
 
 def shape_problem(shape: Sequence[int], width: int, row_shape: Sequence[int] = ()) -> str | None:
@@ -72,24 +112,10 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         raise InputError(f"out is {out.dtype} of shape {out.shape}; pass {dtype} of shape {shape}")
 
 
-def result_layout(model: Model, count: int, emit: Emit) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    if emit == "labels":
-        return (count,), np.dtype(np.int32)
-    return (count, model.outputs), np.dtype(np.float32)
-
-
-def empty_results(model: Model, count: int, emit: Emit) -> Results:
-    return np.empty(*result_layout(model, count, emit))
-
-
-def count_invalid(results: Results) -> int:
-    return int(np.count_nonzero(results < 0 if results.ndim == 1 else np.isnan(results[:, 0])))
-
-
-def as_kernel_rows(rows: NDArray[Any]) -> Floats:
-    """Flat float32 rows. Values past its range become infinite, and their rows invalid."""
+def as_kernel_rows(rows: NDArray[Any], dtype: np.dtype[Any]) -> Floats:
+    """Flat rows of that type. Values past its range become infinite, and their rows invalid."""
     with np.errstate(over="ignore"):
-        return np.require(rows, np.float32, ["C_CONTIGUOUS", "ALIGNED"]).reshape(len(rows), -1)
+        return np.require(rows, dtype, ["C_CONTIGUOUS", "ALIGNED"]).reshape(len(rows), -1)
 
 
 def joined_columns(parts: Sequence[list[Any]]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 pa.enable_signal_handlers(False)  # the command has its own
 
@@ -19,15 +19,18 @@ _NUMBERS = {
 _BAD_MIXERS = {pa.float16(), pa.uint64()}  # a tensor refuses the one, and wraps the other round
 
 
-def as_rows(columns: Sequence[Any], count: int) -> NDArray[Any]:
-    """Put the columns side by side, in a type that holds them all, and with NaN for a null."""
+def as_rows(columns: Sequence[Any], count: int, dtype: DTypeLike) -> NDArray[Any]:
+    """Put the columns side by side, with NaN for a null.
+
+    They get a type that holds them all, or `dtype` if there is none.
+    """
     if not columns:
-        return np.empty((count, 0), np.float32)
+        return np.empty((count, 0), dtype)
     types = {column.type for column in columns}
     has_nulls = any(column.null_count for column in columns)
     is_plain = len(types) == 1 and not has_nulls
     if not types <= _NUMBERS or (types & _BAD_MIXERS and not is_plain):
-        columns = [as_floats(column, pa.float32()) for column in columns]
+        columns = [as_floats(column, pa.from_numpy_dtype(dtype)) for column in columns]
     batch = pa.RecordBatch.from_arrays(columns, [""] * len(columns))
     return np.asarray(batch.to_tensor(null_to_nan=has_nulls, row_major=False).to_numpy())
 

@@ -11,7 +11,8 @@ Emit = Literal["labels", "scores"]
 Policy = str | tuple[int, ...]  # one of POLICIES, or a list of CUDA's indices
 
 POLICIES = ("local-rank", "idle", "most-free")
-PRECISIONS = ("fp32", "fp16", "bf16", "fp16x3")
+ON_TENSOR_CORES = ("fp16", "bf16", "fp16x3")
+PRECISIONS = ("fp64", "fp32", *ON_TENSOR_CORES)
 IN_FP16 = ("fp16", "fp16x3")  # these have its narrow range
 RUNTIMES = ("auto", "fused", "onnxruntime")
 FOLDER = "/"  # in place of a suffix: the results are a folder of Parquet parts
@@ -73,7 +74,8 @@ class JobConfig:
     encoding: str | None = _option(must_agree=_ARGUMENTS, affects_results="--encoding")
     feature_dims: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--feature-dims")
     emit: Emit | None = _option(must_agree=_ARGUMENTS, affects_results="--emit")
-    precision: str = _option(must_agree=_ARGUMENTS, affects_results="--precision")
+    # Once the job is set up, it is never None, which means the model's own.
+    precision: str | None = _option(must_agree=_ARGUMENTS, affects_results="--precision")
     output_suffix: str = _option(must_agree=_ARGUMENTS)  # or FOLDER
     verify: str = _option(must_agree=_ARGUMENTS)
     repeat: int = _option(must_agree=_ARGUMENTS)

@@ -72,6 +72,9 @@ class Graph:
     operators: Mapping[str, int] = field(repr=False)
     parameters: int = field(repr=False)
     output_names: tuple[str, ...] = field(repr=False)
+    precision: str = "fp32"  # or "fp64": of its scores. Within, it keeps its own types.
+    is_float64: bool = field(default=False, repr=False)  # whether the model itself is
+    why_not_fp64: str = field(default="", repr=False)  # if it had to be converted to load
     notes: tuple[str, ...] = field(default=(), repr=False)
     other_files: tuple[Path, ...] = field(default=(), repr=False)
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from mpiinfer.steps import Dense, Softmax, Step
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating[Any]]  # float32, or float64 for fp64
 
 MAX_WIDTH = 65_536
 MAX_LAYERS = 256
@@ -33,6 +33,10 @@ class Network:
     notes: tuple[str, ...] = field(default=(), repr=False)
     other_files: tuple[Path, ...] = field(default=(), repr=False)  # that hold its weights
     output_sizes: dict[str, int] = field(default_factory=dict, repr=False)  # of a graph's outputs
+    precision: str = "fp32"  # or "fp64": of its constants, and so of its rows and scores
+    is_float64: bool = field(default=False, repr=False)  # whether the model itself is
+    # In fp32: the steps from before their constants were rounded, if any were.
+    unrounded: tuple[Step, ...] = field(default=(), repr=False)
 
     @property
     def outputs(self) -> int:
@@ -41,6 +45,11 @@ class Network:
     @property
     def is_classifier(self) -> bool:
         return bool(self.class_buffer)
+
+
+def float_type(precision: str) -> np.dtype[Any]:
+    """Of rows and scores. Tensor cores take and give float32 too."""
+    return np.dtype(np.float64 if precision == "fp64" else np.float32)
 
 
 def classifier(layers: list[tuple[Floats, Floats]], labels: tuple[str, ...]) -> Network:

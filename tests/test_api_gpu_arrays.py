@@ -56,6 +56,7 @@ def fake_torch(cupy, standin, monkeypatch):
 
     class Tensor(Foreign):
         detach = float = is_floating_point = lambda self: self
+        element_size = staticmethod(lambda: 2)
         device = property(lambda self: self.__dlpack_device__()[1])
 
         def __dlpack__(self):

@@ -92,5 +92,5 @@ def test_the_commands_of_the_simulations_page(installed, tmp_path):
     assert output.splitlines().count("B") == 3
     for program, folder in {"classify": site, "build/alone/classify": tmp_path / "build"}.items():
         needed = run("ldd", tmp_path / program)
-        assert f"libmpiinfer.so => {folder}" in needed
+        assert f"libmpiinfer.so.1 => {folder}" in needed
         assert "python" not in needed.replace(str(site), "")

@@ -1,31 +1,40 @@
-// Functions of one value, on whole vectors. The polynomials are minimax fits.
+// Functions of one value, on whole vectors. fits.h has their constants.
 #pragma once
 
+#include <cmath>
+#include <limits>
+
 #include "../steps.h"
+#include "fits.h"
 #include "simd.h"
 
 namespace {
 
-constexpr float ROUNDER = 12582912.0f;  // 1.5 * 2^23: adding it rounds to an integer
-constexpr int32_t SIGN_BIT = INT32_MIN;
+constexpr Real INFINITE = std::numeric_limits<Real>::infinity();
+constexpr Real NOT_A_NUMBER = std::numeric_limits<Real>::quiet_NaN();
+constexpr Real LEAST_NORMAL = std::numeric_limits<Real>::min();
+constexpr Int SIGN_BIT = std::numeric_limits<Int>::min(), EXPONENT_ONE = Int(1) << FRACTION_BITS;
+constexpr Int EXPONENT_BITS = ~SIGN_BIT & -EXPONENT_ONE;
+constexpr Real ROUNDER = Real(1.5) * EXPONENT_ONE;  // adding it rounds to an integer
 
 INLINE Floats poison(Floats x) { return x - x; }  // see steps.h
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & ~SIGN_BIT); }
 INLINE Floats with_sign_of(Floats x, Floats y) { return (Floats)((Ints)y ^ ((Ints)x & SIGN_BIT)); }
-INLINE Floats clamp(Floats x, float low, float high) {
+INLINE Floats clamp(Floats x, Real low, Real high) {
   return smaller(larger(x, splat(low)), splat(high));
 }
 
 // The highest power comes first.
 template <int COUNT>
-INLINE Floats polynomial(Floats x, const float (&terms)[COUNT]) {
+INLINE Floats polynomial(Floats x, const Real (&terms)[COUNT]) {
   Floats sum = splat(terms[0]);
   UNROLL for (int i = 1; i < COUNT; ++i) sum = multiply_add(sum, x, splat(terms[i]));
   return sum;
 }
 
 INLINE Ints whole_part(Floats rounded) { return (Ints)rounded - (Ints)splat(ROUNDER); }
-INLINE Floats two_to_the(Ints power) { return (Floats)((power + 127) << 23); }
+INLINE Floats as_floats(Ints small) { return (Floats)(small + (Ints)splat(ROUNDER)) - ROUNDER; }
+INLINE Floats two_to_the(Ints power) { return (Floats)((power + EXPONENT_BIAS) << FRACTION_BITS); }
 
 // e^x = 2^twos * (1 + rest * series)
 struct Power {
@@ -33,49 +42,54 @@ struct Power {
   Floats rest, series;
 
   INLINE explicit Power(Floats x) {
-    const Floats rounded = multiply_add(x, splat(1.44269504f), splat(ROUNDER));
+    const Floats rounded = multiply_add(x, splat(M_LOG2E), splat(ROUNDER));
     twos = whole_part(rounded);
-    rest = multiply_add(rounded - ROUNDER, splat(-0.693359375f), x);  // ln 2 in two parts
-    rest = multiply_add(rounded - ROUNDER, splat(2.12194440e-4f), rest);
-    series = polynomial(rest, {1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1});
+    rest = x;
+    UNROLL for (Real part : LN_2_PARTS) rest = multiply_add(rounded - ROUNDER, splat(-part), rest);
+    series = polynomial(rest, EXP_SERIES);
   }
 
   INLINE Floats fraction() const { return multiply_add(series, rest, splat(1)); }
+
+  // e^x - 1, with all its digits where x is small.
+  INLINE Floats minus_one() const {
+    const Floats scale = two_to_the(twos);
+    return multiply_add(rest * series, scale, scale - 1.0f);
+  }
 };
 
-// e^x for x <= 0. Results below the smallest normal float are 0, and so is that of NaN.
+// e^x for x <= 0. Results below the smallest normal number are 0, and so is that of NaN.
 INLINE Floats exp_nonpositive(Floats x) {
-  const Ints in_range = x > -87.0f;
+  const Ints in_range = x > EXP_NORMAL;
   const Power power((Floats)((Ints)x & in_range));
   return (Floats)((Ints)(power.fraction() * two_to_the(power.twos)) & in_range);
 }
 
 INLINE Floats exponential(Floats x) {
-  const Power power(x > -104.0f ? smaller(x, splat(89)) : splat(-104));
-  const Ints half = power.twos >> 1;  // 2^128 is no float, though a fraction of it is
+  const Power power(x > EXP_ZERO ? smaller(x, splat(EXP_INFINITE)) : splat(EXP_ZERO));
+  const Ints half = power.twos >> 1;  // 2^twos may overflow where a fraction of it does not
   return power.fraction() * two_to_the(half) * two_to_the(power.twos - half);
 }
 
-INLINE Floats elu(Floats x, float alpha) {
-  const Power power(x > -20.0f ? smaller(x, Floats{}) : splat(-20));
-  const Floats scale = two_to_the(power.twos);
-  return x > 0.0f ? x : alpha * multiply_add(power.rest * power.series, scale, scale - 1.0f);
+INLINE Floats elu(Floats x, Real alpha) {
+  const Power power(x > -SATURATED ? smaller(x, Floats{}) : splat(-SATURATED));
+  return x > 0.0f ? x : alpha * power.minus_one();
 }
 
 // log(1 + x) for -0.5 <= x <= 1, as 2 atanh(x / (2 + x)).
 INLINE Floats log_one_plus(Floats x) {
   const Floats z = x / (x + 2.0f);
-  return z * polynomial(z * z, {0.280122072f, 0.280017644f, 0.400215298f, 0.666664183f, 2});
+  return z * polynomial(z * z, LOG_SERIES);
 }
 
 INLINE Floats logarithm(Floats x) {
-  const Ints is_subnormal = x < 0x1p-126f;
-  const Ints bits = (Ints)(is_subnormal ? magnitude(x) * 0x1p24f : magnitude(x));
-  const Ints twos = (bits - (Ints)splat(0.70710678f)) >> 23;
-  const Floats near_one = (Floats)(bits - twos * (1 << 23));
-  const Floats whole = __builtin_convertvector(twos - (is_subnormal & 24), Floats);
-  const Floats result = multiply_add(whole, splat(0.693147181f), log_one_plus(near_one - 1.0f));
-  return x > 0.0f ? result : splat(__builtin_nanf(""));
+  const Ints is_subnormal = x < LEAST_NORMAL;
+  const Ints bits = (Ints)(is_subnormal ? magnitude(x) * Real(EXPONENT_ONE) : magnitude(x));
+  const Ints twos = (bits - (Ints)splat(M_SQRT1_2)) >> FRACTION_BITS;
+  const Floats near_one = (Floats)((Words)bits - ((Words)twos << FRACTION_BITS));
+  const Floats whole = as_floats(twos - (is_subnormal & FRACTION_BITS));
+  const Floats result = multiply_add(whole, splat(M_LN2), log_one_plus(near_one - 1.0f));
+  return x > 0.0f ? result : splat(NOT_A_NUMBER);
 }
 
 INLINE Floats sigmoid(Floats x) {
@@ -83,78 +97,86 @@ INLINE Floats sigmoid(Floats x) {
   return (x < 0.0f ? power : splat(1)) / (power + 1.0f);
 }
 
+// normal_tail is the normal distribution's mass above x, for 0 <= x <= TAIL_END.
+#if defined(IN_FP64)
+
+INLINE Floats hyperbolic_tangent(Floats x) {
+  const Floats twice = magnitude(x + x);
+  const Floats gain = Power(twice < SATURATED ? twice : splat(SATURATED)).minus_one();
+  return with_sign_of(x, gain / (gain + 2.0));
+}
+
+INLINE Floats normal_tail(Floats x) {
+  return exp_nonpositive(-0.5 * x * x) * (polynomial(x, TAIL_TOP) / polynomial(x, TAIL_BOTTOM));
+}
+
+#else
+
 INLINE Floats hyperbolic_tangent(Floats x) {
   x = clamp(x, -9, 9);
-  const Floats z = x * x;
-  const Floats top =
-      polynomial(z, {1.34194797e-8f, 2.06610202e-5f, 3.49898147e-3f, 0.133839682f, 1});
-  const Floats bottom =
-      polynomial(z, {7.80459061e-7f, 3.29101429e-4f, 2.5890151e-2f, 0.467172891f, 1});
-  return clamp(x * top / bottom, -1, 1);
+  return clamp(x * polynomial(x * x, TANH_TOP) / polynomial(x * x, TANH_BOTTOM), -1, 1);
 }
 
-// The normal distribution's mass above x, for 0 <= x <= 8, as 2 to the power of a polynomial.
 INLINE Floats normal_tail(Floats x) {
-  const Floats power = polynomial(x, {2.42360602e-5f, -6.91794732e-4f, 7.82920606e-3f,
-                                      -5.30333519e-2f, -0.459039211f, -1.15112209f, -1});
-  const Floats rounded = power + ROUNDER;
-  const Floats fraction = polynomial(
-      power - (rounded - ROUNDER),
-      {1.32647424e-3f, 9.67151765e-3f, 5.55073358e-2f, 0.240222424f, 0.693147004f, 1});
-  return (Floats)((Words)fraction + ((Words)rounded << 23));
+  const Floats power = polynomial(x, TAIL_POWER), rounded = power + ROUNDER;
+  const Floats fraction = polynomial(power - (rounded - ROUNDER), TWO_TO_THE);
+  return (Floats)((Words)fraction + ((Words)rounded << FRACTION_BITS));
 }
+
+#endif
 
 INLINE Floats gelu(Floats x) {
-  const Floats size = smaller(magnitude(x), splat(8));
+  const Floats size = smaller(magnitude(x), splat(TAIL_END));
   return multiply_add(-size, normal_tail(size), larger(x, Floats{}));
 }
 
 INLINE Floats error_function(Floats x) {
-  const Floats size = smaller(magnitude(x) * 1.41421356f, splat(8));
+  const Floats size = smaller(magnitude(x) * Real(M_SQRT2), splat(TAIL_END));
   const Floats far = with_sign_of(x, multiply_add(normal_tail(size), splat(-2), splat(1)));
-  const Floats near = polynomial(  // Taylor's series keeps the digits of a small result
-      x * x, {-8.548327e-4f, 5.223978e-3f, -2.686617e-2f, 0.1128379f, -0.3761264f, 1.12837917f});
-  return magnitude(x) < 0.5f ? x * near : far;
+  // The series keeps the digits of a small result.
+  return magnitude(x) < 0.5f ? x * polynomial(x * x, ERF_SERIES) : far;
 }
 
 template <bool IS_COSINE>
 INLINE Floats sine(Floats x) {
   const Floats offset = splat(IS_COSINE ? 0.5f : 0);
-  const Floats rounded = multiply_add(x, splat(0.318309886f), offset) + ROUNDER;
+  const Floats rounded = multiply_add(x, splat(M_1_PI), offset) + ROUNDER;
   const Floats half_turns = (rounded - ROUNDER) - offset;
-  // Pi in parts so short that their products are exact, even with no fused multiply-add.
-  constexpr float parts[] = {3.140625f, 9.679794311523438e-4f, -3.259629011154175e-7f,
-                             1.21541888e-10f};
   Floats rest = x;
-  UNROLL for (float part : parts) rest = multiply_add(half_turns, splat(-part), rest);
-  const Floats series =
-      polynomial(rest * rest, {2.6040193e-6f, -1.98088455e-4f, 8.33305623e-3f, -0.166666597f, 1});
-  Floats result = (Floats)((Words)(rest * series) ^ ((Words)rounded << 31));
-  const Ints is_far = magnitude(x) > 16384.0f;
+  UNROLL for (Real part : PI_PARTS) rest = multiply_add(half_turns, splat(-part), rest);
+  const Words is_odd = (Words)rounded << (8 * sizeof(Real) - 1);
+  Floats result = (Floats)((Words)(rest * polynomial(rest * rest, SINE_SERIES)) ^ is_odd);
+  const Ints is_far = magnitude(x) > FAR_ANGLE;
   if (__builtin_expect(any_bit(is_far), false))
     for (int lane = 0; lane < LANES; ++lane)
       if (is_far[lane]) result[lane] = IS_COSINE ? __builtin_cos(x[lane]) : __builtin_sin(x[lane]);
   return result;
 }
 
-// Adding a power of two that is 13 bits larger pushes out the bits that float16 lacks.
+// Adding a power of two that is so much larger pushes out the bits that float16 lacks.
 INLINE Floats to_float16(Floats x) {
-  const Floats rounder = larger((Floats)((Ints)x & 0x7F800000), splat(0x1p-14f)) * 0x1p13f;
+  const Floats power = larger((Floats)((Ints)x & EXPONENT_BITS), splat(0x1p-14f));
+  const Floats rounder = power * Real(EXPONENT_ONE >> 10);
   const Floats size = (magnitude(x) + rounder) - rounder;
-  return with_sign_of(x, size <= 65504.0f ? size : splat(__builtin_inff()));
+  return with_sign_of(x, size <= 65504.0f ? size : splat(INFINITE));
 }
 
+typedef float Singles __attribute__((vector_size(4 * LANES)));
+
 INLINE Floats to_bfloat16(Floats x) {
-  const Words bits = (Words)x;
-  return (Floats)((bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u);
+  typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+  const Bits bits = (Bits) __builtin_convertvector(x, Singles);
+  const Bits rounded = (bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u;
+  return __builtin_convertvector((Singles)rounded, Floats);
+}
+
+INLINE Floats to_float32(Floats x) {
+  return __builtin_convertvector(__builtin_convertvector(x, Singles), Floats);
 }
 
 // Compares the bits as signed integers, which leaves the multiply-add units free. In that order
-// only finite negative floats are below minus infinity, so infinities and NaN pass unchanged.
-INLINE Floats relu(Floats x) {
-  constexpr int32_t MINUS_INFINITY = -0x800000;
-  return (Floats)((Ints)x & ((Ints)x >= MINUS_INFINITY));
-}
+// only finite negative numbers are below minus infinity, so infinities and NaN pass unchanged.
+INLINE Floats relu(Floats x) { return (Floats)((Ints)x & ((Ints)x >= (SIGN_BIT | EXPONENT_BITS))); }
 
 // A tile's vectors are independent, and the loop hides one's latency behind the others.
 template <class Map>
@@ -167,7 +189,7 @@ void map_features(const Feature* in, int width, Feature* out, Map map) {
 }
 
 void activate(const Step& step, const Feature* in, Feature* out) {
-  const float a = step.a, b = step.b;
+  const Real a = Real(step.a), b = Real(step.b);
 #define CASE(name, expression) \
   case Function::name:         \
     return map_features(in, step.outputs, out, [=](Floats x) { return expression; })
@@ -180,7 +202,7 @@ void activate(const Step& step, const Feature* in, Feature* out) {
     CASE(tanh, hyperbolic_tangent(x));
     CASE(sigmoid, sigmoid(x));
     CASE(gelu, gelu(x));
-    CASE(gelu_tanh, x * sigmoid(x * polynomial(x * x, {7.13548163e-2f, 1.59576912f})));
+    CASE(gelu_tanh, x * sigmoid(x * polynomial(x * x, GELU_TANH_SERIES)));
     CASE(silu, x * sigmoid(x));
     CASE(softplus, larger(x, Floats{}) + log_one_plus(exp_nonpositive(-magnitude(x))));
     CASE(sin, sine<false>(x));
@@ -194,6 +216,7 @@ void activate(const Step& step, const Feature* in, Feature* out) {
     CASE(positive, x > 0.0f ? splat(1) : Floats{});
     CASE(to_float16, to_float16(x));
     CASE(to_bfloat16, to_bfloat16(x));
+    CASE(to_float32, to_float32(x));
   }
 #undef CASE
 }

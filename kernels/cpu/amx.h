@@ -114,7 +114,8 @@ __attribute__((noinline)) void run_amx(const mpiinfer::PackedStep& step, Feature
   for (int k = operands_for(step.inputs); k < count; ++k) pairs[k][0] = pairs[k][1] = Floats{};
   memory_barrier();
 
-  const float *biases = step.packed, *weights = biases + mpiinfer::round_up(outputs, AMX_BLOCK);
+  const float* biases = static_cast<const float*>(step.packed);
+  const float* weights = biases + mpiinfer::round_up(outputs, AMX_BLOCK);
   const bool apply_relu = step.function == Function::relu;
   Feature *const out = features + step.target, sums[AMX_BLOCK];
   auto finish = [&](int first, int size) __attribute__((always_inline)) {

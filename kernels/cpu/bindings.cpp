@@ -19,7 +19,8 @@ using namespace mpiinfer;
 
 namespace {
 
-using FloatArray = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+template <class Real>
+using Reals = nb::ndarray<const Real, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
@@ -38,21 +39,24 @@ std::pair<std::string, std::string> bf16_choice() {
   return {choice.variant->name, ""};
 }
 
-const Variant& variant_named(const std::string& name) {
-  for (const auto list : {fp32_variants, bf16_variants})  // only the second asks for AMX
+const Variant& variant_named(const std::string& name, bool in_fp64) {
+  // Only the second list asks for AMX.
+  for (const auto list : {in_fp64 ? fp64_variants : fp32_variants, bf16_variants})
     for (const Variant* variant : list())
       if (name == variant->name) return *variant;
   throw std::invalid_argument("this processor cannot run the " + name + " kernel");
 }
 
+// It computes in the type of its constants.
+template <class Real>
 void construct(Runner* runner, const std::string& name, int inputs, int label_steps,
-               const std::vector<bool>& only_readers, nb::bytes records, FloatArray constants) {
+               const std::vector<bool>& only_readers, nb::bytes records, Reals<Real> constants) {
   std::vector<Step> steps(only_readers.size());
   require(records.size() == steps.size() * sizeof(Step), "the steps are of another release");
   require(label_steps >= 1 && size_t(label_steps) <= steps.size(), "label_steps is out of range");
   std::memcpy(steps.data(), records.c_str(), records.size());
-  new (runner) Runner(variant_named(name), inputs, label_steps, only_readers, steps,
-                      constants.data(), constants.size());
+  new (runner) Runner(variant_named(name, TYPE_OF<Real> == ValueType::float64), inputs, label_steps,
+                      only_readers, steps, {constants.data(), TYPE_OF<Real>, constants.size()});
 }
 
 // An array's memory through Python's buffer protocol, which is cheap enough for a one-row call.
@@ -95,7 +99,7 @@ std::optional<Matrix> rows_in(const Buffer& buffer, const Runner& runner) {
 std::optional<Matrix> results_in(const Buffer& buffer, const Runner& runner, int64_t count,
                                  bool want_scores) {
   const std::optional<Matrix> results = buffer.matrix(want_scores ? 2 : 1);
-  const ValueType type = want_scores ? ValueType::float32 : ValueType::int32;
+  const ValueType type = want_scores ? real_type(runner.variant()) : ValueType::int32;
   const int columns = want_scores ? runner.outputs() : 1;
   if (results && results->type == type && results->rows == count && results->columns == columns)
     return results;
@@ -134,7 +138,8 @@ int64_t predict(const Runner& runner, nb::handle row_array, bool want_scores,
 std::string model_file_problem(nb::bytes content) {
   const DefaultFloatMode float_mode;
   try {
-    checked_runner(parse_model_file({content.c_str(), content.size()}), *fp32_variants().front());
+    const ModelFile file = parse_model_file({content.c_str(), content.size()});
+    checked_runner(file, *(file.is_fp64 ? fp64_variants() : fp32_variants()).front());
   } catch (const BadModelFile& error) {
     return error.what();
   }
@@ -153,7 +158,8 @@ NB_MODULE(_mpiinfer_cpu, module) {
   module.def("bf16_choice", bf16_choice);
   module.def("model_file_problem", model_file_problem);
   nb::class_<Runner>(module, "Runner")
-      .def("__init__", construct)
+      .def("__init__", construct<float>)
+      .def("__init__", construct<double>)
       .def("run", run, nb::arg("rows"), nb::arg("first"), nb::arg("count"), nb::arg("want_scores"),
            nb::arg("results").none(), nb::arg("threads"))
       .def("predict", predict);

@@ -34,7 +34,7 @@ struct Inputs {
 #if defined(VARIANT_avx2)
 constexpr int INPUT_GROUP = 4;  // inputs in one turn of the unrolled loop
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {
-  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  asm(BY_TYPE("vfmadd231ps", "vfmadd231pd") " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 }
 #else
 constexpr int INPUT_GROUP = 8;
@@ -42,12 +42,12 @@ INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = add_product(a, b
 #endif
 
 template <int USED, int BLOCK>
-INLINE void dense_block(const float* packed, const Inputs& inputs, bool apply_relu, Feature* out) {
+INLINE void dense_block(const Real* packed, const Inputs& inputs, bool apply_relu, Feature* out) {
   Floats sums[BLOCK][USED];
   UNROLL for (int j = 0; j < BLOCK; ++j) {
     UNROLL for (int v = 0; v < USED; ++v) sums[j][v] = splat(packed[j]);
   }
-  auto add_input = [&](const Feature& feature, const float* line) __attribute__((always_inline)) {
+  auto add_input = [&](const Feature& feature, const Real* line) __attribute__((always_inline)) {
     Floats x[USED];
     UNROLL for (int v = 0; v < USED; ++v) x[v] = feature[v];
     UNROLL for (int j = 0; j < BLOCK; ++j) {
@@ -56,7 +56,7 @@ INLINE void dense_block(const float* packed, const Inputs& inputs, bool apply_re
     }
   };
   const Feature* in = inputs.features;
-  const float* weights = packed + BLOCK;
+  const Real* weights = packed + BLOCK;
   if (const uint32_t* live = inputs.live) {
     for (const uint32_t* end = live + inputs.live_count; live < end; ++live)
       add_input(in[*live], weights + size_t(*live) * BLOCK);
@@ -74,7 +74,7 @@ INLINE void dense_block(const float* packed, const Inputs& inputs, bool apply_re
 
 // Runs `count` blocks of `size` outputs. BLOCK counts down to that size.
 template <int USED, int BLOCK>
-INLINE void dense_blocks(int size, int count, const float* packed, const Inputs& inputs,
+INLINE void dense_blocks(int size, int count, const Real* packed, const Inputs& inputs,
                          bool apply_relu, Feature* out, Prefetcher& prefetcher) {
   if constexpr (BLOCK > 1)
     if (size < BLOCK)
@@ -100,7 +100,7 @@ template <int USED>
   const int zeros = count_zero_inputs(inputs.live_count, step.inputs);
   // With few zeros, following the list costs more than it saves.
   if (zeros <= step.inputs / 16) inputs.live = nullptr;
-  const float* packed = step.packed;
+  const Real* packed = static_cast<const Real*>(step.packed);
   Feature *const first = features + step.target, *out = first;
   const bool apply_relu = step.function == Function::relu;
   for (const mpiinfer::Blocks& blocks : mpiinfer::split_outputs(step.outputs, MAX_BLOCK).runs) {

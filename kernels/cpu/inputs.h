@@ -1,4 +1,4 @@
-// A tile's rows, in any type and order that the kernel takes, become floats as [feature][row].
+// A tile's rows, in any type and order that the kernel takes, become Reals as [feature][row].
 #pragma once
 
 #include "program.h"
@@ -9,17 +9,19 @@ namespace {
 using mpiinfer::Matrix;
 using mpiinfer::ValueType;
 
+constexpr ValueType REAL_TYPE = BY_TYPE(ValueType::float32, ValueType::float64);
+
 struct Half {
   uint16_t bits;
 };
 
 template <class Value>
-INLINE float to_float(Value value) {
-  return float(value);
+INLINE Real to_real(Value value) {
+  return Real(value);
 }
 
 // With masks and no branch, so that loops over it become vector code on any instruction set.
-INLINE float to_float(Half half) {
+INLINE Real to_real(Half half) {
   const int32_t size = half.bits & 0x7FFF;
   const int32_t is_subnormal = -(size < 0x400), is_special = -(size >= 0x7C00);
   const int32_t normal = ((size << 13) + (112 << 23)) | (is_special & 0x7F800000);
@@ -28,44 +30,44 @@ INLINE float to_float(Half half) {
   return same_bits<float>(sign | (is_subnormal & subnormal) | (~is_subnormal & normal));
 }
 
-void transpose_in(const float* const* rows, int width, Feature* features) {
-  if (width < 4) {
+void transpose_in(const Real* const* rows, int width, Feature* features) {
+  if (width < GROUP) {
     for (int column = 0; column < width; ++column)
       for (int row = 0; row < TILE_ROWS; ++row)
         features[column][row / LANES][row % LANES] = rows[row][column];
     return;
   }
   for (int v = 0; v < VECTORS; ++v) {
-    const float* lanes[LANES];  // a copy that the stores below cannot alias
+    const Real* lanes[LANES];  // a copy that the stores below cannot alias
     UNROLL for (int lane = 0; lane < LANES; ++lane) lanes[lane] = rows[v * LANES + lane];
-    for (int next = 0; next < width; next += 4) {
-      const int column = next + 4 <= width ? next : width - 4;  // overlap rather than overrun
-      Floats quads[4];
-      UNROLL for (int k = 0; k < 4; ++k) quads[k] = load_quads(lanes + k, column);
-      transpose_quads(quads);
-      UNROLL for (int k = 0; k < 4; ++k) features[column + k][v] = quads[k];
+    for (int next = 0; next < width; next += GROUP) {
+      const int column = next + GROUP <= width ? next : width - GROUP;  // overlap, not overrun
+      Floats groups[GROUP];
+      UNROLL for (int k = 0; k < GROUP; ++k) groups[k] = load_groups(lanes + k, column);
+      transpose_groups(groups);
+      UNROLL for (int k = 0; k < GROUP; ++k) features[column + k][v] = groups[k];
     }
   }
 }
 
 // Cheaper than that for a few rows. The other lanes get the first row.
-void spread_in(const float* const* rows, int count, int width, Feature* features) {
-  const float* first = rows[0];
+void spread_in(const Real* const* rows, int count, int width, Feature* features) {
+  const Real* first = rows[0];
   for (int column = 0; column < width; ++column) {
     const Floats value = splat(first[column]);
     UNROLL for (int v = 0; v < VECTORS; ++v) features[column][v] = value;
   }
-  float* lanes = reinterpret_cast<float*>(features);
+  Real* lanes = reinterpret_cast<Real*>(features);
   for (int row = 1; row < count; ++row)
     for (int column = 0; column < width; ++column)
       lanes[column * TILE_ROWS + row] = rows[row][column];
 }
 
-INLINE const float* as_floats(const float* values, int, float*) { return values; }
+INLINE const Real* as_reals(const Real* values, int, Real*) { return values; }
 
 template <class Value>
-INLINE const float* as_floats(const Value* __restrict values, int count, float* __restrict room) {
-  for (int i = 0; i < count; ++i) room[i] = to_float(values[i]);
+INLINE const Real* as_reals(const Value* __restrict values, int count, Real* __restrict room) {
+  for (int i = 0; i < count; ++i) room[i] = to_real(values[i]);
   return room;
 }
 
@@ -80,17 +82,17 @@ INLINE void with_typed_values(const Matrix& rows, Action action) {
   }
 }
 
-// Where the floats of each of `count` numbered rows are. They go to `room` if they must be moved.
-void find_rows(const Matrix& rows, const int64_t* numbers, int count, float* room,
-               const float** floats) {
+// Where the values of each of `count` numbered rows are. They go to `room` if they must be moved.
+void find_rows(const Matrix& rows, const int64_t* numbers, int count, Real* room,
+               const Real** floats) {
   const int width = int(rows.columns);
   with_typed_values(rows, [&](auto* values) {
     for (int row = 0; row < count; ++row, room += width) {
       const auto* own = values + numbers[row] * rows.row_stride;
       if (is_by_row(rows)) {
-        floats[row] = as_floats(own, width, room);
+        floats[row] = as_reals(own, width, room);
       } else {
-        for (int k = 0; k < width; ++k) room[k] = to_float(own[k * rows.column_stride]);
+        for (int k = 0; k < width; ++k) room[k] = to_real(own[k * rows.column_stride]);
         floats[row] = room;
       }
     }
@@ -103,14 +105,14 @@ void copy_columns(const Value* values, const Matrix& rows, const int64_t* number
   bool is_one_run = row_stride == 1;
   for (int row = 1; row < TILE_ROWS; ++row) is_one_run &= numbers[row] == numbers[0] + row;
   for (int64_t column = 0; column < width; ++column) {
-    float* __restrict lanes = reinterpret_cast<float*>(tile[column]);
+    Real* __restrict lanes = reinterpret_cast<Real*>(tile[column]);
     const Value* own = values + column * stride;
     if (is_one_run) {
       const Value* __restrict run = own + numbers[0];
-      for (int row = 0; row < TILE_ROWS; ++row) lanes[row] = to_float(run[row]);
+      for (int row = 0; row < TILE_ROWS; ++row) lanes[row] = to_real(run[row]);
     } else {
       for (int row = 0; row < TILE_ROWS; ++row)
-        lanes[row] = to_float(own[numbers[row] * row_stride]);
+        lanes[row] = to_real(own[numbers[row] * row_stride]);
     }
   }
 }
@@ -142,7 +144,7 @@ class Prefetcher {
   INLINE void advance() {
     if (next_ >= end_) return;
     if (!step_) {
-      UNROLL for (int line = 0; line < TILE_ROWS / 2; ++line, next_ += 64) fetch(next_);
+      UNROLL for (size_t line = 0; line < sizeof(Feature) / 8; ++line, next_ += 64) fetch(next_);
       return;
     }
     for (int line = 0; line < 8; ++line, next_ += step_)

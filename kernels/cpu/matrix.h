@@ -2,11 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 namespace mpiinfer {
 
 // int32 is for labels alone. mpiinfer.f90 has these numbers too.
 enum class ValueType { float32, float64, float16, uint8, int32 };
+
+template <class Value>
+constexpr ValueType TYPE_OF = std::is_same_v<Value, float>    ? ValueType::float32
+                              : std::is_same_v<Value, double> ? ValueType::float64
+                                                              : ValueType::int32;
 
 static inline int value_bytes(ValueType type) {
   constexpr int BYTES[] = {4, 8, 2, 1, 4};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <map>
@@ -12,9 +13,9 @@ namespace mpiinfer {
 namespace {
 
 constexpr std::string_view MAGIC = "\x89MPIINF\n";
-constexpr uint32_t VERSION = 1;
+constexpr uint32_t VERSION = 2;  // an fp64 model's; any other is in format 1
 
-constexpr uint64_t MAX_FILE_MIB = 512;
+constexpr uint64_t MAX_FILE_MIB = 512;  // and twice that in fp64
 constexpr int MAX_WIDTH = 1 << 16, MAX_STEPS = 1 << 13, MAX_LAYERS = 256, MAX_PROBES = 64;
 constexpr int64_t MAX_WEIGHTS = 1 << 26, MAX_VALUES = 1 << 23;
 
@@ -59,11 +60,13 @@ class Cursor {
     return value;
   }
 
-  template <class Value>
+  template <class Stored, class Value>
   void append(std::vector<Value>& values, size_t count) {
-    const std::string_view bytes = take_bytes(count * sizeof(Value));
-    values.resize(values.size() + count);
-    std::memcpy(&*(values.end() - count), bytes.data(), bytes.size());
+    const char* bytes = take_bytes(count * sizeof(Stored)).data();
+    for (Stored value; count > 0; --count, bytes += sizeof value) {
+      std::memcpy(&value, bytes, sizeof value);
+      values.push_back(value);
+    }
   }
 
   int take_int(int least, int most, const char* fault) {
@@ -101,10 +104,14 @@ bool has_sound_widths(const Step& step) {
   return wider == step.outputs && (narrower == 1 || narrower == wider);
 }
 
+bool is_below_float(double value) { return value != 0 && std::fabs(value) < FLT_MIN; }
+
 class Parser {
  public:
   explicit Parser(std::string_view bytes) : cursor_(bytes, MODEL_HEADER_BYTES) {
-    file_.constants.reserve(bytes.size() / sizeof(float));
+    file_.is_fp64 = Cursor(bytes, MAGIC.size()).take<uint32_t>() == 2;
+    file_.fits_fp32 = true;
+    file_.constants.reserve(bytes.size() / (file_.is_fp64 ? sizeof(double) : sizeof(float)));
   }
 
   ModelFile parse() {
@@ -132,41 +139,53 @@ class Parser {
     step.operation = Operation(cursor_.take_int(0, int(Operation::normalise), "an unknown step"));
     const bool is_dense = step.operation == Operation::dense;
     const bool has_function = is_dense || step.operation == Operation::activate;
-    const int least = has_function && !is_dense, most = has_function * int(Function::to_bfloat16);
+    const Function last = file_.is_fp64 ? Function::to_float32 : Function::to_bfloat16;
+    const int least = has_function && !is_dense, most = has_function * int(last);
     step.function = Function(cursor_.take_int(least, most, "an unknown function"));
     step.source = cursor_.take_int(0, last_buffer, "a step reads a later one");
     step.other = cursor_.take_int(0, last_buffer, "a step reads a later one");
     step.outputs = cursor_.take_count(MAX_WIDTH, "values in one step");
     step.inputs = widths_[step.source], step.other_inputs = widths_[step.other];
-    step.a = float(cursor_.take<double>()), step.b = float(cursor_.take<double>());
+    step.a = cursor_.take<double>(), step.b = cursor_.take<double>();
     cursor_.require(has_sound_widths(step), "a step's widths disagree");
     require_within(values_ += step.outputs, MAX_VALUES, "values over all steps");
 
-    std::vector<float>& constants = file_.constants;
+    std::vector<double>& constants = file_.constants;
     step.constants = int(constants.size());
     StepReads reads = {{step.source, step.other}, {}};
     if (is_dense) {
       require_within(++layers_, MAX_LAYERS, "dense layers");
       require_within(weights_ += int64_t(step.inputs) * step.outputs, MAX_WEIGHTS, "weights");
-      cursor_.append(constants, size_t(step.inputs + 1) * step.outputs);
+      read_constants(size_t(step.inputs + 1) * step.outputs);
     } else if (step.operation == Operation::scale) {
-      cursor_.append(constants, 3 * step.outputs);
+      read_constants(3 * step.outputs);
+      const auto factors = constants.end() - 2 * step.outputs;
+      if (file_.is_fp64 && std::any_of(factors, factors + step.outputs, is_below_float))
+        file_.fits_fp32 = false;
     } else if (step.operation == Operation::pick) {
       reads = read_picks(step.outputs);
       constants.resize(constants.size() + step.outputs);
     }
-    const bool is_finite = std::isfinite(step.a) && std::isfinite(step.b) &&
-                           std::all_of(constants.begin() + step.constants, constants.end(),
-                                       [](float value) { return std::isfinite(value); });
+    const double largest = file_.is_fp64 ? DBL_MAX : FLT_MAX;
+    bool is_finite = std::fabs(step.a) <= largest && std::fabs(step.b) <= largest;
+    for (size_t at = step.constants; at < constants.size(); ++at) {
+      is_finite &= std::isfinite(constants[at]);
+      file_.fits_fp32 &= std::fabs(constants[at]) <= FLT_MAX;
+    }
     cursor_.require(is_finite, "a constant is not finite");
     file_.steps.push_back(step), reads_.push_back(std::move(reads));
     widths_.push_back(step.outputs);
   }
 
+  void read_constants(size_t count) {
+    if (file_.is_fp64) return cursor_.append<double>(file_.constants, count);
+    cursor_.append<float>(file_.constants, count);
+  }
+
   StepReads read_picks(int outputs) {
     StepReads reads;
-    cursor_.append(reads.buffers, outputs);
-    cursor_.append(reads.columns, outputs);
+    cursor_.append<int32_t>(reads.buffers, outputs);
+    cursor_.append<int32_t>(reads.columns, outputs);
     for (int j = 0; j < outputs; ++j) {
       const uint32_t buffer = reads.buffers[j], column = reads.columns[j];
       cursor_.require(buffer < widths_.size() && column < uint32_t(widths_[buffer]),
@@ -177,12 +196,18 @@ class Parser {
 
   void read_probe() {
     Probe& probe = file_.probes.emplace_back();
-    cursor_.append(probe.row, file_.inputs);
-    cursor_.append(probe.scores, widths_.back());
-    for (Probe::Allowed* allowed : {&probe.in_fp32, &probe.in_bf16}) {
-      cursor_.append(allowed->errors, widths_.back());
-      allowed->label = cursor_.take<int32_t>();
-    }
+    cursor_.append<float>(probe.row, file_.inputs);
+    cursor_.append<double>(probe.scores, widths_.back());
+    probe.in_fp32 = read_allowed();
+    probe.in_bf16 = read_allowed();
+    probe.in_fp64 = file_.is_fp64 ? read_allowed() : probe.in_fp32;
+  }
+
+  Probe::Allowed read_allowed() {
+    Probe::Allowed allowed;
+    cursor_.append<double>(allowed.errors, widths_.back());
+    allowed.label = cursor_.take<int32_t>();
+    return allowed;
   }
 
   // As buffer_offsets and only_readers do in mpiinfer/backends/program.py. The file holds no
@@ -205,10 +230,9 @@ class Parser {
                                step.inputs == step.outputs;
       step.target = is_in_place ? offsets[step.source] : lowest_gap(live, step.outputs);
       step.source = offsets[step.source], step.other = offsets[step.other];
-      for (size_t j = 0; j < reads_[index].columns.size(); ++j) {
-        const int32_t place = offsets[reads_[index].buffers[j]] + reads_[index].columns[j];
-        std::memcpy(&file_.constants[step.constants + j], &place, sizeof place);
-      }
+      const StepReads& reads = reads_[index];
+      for (size_t j = 0; j < reads.columns.size(); ++j)
+        file_.constants[step.constants + j] = offsets[reads.buffers[j]] + reads.columns[j];
       for (auto each = live.begin(); each != live.end();)
         each = last_reader[each->second] > index ? std::next(each) : live.erase(each);
       live[step.target] = index + 1;
@@ -249,8 +273,9 @@ void check_model_header(std::string_view header, uint64_t file_bytes) {
                        std::to_string(VERSION) + "; upgrade mpiinfer, or export it with this one");
   cursor.take<uint32_t>();  // the checksum
   const uint64_t stated = cursor.take<uint64_t>();
-  if (file_bytes > MAX_FILE_MIB << 20)
-    throw BadModelFile("it is larger than the limit of " + std::to_string(MAX_FILE_MIB) +
+  const uint64_t max_mib = version == 2 ? 2 * MAX_FILE_MIB : MAX_FILE_MIB;
+  if (file_bytes > max_mib << 20)
+    throw BadModelFile("it is larger than the limit of " + std::to_string(max_mib) +
                        " MiB; use a smaller model");
   if (file_bytes != stated)
     throw BadModelFile((file_bytes < stated ? "it is cut short: " : "it is too long: ") + has +

@@ -29,7 +29,7 @@ struct Probe {
 
   std::vector<float> row;
   std::vector<double> scores;
-  Allowed in_fp32, in_bf16;
+  Allowed in_fp32, in_bf16, in_fp64;
 };
 
 // The first five members are what a Runner is made from.
@@ -37,7 +37,9 @@ struct ModelFile {
   int inputs, label_steps;
   std::vector<bool> only_readers;
   std::vector<Step> steps;
-  std::vector<float> constants;
+  std::vector<double> constants;
+  bool is_fp64;    // the model's own precision
+  bool fits_fp32;  // whether a float can hold each constant
   bool is_classifier;
   std::vector<std::string> labels;
   std::vector<Probe> probes;

@@ -1,5 +1,5 @@
-// What a dense step multiplies: a float, or in bf16 a word with two neighbouring inputs.
-// Either is stored as a float, so that the same code moves, lists and multiplies both.
+// What a dense step multiplies: a Real, or in bf16 a word with two neighbouring inputs.
+// Either is stored as a Real, so that the same code moves, lists and multiplies both.
 #pragma once
 
 #include "program.h"
@@ -11,10 +11,10 @@ using mpiinfer::Products;
 
 // Two scratch buffers that are used in turn: each stage reads the last one and writes the other.
 struct Rooms {
-  float *next, *other;
+  Real *next, *other;
 
-  float* take() {
-    float* room = next;
+  Real* take() {
+    Real* room = next;
     next = other, other = room;
     return room;
   }
@@ -27,10 +27,10 @@ constexpr Products PRODUCTS = Products::amx;
 #elif defined(HAS_BF16)
 constexpr Products PRODUCTS = Products::bf16;
 #else
-constexpr Products PRODUCTS = Products::fp32;
+constexpr Products PRODUCTS = BY_TYPE(Products::fp32, Products::fp64);
 #endif
 
-constexpr int PER_OPERAND = PRODUCTS == Products::fp32 ? 1 : 2;
+constexpr int PER_OPERAND = PRODUCTS >= Products::bf16 ? 2 : 1;
 
 INLINE int operands_for(int inputs) { return (inputs + PER_OPERAND - 1) / PER_OPERAND; }
 
@@ -41,10 +41,10 @@ INLINE int count_zero_inputs(int nonzero, int inputs) {
 
 #if !defined(HAS_BF16)
 
-INLINE Floats splat_operand(const float* operand) { return splat(*operand); }
+INLINE Floats splat_operand(const Real* operand) { return splat(*operand); }
 INLINE Floats add_product(Floats a, Floats b, Floats sum) { return multiply_add(a, b, sum); }
-INLINE uint64_t nonzero_operands(const float* operands) { return nonzero_lanes(load(operands)); }
-INLINE void rows_to_operands(const float**, int, int, Rooms&) {}
+INLINE uint64_t nonzero_operands(const Real* operands) { return nonzero_lanes(load(operands)); }
+INLINE void rows_to_operands(const Real**, int, int, Rooms&) {}
 INLINE Feature* tile_to_operands(Feature* features, int, Rooms&) { return features; }
 
 #else

@@ -1,6 +1,7 @@
 // A tile's last buffer becomes labels or scores, in the caller's type and order.
 #pragma once
 
+#include "activations.h"
 #include "program.h"
 #include "simd.h"
 
@@ -30,50 +31,53 @@ void find_labels(const Feature* values, int width, Labels& labels) {
 // A row with any NaN or infinity becomes all NaN. Adding 0 turns -0 into 0, the one difference
 // that skipped terms can make.
 void settle_scores(Feature* scores, int width, int vectors) {
-  constexpr int32_t EXPONENT = 0x7F800000;
   for (int v = 0; v < vectors; ++v) {
     Ints is_bad = {};
     for (int j = 0; j < width; ++j) {
-      is_bad |= ((Ints)scores[j][v] & EXPONENT) == EXPONENT;
+      is_bad |= ((Ints)scores[j][v] & EXPONENT_BITS) == EXPONENT_BITS;
       scores[j][v] += 0.0f;
     }
     if (!any_bit(is_bad)) continue;
     for (int j = 0; j < width; ++j)
-      scores[j][v] = is_bad ? splat(__builtin_nanf("")) : scores[j][v];
+      scores[j][v] = is_bad ? splat(NOT_A_NUMBER) : scores[j][v];
   }
 }
 
-// `tile` has `width` words for each row, as [word][row].
+// `tile` has `width` values for each row, as [value][row]. Of each, the low BYTES are stored.
+template <int BYTES>
 Checksum checksum_of(const void* tile, int width, const int64_t* row_numbers, int count) {
-  typedef uint32_t Word __attribute__((may_alias));
-  const Word* words = static_cast<const Word*>(tile);
+  typedef Word AnyWord __attribute__((may_alias));
+  const AnyWord* words = static_cast<const AnyWord*>(tile);
   Checksum checksum = 0;
   for (int row = 0; row < count; ++row) {
     Checksum digest = 0;
-    for (int j = 0; j < width; ++j) digest = digest_word(digest, words[j * TILE_ROWS + row]);
+    for (int j = 0; j < width; ++j) {
+      UNROLL for (int shift = 0; shift < 8 * BYTES; shift += 32)
+        digest = digest_word(digest, uint32_t(words[j * TILE_ROWS + row] >> shift));
+    }
     checksum += checksum_term(row_numbers[row], digest);
   }
   return checksum;
 }
 
 template <class Value>
-INLINE void store_quad(const Floats& quads, int index, Value* out) {
-  typedef float Quad __attribute__((vector_size(16), may_alias));
-  typedef Value Converted __attribute__((vector_size(4 * sizeof(Value))));
-  const Converted quad = __builtin_convertvector(((const Quad*)&quads)[index], Converted);
-  std::memcpy(out, &quad, sizeof quad);
+INLINE void store_group(const Floats& groups, int index, Value* out) {
+  typedef Real Group __attribute__((vector_size(16), may_alias));
+  typedef Value Converted __attribute__((vector_size(GROUP * sizeof(Value))));
+  const Converted group = __builtin_convertvector(((const Group*)&groups)[index], Converted);
+  std::memcpy(out, &group, sizeof group);
 }
 
-// Vector `v` of at least four features becomes LANES rows.
+// Vector `v` of at least GROUP features becomes LANES rows.
 template <class Value>
 INLINE void transpose_out(const Feature* features, int width, int v, Value* out, int64_t stride) {
-  for (int next = 0; next < width; next += 4) {
-    const int column = next + 4 <= width ? next : width - 4;  // overlap rather than overrun
-    const Feature* in = features + column;
-    Floats quads[4] = {in[0][v], in[1][v], in[2][v], in[3][v]};
-    transpose_quads(quads);
+  for (int next = 0; next < width; next += GROUP) {
+    const int column = next + GROUP <= width ? next : width - GROUP;  // overlap, not overrun
+    Floats groups[GROUP];
+    UNROLL for (int k = 0; k < GROUP; ++k) groups[k] = features[column + k][v];
+    transpose_groups(groups);
     UNROLL for (int row = 0; row < LANES; ++row)
-      store_quad(quads[row % 4], row / 4, out + row * stride + column);
+      store_group(groups[row % GROUP], row / GROUP, out + row * stride + column);
   }
 }
 
@@ -82,7 +86,7 @@ void store_scores_as(const Feature* scores, const Matrix& results, int64_t first
   const int64_t row_stride = results.row_stride, column_stride = results.column_stride;
   const int width = int(results.columns);
   Value* out = static_cast<Value*>(results.values) + first * row_stride;
-  const float* lanes = reinterpret_cast<const float*>(scores);
+  const Real* lanes = reinterpret_cast<const Real*>(scores);
   int row = 0;
   if (row_stride == 1 && count == TILE_ROWS) {
     for (int j = 0; j < width; ++j, lanes += TILE_ROWS) {
@@ -91,7 +95,7 @@ void store_scores_as(const Feature* scores, const Matrix& results, int64_t first
     }
     return;
   }
-  if (column_stride == 1 && width >= 4)
+  if (column_stride == 1 && width >= GROUP)
     for (; row + LANES <= count; row += LANES)
       transpose_out(scores, width, row / LANES, out + row * row_stride, row_stride);
   for (; row < count; ++row)

@@ -17,68 +17,87 @@ uint32_t bfloat16_bits(float weight) {
   return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-}  // namespace
+Packed allocate(size_t bytes) { return Packed(::operator new(bytes, ALIGNMENT)); }
 
-void AlignedDelete::operator()(float* floats) const { ::operator delete(floats, ALIGNMENT); }
-
-AlignedFloats aligned_floats(size_t count) {
-  return AlignedFloats(static_cast<float*>(::operator new(count * sizeof(float), ALIGNMENT)));
+template <class Real>
+Packed converted(const Constants& constants) {
+  Packed packed = allocate(constants.count * sizeof(Real));
+  for (size_t k = 0; k < constants.count; ++k) static_cast<Real*>(packed.get())[k] = constants[k];
+  return packed;
 }
 
-Layer::Layer(const Step& step, const float* constants, const Variant& variant)
+}  // namespace
+
+void AlignedDelete::operator()(void* memory) const { ::operator delete(memory, ALIGNMENT); }
+
+Packed pack_in_order(const Constants& constants, const Variant& variant) {
+  return variant.products == Products::fp64 ? converted<double>(constants)
+                                            : converted<float>(constants);
+}
+
+Layer::Layer(const Step& step, const Constants& constants, const Variant& variant)
     : variant_(variant),
       constants_(constants),
       inputs_(step.inputs),
       outputs_(step.outputs),
-      operands_(variant.products == Products::fp32 ? step.inputs : (step.inputs + 1) / 2) {}
+      operands_(is_in_bf16(variant) ? (step.inputs + 1) / 2 : step.inputs) {}
 
-AlignedFloats Layer::by_tile() const {
+Packed Layer::by_tile() const {
   return variant_.products == Products::amx ? for_amx() : in_blocks(1, variant_.max_block);
 }
 
-AlignedFloats Layer::by_row() const { return in_blocks(variant_.lanes, variant_.max_row_block); }
+Packed Layer::by_row() const { return in_blocks(variant_.lanes, variant_.max_row_block); }
 
 // A block has up to `max_block` units of outputs.
-AlignedFloats Layer::in_blocks(int unit, int max_block) const {
+template <class Real>
+Packed Layer::in_blocks(int unit, int max_block) const {
   const int padded = round_up(outputs_, unit);
-  AlignedFloats packed = aligned_floats(size_t(operands_ + 1) * padded);
-  float* next = packed.get();
+  Packed packed = allocate(size_t(operands_ + 1) * padded * sizeof(Real));
+  Real* next = static_cast<Real*>(packed.get());
   int first = 0;
   for (const Blocks& blocks : split_outputs(padded / unit, max_block).runs) {
     for (int block = 0; block < blocks.count; ++block, first += blocks.size * unit) {
       const int stop = first + blocks.size * unit;
-      for (int j = first; j < stop; ++j) *next++ = bias(j);
+      for (int j = first; j < stop; ++j) *next++ = Real(bias(j));
       for (int k = 0; k < operands_; ++k)
-        for (int j = first; j < stop; ++j) *next++ = operand(j, k);
+        for (int j = first; j < stop; ++j)
+          *next++ = is_in_bf16(variant_) ? weight_pair(j, k) : Real(weight(j, k));
     }
   }
   return packed;
 }
 
-AlignedFloats Layer::for_amx() const {
+Packed Layer::in_blocks(int unit, int max_block) const {
+  return variant_.products == Products::fp64 ? in_blocks<double>(unit, max_block)
+                                             : in_blocks<float>(unit, max_block);
+}
+
+Packed Layer::for_amx() const {
   const int padded = round_up(outputs_, AMX_BLOCK), pairs = round_up(operands_, AMX_SIDE);
-  AlignedFloats packed = aligned_floats(size_t(pairs + 1) * padded);
-  float* next = packed.get();
-  for (int j = 0; j < padded; ++j) *next++ = bias(j);
+  Packed packed = allocate(size_t(pairs + 1) * padded * sizeof(float));
+  float* next = static_cast<float*>(packed.get());
+  for (int j = 0; j < padded; ++j) *next++ = float(bias(j));
   for (int first = 0; first < padded; first += AMX_BLOCK)
     for (int start = 0; start < pairs; start += AMX_SIDE)
       for (int j = first; j < first + AMX_BLOCK; ++j)
-        for (int k = start; k < start + AMX_SIDE; ++k) *next++ = operand(j, k);
+        for (int k = start; k < start + AMX_SIDE; ++k) *next++ = weight_pair(j, k);
   return packed;
 }
 
-float Layer::bias(int output) const {
-  const float value = output < outputs_ ? constants_[output] : 0;
+double Layer::bias(int output) const {
+  const double value = output < outputs_ ? constants_[output] : 0;
   // A bf16 product flushes a subnormal sum, and one that is skipped must leave the same bits.
-  return variant_.products != Products::fp32 && std::fabs(value) < FLT_MIN ? 0 : value;
+  return is_in_bf16(variant_) && std::fabs(value) < FLT_MIN ? 0 : value;
 }
 
-float Layer::operand(int output, int index) const {
-  if (output >= outputs_ || index >= operands_) return 0;
-  const float* weights = constants_ + outputs_ + size_t(output) * inputs_;
-  if (variant_.products == Products::fp32) return weights[index];
-  const float odd = 2 * index + 1 < inputs_ ? weights[2 * index + 1] : 0;
-  const uint32_t bits = bfloat16_bits(weights[2 * index]) | bfloat16_bits(odd) << 16;
+double Layer::weight(int output, int input) const {
+  if (output >= outputs_ || input >= inputs_) return 0;
+  return constants_[outputs_ + size_t(output) * inputs_ + input];
+}
+
+float Layer::weight_pair(int output, int index) const {
+  const uint32_t bits = bfloat16_bits(float(weight(output, 2 * index))) |
+                        bfloat16_bits(float(weight(output, 2 * index + 1))) << 16;
   float pair;
   std::memcpy(&pair, &bits, sizeof pair);
   return pair;

@@ -8,7 +8,7 @@
 
 namespace mpiinfer {
 
-// Throws BadModelFile if the variant answers a probe row wrongly.
+// Throws BadModelFile if the variant cannot hold the model, or answers a probe row wrongly.
 std::unique_ptr<Runner> checked_runner(const ModelFile& file, const Variant& variant);
 
 }  // namespace mpiinfer

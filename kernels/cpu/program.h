@@ -11,8 +11,8 @@ namespace mpiinfer {
 
 // A step with its constants in the order that one variant reads them, 64-byte aligned.
 struct PackedStep : Step {
-  const float* packed;
-  const float* packed_by_row;  // null unless it is dense, and may run a row at a time
+  const void* packed;
+  const void* packed_by_row;  // null unless it is dense, and may run a row at a time
   // A dense step that alone reads the buffer just before it, so the tile need not hold that.
   bool is_only_reader;
 };
@@ -34,8 +34,8 @@ struct Work {
 };
 
 struct Scratch {
-  float* features;  // [feature][row of the tile], 64-byte aligned
-  float* rooms[2];  // likewise aligned; each holds any buffer, padded to whole AMX blocks
+  void* features;   // [feature][row of the tile], 64-byte aligned
+  void* rooms[2];   // likewise aligned; each holds any buffer, padded to whole AMX blocks
   uint32_t* live;   // room for one entry for each input of the widest step
   uint64_t* marks;  // a bit for each such input of each row of the tile, and a word to spare
 };
@@ -46,19 +46,26 @@ struct Tally {
 };
 
 // How a variant multiplies. In bf16 a word holds a pair of neighbouring inputs, or of weights.
-enum class Products { fp32, bf16, amx };
+enum class Products { fp64, fp32, bf16, amx };
 
 constexpr int AMX_SIDE = 16;             // a tile register has as many lines, of as many words
 constexpr int AMX_BLOCK = 2 * AMX_SIDE;  // outputs, or inputs, at once
 
 struct Variant {
-  const char* name;
+  const char* name;  // of its instruction set
   Products products;
   int tile_rows;
   int max_block;             // outputs that fit in registers at once
   int lanes, max_row_block;  // for a row at a time: outputs a vector, and vectors at once
   Tally (*run)(const Program&, const Work&, const Scratch&);
 };
+
+static inline bool is_in_bf16(const Variant& variant) { return variant.products >= Products::bf16; }
+
+// Of its tile, its constants and its scores.
+static inline ValueType real_type(const Variant& variant) {
+  return variant.products == Products::fp64 ? ValueType::float64 : ValueType::float32;
+}
 
 static inline int round_up(int count, int unit) { return (count + unit - 1) / unit * unit; }
 
@@ -78,5 +85,6 @@ static inline Split split_outputs(int outputs, int max_block) {
 }
 
 extern const Variant amx, avx512bf16, avx512, avx2, neon, baseline;
+extern const Variant avx512_fp64, avx2_fp64, neon_fp64, baseline_fp64;
 
 }  // namespace mpiinfer

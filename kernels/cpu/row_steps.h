@@ -19,12 +19,12 @@ struct Sum {
 // Adds in groups, so that the compensation's long chain is not the limit.
 template <class Term>
 INLINE Floats sum_of(int width, Term term) {
-  constexpr int GROUP = 8;
+  constexpr int TERMS = 8;
   Sum sum;
   int j = 0;
-  for (; j + GROUP <= width; j += GROUP) {
+  for (; j + TERMS <= width; j += TERMS) {
     Floats group = term(j);
-    UNROLL for (int k = 1; k < GROUP; ++k) group += term(j + k);
+    UNROLL for (int k = 1; k < TERMS; ++k) group += term(j + k);
     sum.add(group);
   }
   for (; j < width; ++j) sum.add(term(j));
@@ -53,15 +53,15 @@ void log_softmax(const Feature* in, int width, int v, Feature* out) {
   for (int j = 0; j < width; ++j) out[j][v] = (in[j][v] - best) - log_total;
 }
 
-void normalise(const Feature* in, int width, float epsilon, int v, Feature* out) {
-  const Floats mean = sum_of(width, [&](int j) { return in[j][v]; }) / float(width);
+void normalise(const Feature* in, int width, Real epsilon, int v, Feature* out) {
+  const Floats mean = sum_of(width, [&](int j) { return in[j][v]; }) / Real(width);
   const Floats squares =
       sum_of(width, [&](int j) { return (in[j][v] - mean) * (in[j][v] - mean); });
-  const Floats scale = 1.0f / square_root(squares / float(width) + epsilon) + poison(squares);
+  const Floats scale = 1.0f / square_root(squares / Real(width) + epsilon) + poison(squares);
   for (int j = 0; j < width; ++j) out[j][v] = (in[j][v] - mean) * scale;
 }
 
-void scale(const Feature* in, int width, const float* constants, Feature* out) {
+void scale(const Feature* in, int width, const Real* constants, Feature* out) {
   for (int j = 0; j < width; ++j) {
     const Floats centre = splat(constants[j]), factor = splat(constants[width + j]);
     const Floats shift = splat(constants[2 * width + j]);
@@ -70,10 +70,9 @@ void scale(const Feature* in, int width, const float* constants, Feature* out) {
   }
 }
 
-void pick(const Feature* features, int width, const float* constants, Feature* out) {
+void pick(const Feature* features, int width, const Real* constants, Feature* out) {
   for (int j = 0; j < width; ++j) {
-    int32_t offset;
-    std::memcpy(&offset, constants + j, sizeof offset);
+    const int offset = int(constants[j]);
     UNROLL for (int v = 0; v < VECTORS; ++v) out[j][v] = features[offset][v];
   }
 }
@@ -88,7 +87,7 @@ void combine(const Step& step, Feature* features, Combination combination) {
 }
 
 // The tile's rows lie in its first `vectors` vectors.
-void run_row_step(const Step& step, const float* constants, int vectors, Feature* features) {
+void run_row_step(const Step& step, const Real* constants, int vectors, Feature* features) {
   const Feature* in = features + step.source;
   Feature* out = features + step.target;
   const int width = step.inputs;
@@ -115,7 +114,7 @@ void run_row_step(const Step& step, const float* constants, int vectors, Feature
     EACH_VECTOR(largest, out[0][v] = largest(in, width, v));
     EACH_VECTOR(softmax, softmax(in, width, v, out));
     EACH_VECTOR(log_softmax, log_softmax(in, width, v, out));
-    EACH_VECTOR(normalise, normalise(in, width, step.a, v, out));
+    EACH_VECTOR(normalise, normalise(in, width, Real(step.a), v, out));
   }
 #undef COMBINE
 #undef EACH_VECTOR

@@ -46,14 +46,15 @@ char* thread_memory(size_t bytes) {
 
 Runner::Runner(const Variant& variant, int inputs, int label_steps,
                const std::vector<bool>& only_readers, const std::vector<Step>& steps,
-               const float* constants, size_t constant_count)
+               const Constants& constants)
     : variant_(variant), inputs_(inputs), label_steps_(label_steps) {
   int features = inputs, widest = inputs;
   int64_t weights = 0;
   int64_t cost = 0;  // of a row, in multiply-adds
   for (size_t index = 0; index < steps.size(); ++index) {
     PackedStep step{steps[index], nullptr, nullptr, only_readers[index]};
-    const float* own = constants + step.constants;
+    const size_t end = index + 1 < steps.size() ? steps[index + 1].constants : constants.count;
+    const Constants own = constants.part(step.constants, end);
     const bool is_dense = step.operation == Operation::dense;
     if (is_dense) {
       const Layer layer(step, own, variant);
@@ -62,10 +63,7 @@ Runner::Runner(const Variant& variant, int inputs, int label_steps,
       if (variant.products != Products::amx && weights <= MAX_WEIGHTS_BY_ROW)
         step.packed_by_row = keep(layer.by_row());
     } else {
-      const size_t end = index + 1 < steps.size() ? steps[index + 1].constants : constant_count;
-      AlignedFloats copy = aligned_floats(end - step.constants);
-      std::copy(own, constants + end, copy.get());
-      step.packed = keep(std::move(copy));
+      step.packed = keep(pack_in_order(own, variant));
     }
     steps_.push_back(step);
     features = std::max(features, step.target + step.outputs);
@@ -75,22 +73,20 @@ Runner::Runner(const Variant& variant, int inputs, int label_steps,
   }
   // Each part is whole cache lines.
   const size_t tile_rows = variant.tile_rows, padded = round_up(widest, AMX_BLOCK);
-  feature_bytes_ = round_up(features, 2) * tile_rows * sizeof(float);
-  room_bytes_ = padded * tile_rows * sizeof(float);
+  const size_t a_feature = tile_rows * value_bytes(real_type(variant));
+  feature_bytes_ = round_up(features, 2) * a_feature;
+  room_bytes_ = padded * a_feature;
   live_bytes_ = padded * sizeof(uint32_t);
-  const size_t mark_bytes = (padded / MARK_BITS + 1) * tile_rows * sizeof(uint64_t);
+  const size_t mark_bytes = round_up(padded / MARK_BITS + 1, 2) * tile_rows * sizeof(uint64_t);
   scratch_bytes_ = feature_bytes_ + 2 * room_bytes_ + live_bytes_ + mark_bytes;
   piece_ = (MULTIPLY_ADDS_PER_PIECE / (cost * variant.tile_rows) + 1) * variant.tile_rows;
 }
 
-const float* Runner::keep(AlignedFloats floats) {
-  return constants_.emplace_back(std::move(floats)).get();
-}
+const void* Runner::keep(Packed packed) { return constants_.emplace_back(std::move(packed)).get(); }
 
 Scratch Runner::scratch_at(char* memory) const {
   char *rooms = memory + feature_bytes_, *lists = rooms + 2 * room_bytes_;
-  return {(float*)memory, {(float*)rooms, (float*)(rooms + room_bytes_)}, (uint32_t*)lists,
-          (uint64_t*)(lists + live_bytes_)};
+  return {memory, {rooms, rooms + room_bytes_}, (uint32_t*)lists, (uint64_t*)(lists + live_bytes_)};
 }
 
 Tally Runner::run(const Work& work, int threads) const {

@@ -15,7 +15,7 @@ class Runner {
   // Labels need only the first `label_steps` steps. `only_readers` has a flag for each step, as
   // in PackedStep.
   Runner(const Variant& variant, int inputs, int label_steps, const std::vector<bool>& only_readers,
-         const std::vector<Step>& steps, const float* constants, size_t constant_count);
+         const std::vector<Step>& steps, const Constants& constants);
   Runner(const Runner&) = delete;
 
   int inputs() const { return inputs_; }
@@ -29,12 +29,12 @@ class Runner {
  private:
   Tally run_in_pieces(const Program& program, const Work& work, int threads) const;
   Scratch scratch_at(char* memory) const;
-  const float* keep(AlignedFloats floats);
+  const void* keep(Packed packed);
 
   const Variant& variant_;
   int inputs_, label_steps_;
   std::vector<PackedStep> steps_;
-  std::vector<AlignedFloats> constants_;
+  std::vector<Packed> constants_;
   size_t feature_bytes_, room_bytes_, live_bytes_, scratch_bytes_;  // Scratch's parts, and all
   int64_t piece_;  // how many rows a thread takes at once
 };

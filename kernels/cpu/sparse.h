@@ -19,7 +19,7 @@ typedef uint64_t Marks[TILE_ROWS];  // for each row, which of 64 inputs are not 
 constexpr int64_t CACHE_BYTES = 24 * 1024;  // of the first cache; the rows and sums need the rest
 
 struct SparseRows {
-  const float* const* rows;
+  const Real* const* rows;
   const Marks* marks;
   int count, width;
   int64_t values, live;  // those that are not zero; the inputs that have any
@@ -29,7 +29,7 @@ INLINE int words_for(int width) { return (width + MARK_BITS - 1) / MARK_BITS; }
 INLINE int vectors_for(int values) { return (values + LANES - 1) / LANES; }
 
 // NaN is not zero, so it is multiplied and reaches the outputs.
-INLINE uint64_t mark(const float* values, int count) {
+INLINE uint64_t mark(const Real* values, int count) {
   uint64_t bits = 0;
   int k = 0;
   for (; k + LANES <= count; k += LANES) bits |= nonzero_operands(values + k) << k;
@@ -38,10 +38,10 @@ INLINE uint64_t mark(const float* values, int count) {
   return bits;
 }
 
-SparseRows mark_rows(const float* const* rows, int count, int width, Marks* marks) {
+SparseRows mark_rows(const Real* const* rows, int count, int width, Marks* marks) {
   const int whole = width / MARK_BITS, rest = width % MARK_BITS;
   for (int row = 0; row < count; ++row) {
-    const float* values = rows[row];
+    const Real* values = rows[row];
     for (int word = 0; word < whole; ++word, values += MARK_BITS)
       marks[word][row] = mark(values, MARK_BITS);
     marks[whole][row] = width < LANES ? (uint64_t(1) << width) - 1 : mark(values, rest);
@@ -60,7 +60,7 @@ SparseRows mark_rows(const float* const* rows, int count, int width, Marks* mark
 
 // Costs are in vector multiply-adds a tile, fitted to timings with AVX2 and AVX-512.
 bool is_cheaper_by_row(const SparseRows& in, int outputs) {
-  constexpr int LATENCY = 64 / LANES, TRANSPOSE = 8 * VECTORS;
+  constexpr int LATENCY = 256 / VECTOR_BYTES, TRANSPOSE = 8 * VECTORS;
   const int64_t vectors = vectors_for(outputs);
   const int64_t a_value = vectors < LATENCY ? LATENCY : vectors + 1;
   const int64_t a_word = 2 * vectors + 3 * LATENCY;
@@ -87,7 +87,7 @@ INLINE void sparse_block(int size, const Floats* packed, const SparseRows& in, b
       Floats sums[BLOCK], *kept = out + row * stride;
       UNROLL for (int j = 0; j < BLOCK; ++j) sums[j] = (first ? kept : packed)[j];
       for (size_t word = first; word < size_t(stop); ++word) {
-        const float* values = in.rows[row] + word * MARK_BITS;
+        const Real* values = in.rows[row] + word * MARK_BITS;
         const Floats* weights = packed + (word * MARK_BITS + 1) * BLOCK;
         for (uint64_t bits = in.marks[word][row]; bits; bits &= bits - 1) {
           const size_t k = __builtin_ctzll(bits);
@@ -104,8 +104,8 @@ INLINE void sparse_block(int size, const Floats* packed, const SparseRows& in, b
 
 // The outputs go to `room`, and `rows` then points to them. Of the functions it applies only ReLU.
 __attribute__((noinline)) void run_sparse(const mpiinfer::PackedStep& step, const SparseRows& in,
-                                          float* room, const float** rows, Prefetcher& prefetcher) {
-  const Floats* packed = reinterpret_cast<const Floats*>(step.packed_by_row);
+                                          Real* room, const Real** rows, Prefetcher& prefetcher) {
+  const Floats* packed = static_cast<const Floats*>(step.packed_by_row);
   Floats* out = reinterpret_cast<Floats*>(room);
   const int vectors = vectors_for(step.outputs);
   const bool apply_relu = step.function == Function::relu;

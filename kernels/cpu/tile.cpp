@@ -1,4 +1,4 @@
-// The fused kernel, compiled once for each instruction set.
+// The fused kernel, compiled once for each instruction set and type.
 //
 // Rows sit in the vector lanes: a tile is transposed once to [feature][row] and stays in cache
 // through every step. Lanes never mix, and each sum runs in input order, so a row's result does
@@ -30,7 +30,7 @@ class TileRunner {
         end_(program.steps + program.step_count),
         scratch_(scratch),
         features_(reinterpret_cast<Feature*>(scratch.features)),
-        rooms_{scratch.rooms[0], scratch.rooms[1]} {}
+        rooms_{static_cast<Real*>(scratch.rooms[0]), static_cast<Real*>(scratch.rooms[1])} {}
 
   // A step that finds too few zeros stops looking for them, until this is called.
   void look_for_zeros() { worth_listing_ = ~uint64_t(0), sparse_end_ = end_; }
@@ -51,7 +51,7 @@ class TileRunner {
  private:
   // Runs every step. The rows enter the tile only for those that are not dense, and at the end.
   void run_few_rows(const Matrix& given, const int64_t* row_numbers, Prefetcher& prefetcher) {
-    const float* rows[TILE_ROWS];
+    const Real* rows[TILE_ROWS];
     find_rows(given, row_numbers, count_, rooms_.take(), rows);
     const Step input = step_giving_the_input();
     const Step* held = &input;  // whose outputs are in `rows`, and not yet in the tile
@@ -67,7 +67,7 @@ class TileRunner {
       }
       if (!held) take_from_tile(rows);
       rows_to_operands(rows, count_, step_->inputs, rooms_);
-      float* room = rooms_.take();
+      Real* room = rooms_.take();
       multiply_marked(mark_inputs(rows), room, rows, prefetcher);
       if (step_->function > Function::relu) activate_rows(room);
       held = step_;
@@ -81,16 +81,15 @@ class TileRunner {
     return step;
   }
 
-  void take_from_tile(const float** rows) {
+  void take_from_tile(const Real** rows) {
     constexpr int64_t FIRST_LANES[] = {0, 1, 2, 3, 4, 5, 6, 7};
     static_assert(FEW_ROWS <= 8);
-    const Matrix tile = {features_ + step_->source, ValueType::float32, count_, step_->inputs, 1,
-                         TILE_ROWS};
+    const Matrix tile = {features_ + step_->source, REAL_TYPE, count_, step_->inputs, 1, TILE_ROWS};
     find_rows(tile, FIRST_LANES, count_, rooms_.take(), rows);
   }
 
   // An activation is elementwise, so it can run over the rows as if they were a short tile.
-  void activate_rows(float* room) {
+  void activate_rows(Real* room) {
     const int vectors = count_ * vectors_for(step_->outputs);
     Step over_room = *step_;
     over_room.outputs = (vectors + VECTORS - 1) / VECTORS;
@@ -100,7 +99,7 @@ class TileRunner {
 
   // Runs the first steps for as long as a row at a time is cheaper, and then fills the tile.
   void begin_by_row(const Matrix& given, const int64_t* row_numbers, Prefetcher& prefetcher) {
-    const float* rows[TILE_ROWS];
+    const Real* rows[TILE_ROWS];
     auto fill = [&](int width, Feature* tile) {
       for (int row = count_; row < TILE_ROWS; ++row) rows[row] = rows[0];
       transpose_in(rows, width, tile);
@@ -122,7 +121,7 @@ class TileRunner {
   }
 
   // Returns false, with nothing done, if the rows have too few zeros to repay it.
-  bool multiply_by_row(const float** rows, Prefetcher& prefetcher) {
+  bool multiply_by_row(const Real** rows, Prefetcher& prefetcher) {
     if (PRODUCTS == Products::amx || !step_->packed_by_row) return false;
     if (step_->inputs < MIN_SPARSE_INPUTS || step_ >= sparse_end_) return false;
     const SparseRows marked = mark_inputs(rows);
@@ -132,11 +131,11 @@ class TileRunner {
     return true;
   }
 
-  SparseRows mark_inputs(const float* const* rows) const {
+  SparseRows mark_inputs(const Real* const* rows) const {
     return mark_rows(rows, count_, operands_for(step_->inputs), (Marks*)scratch_.marks);
   }
 
-  void multiply_marked(const SparseRows& marked, float* room, const float** rows,
+  void multiply_marked(const SparseRows& marked, Real* room, const Real** rows,
                        Prefetcher& prefetcher) {
     run_sparse(*step_, marked, room, rows, prefetcher);
     skipped_ += int64_t(count_zero_inputs(marked.values, count_ * step_->inputs)) * step_->outputs;
@@ -146,7 +145,7 @@ class TileRunner {
     if (step_->operation == Operation::dense)
       multiply_by_tile(prefetcher);
     else
-      run_row_step(*step_, step_->packed, vectors_for(count_), features_);
+      run_row_step(*step_, static_cast<const Real*>(step_->packed), vectors_for(count_), features_);
   }
 
   void multiply_by_tile(Prefetcher& prefetcher) {
@@ -206,14 +205,18 @@ Tally run(const Program& program, const Work& work, const Scratch& scratch) {
     tally.skipped += tiles.run(work.rows, row_numbers, count, prefetcher);
 
     if (work.want_scores) {
+      if (REAL_TYPE == ValueType::float64 && work.results.values &&
+          work.results.type == ValueType::float32)  // a score that a float cannot hold is no answer
+        map_features(output, width, output, [](Floats x) { return to_float32(x); });
       settle_scores(output, width, vectors_for(count));
       if (work.results.values) store_scores(output, work.results, done, count);
-      if (work.want_checksum) tally.checksum += checksum_of(output, width, row_numbers, count);
+      if (work.want_checksum)
+        tally.checksum += checksum_of<sizeof(Real)>(output, width, row_numbers, count);
     } else {
       Labels labels;
       find_labels(output, width, labels);
       if (work.results.values) store_labels(labels, work.results, done, count);
-      if (work.want_checksum) tally.checksum += checksum_of(labels, 1, row_numbers, count);
+      if (work.want_checksum) tally.checksum += checksum_of<4>(labels, 1, row_numbers, count);
     }
   }
   return tally;
@@ -221,7 +224,9 @@ Tally run(const Program& program, const Work& work, const Scratch& scratch) {
 
 }  // namespace
 
+#define JOIN(name, ending) name##ending
+#define IN_TYPE(name) BY_TYPE(name, JOIN(name, _fp64))
 #define QUOTE(name) #name
 #define NAME_OF(variant) QUOTE(variant)
-const mpiinfer::Variant mpiinfer::VARIANT = {
+const mpiinfer::Variant mpiinfer::IN_TYPE(VARIANT) = {
     NAME_OF(VARIANT), PRODUCTS, TILE_ROWS, MAX_BLOCK, LANES, MAX_ROW_BLOCK, run};

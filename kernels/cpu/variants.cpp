@@ -8,19 +8,23 @@
 
 namespace mpiinfer {
 
-std::vector<const Variant*> fp32_variants() {
+static std::vector<const Variant*> variants_in(bool fp64) {
   std::vector<const Variant*> variants;
 #if defined(__x86_64__)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                         __builtin_cpu_supports("bmi");
-  if (has_avx2 && __builtin_cpu_supports("avx512f")) variants.push_back(&avx512);
-  if (has_avx2) variants.push_back(&avx2);
+  if (has_avx2 && __builtin_cpu_supports("avx512f"))
+    variants.push_back(fp64 ? &avx512_fp64 : &avx512);
+  if (has_avx2) variants.push_back(fp64 ? &avx2_fp64 : &avx2);
 #elif defined(__aarch64__)
-  variants.push_back(&neon);
+  variants.push_back(fp64 ? &neon_fp64 : &neon);
 #endif
-  variants.push_back(&baseline);
+  variants.push_back(fp64 ? &baseline_fp64 : &baseline);
   return variants;
 }
+
+std::vector<const Variant*> fp64_variants() { return variants_in(true); }
+std::vector<const Variant*> fp32_variants() { return variants_in(false); }
 
 Bf16Support bf16_support() {
   Bf16Support support = {};

@@ -8,6 +8,7 @@
 namespace mpiinfer {
 
 // Fastest first.
+std::vector<const Variant*> fp64_variants();
 std::vector<const Variant*> fp32_variants();
 std::vector<const Variant*> bf16_variants();
 

@@ -91,10 +91,12 @@ ModelFile read_model_file(const char* path) {
   return parse_model_file(file.first_bytes(size));
 }
 
-std::unique_ptr<Runner> runner_for(const ModelFile& file, bool wants_bf16) {
+bool is_named(const char* given, const char* name) { return given && !strcasecmp(given, name); }
+
+std::unique_ptr<Runner> runner_for(const ModelFile& file, const char* precision) {
   bool has_dense_step = false;
   for (const Step& step : file.steps) has_dense_step |= step.operation == Operation::dense;
-  if (wants_bf16 && has_dense_step) {
+  if (is_named(precision, "bf16") && has_dense_step) {
     try {
       if (const Variant* variant = choose_bf16(bf16_support()).variant)
         return checked_runner(file, *variant);
@@ -102,7 +104,8 @@ std::unique_ptr<Runner> runner_for(const ModelFile& file, bool wants_bf16) {
       // The model may not suit bf16. Whether the file and the processor are sound, fp32 will show.
     }
   }
-  return checked_runner(file, *fp32_variants().front());
+  const bool in_fp64 = is_named(precision, "fp64") || (is_named(precision, "auto") && file.is_fp64);
+  return checked_runner(file, *(in_fp64 ? fp64_variants() : fp32_variants()).front());
 }
 
 int fail_for_no_model() { return fail("the model is not loaded; check what mpiinfer_load gave"); }
@@ -133,11 +136,6 @@ int run(const mpiinfer_model& model, const Matrix& rows, const Matrix& results) 
   }
   return 0;
 }
-
-template <class Value>
-constexpr ValueType TYPE_OF = std::is_same_v<Value, float>    ? ValueType::float32
-                              : std::is_same_v<Value, double> ? ValueType::float64
-                                                              : ValueType::int32;
 
 template <class Value>
 Matrix matrix_of(const Value* values, int order, int64_t rows, int64_t columns, int64_t ld) {
@@ -178,7 +176,7 @@ int run_in_order(const mpiinfer_model* model, int order, const Value* rows, int6
 }  // namespace
 
 int mpiinfer_load(const char* path, mpiinfer_model** model) {
-  return mpiinfer_load_with(path, "fp32", 1, model);
+  return mpiinfer_load_with(path, "auto", 1, model);
 }
 
 int mpiinfer_load_with(const char* path, const char* precision, int threads,
@@ -186,16 +184,18 @@ int mpiinfer_load_with(const char* path, const char* precision, int threads,
   if (!model) return fail("model is NULL; pass the address of a pointer");
   *model = nullptr;
   if (!path || !*path) return fail("the path is empty; name a .mpiinfer file");
-  const bool wants_bf16 = precision && !strcasecmp(precision, "bf16");
-  if (!wants_bf16 && (!precision || strcasecmp(precision, "fp32")))
-    return fail("precision is '%.40s'; on a CPU, use 'fp32' or 'bf16'", precision ? precision : "");
+  bool is_known = false;
+  for (const char* name : {"auto", "fp64", "fp32", "bf16"}) is_known |= is_named(precision, name);
+  if (!is_known)
+    return fail("precision is '%.40s'; on a CPU, use 'auto', 'fp64', 'fp32' or 'bf16'",
+                precision ? precision : "");
   if (threads < 1 || threads > MAX_THREADS)
     return fail("threads is %d; use 1 to %d", threads, MAX_THREADS);
   const DefaultFloatMode float_mode;
   try {
     ModelFile file = read_model_file(path);
     const bool has_classes = file.is_classifier || file.steps.back().outputs > 1;
-    *model = new mpiinfer_model{runner_for(file, wants_bf16), threads, has_classes,
+    *model = new mpiinfer_model{runner_for(file, precision), threads, has_classes,
                                 std::move(file.labels)};
   } catch (const std::bad_alloc&) {
     return fail("%.700s: out of memory; free some, or use a smaller model", path);
@@ -212,7 +212,8 @@ int mpiinfer_outputs(const mpiinfer_model* model) { return model ? model->runner
 
 const char* mpiinfer_precision(const mpiinfer_model* model) {
   if (!model) return "";
-  return model->runner->variant().products == Products::fp32 ? "fp32" : "bf16";
+  const Variant& variant = model->runner->variant();
+  return is_in_bf16(variant) ? "bf16" : variant.products == Products::fp64 ? "fp64" : "fp32";
 }
 
 const char* mpiinfer_label(const mpiinfer_model* model, int index) {
@@ -260,7 +261,7 @@ struct FortranArray {
   char* next[2];  // a(2, 1) and a(1, 2), where they exist
   int64_t extents[2];
   int32_t rank;
-  int32_t type;  // a ValueType
+  int32_t type;  // a ValueType, or -1 for reals of another size
 };
 
 // Returns false if the values are not a whole number of values apart, as in a packed record.
@@ -281,6 +282,8 @@ extern "C" [[gnu::visibility("default")]] int mpiinfer_fortran_run(const mpiinfe
   if (!model) return fail_for_no_model();
   if (layout != FEATURES_FIRST && layout != FEATURES_LAST)
     return fail("layout is %d; give MPIINFER_FEATURES_FIRST or MPIINFER_FEATURES_LAST", layout);
+  if (features->type < 0 || results->type < 0)
+    return fail("the arrays hold reals of neither 32 nor 64 bits; pass a copy in real64");
   const bool is_first = layout == FEATURES_FIRST;
   const bool want_scores = ValueType(results->type) != ValueType::int32;
   Matrix in, out;

@@ -49,10 +49,17 @@ module mpiinfer
     module procedure matrix_32, matrix_64, column_32, column_64, column_of_classes
   end interface
 
-  integer(c_int32_t), parameter :: TYPE_32 = 0, TYPE_64 = 1, TYPE_CLASS = 4
-  ! As bits: with ieee_arithmetic, every call would save and restore the floating-point state.
-  integer(int32), parameter :: NAN_32 = int(z'7FC00000', int32)
-  integer(int64), parameter :: NAN_64 = int(z'7FF8000000000000', int64)
+  ! -freal-4-real-8 turns real32 into real64, and two procedures of one kind would clash. Those for
+  ! 32 bits then take a kind that the library refuses.
+  integer, parameter :: KIND_32 = merge(selected_real_kind(18), real32, &
+                                        kind(0.0_real32) == kind(0.0_real64))
+
+  integer, parameter :: BITS(2) = [storage_size(0.0_KIND_32), storage_size(0.0_real64)]
+  integer(c_int32_t), parameter :: TYPES(2) = &
+      int(merge(0, merge(1, -1, BITS == 64), BITS == 32), c_int32_t)
+  integer(c_int32_t), parameter :: TYPE_32 = TYPES(1), TYPE_64 = TYPES(2), TYPE_CLASS = 4
+  ! In any kind. With ieee_arithmetic, every call would save and restore the floating-point state.
+  integer(int64), parameter :: NAN_BITS(2) = -1
 
   interface
     integer(c_int) function c_load(path, precision, threads, model) &
@@ -110,7 +117,8 @@ module mpiinfer
 ! All are recursive, or flags such as -fno-automatic would make threads share their variables.
 contains
 
-  ! `precision` is "fp32" (the default) or "bf16". `threads` defaults to 1.
+  ! `precision` is "auto" (the model's own, and the default), "fp64", "fp32" or "bf16".
+  ! `threads` defaults to 1.
   recursive subroutine mpiinfer_load(path, model, status, precision, threads)
     character(*), intent(in) :: path
     type(mpiinfer_model), intent(out) :: model
@@ -120,7 +128,7 @@ contains
     character(40) :: name
     integer(c_int) :: count
 
-    name = "fp32"
+    name = "auto"
     if (present(precision)) name = adjustl(precision)
     count = 1
     if (present(threads)) count = int(threads, c_int)
@@ -191,12 +199,12 @@ contains
   recursive subroutine scores_32(model, layout, features, scores, status)
     type(mpiinfer_model), intent(in) :: model
     integer, intent(in) :: layout
-    real(real32), intent(in), target :: features(:, :)
-    real(real32), intent(out), target :: scores(:, :)
+    real(KIND_32), intent(in), target :: features(:, :)
+    real(KIND_32), intent(out), target :: scores(:, :)
     integer, intent(out) :: status
 
     status = c_run(model%handle, int(layout, c_int), view(features), view(scores))
-    if (status /= 0) scores = transfer(NAN_32, 0.0_real32)
+    if (status /= 0) scores = transfer(NAN_BITS, 0.0_KIND_32)
   end subroutine
 
   recursive subroutine scores_64(model, layout, features, scores, status)
@@ -207,17 +215,17 @@ contains
     integer, intent(out) :: status
 
     status = c_run(model%handle, int(layout, c_int), view(features), view(scores))
-    if (status /= 0) scores = transfer(NAN_64, 0.0_real64)
+    if (status /= 0) scores = transfer(NAN_BITS, 0.0_real64)
   end subroutine
 
   recursive subroutine column_scores_32(model, features, scores, status)
     type(mpiinfer_model), intent(in) :: model
-    real(real32), intent(in), target :: features(:)
-    real(real32), intent(out), target :: scores(:)
+    real(KIND_32), intent(in), target :: features(:)
+    real(KIND_32), intent(out), target :: scores(:)
     integer, intent(out) :: status
 
     status = c_run(model%handle, int(MPIINFER_FEATURES_FIRST, c_int), view(features), view(scores))
-    if (status /= 0) scores = transfer(NAN_32, 0.0_real32)
+    if (status /= 0) scores = transfer(NAN_BITS, 0.0_KIND_32)
   end subroutine
 
   recursive subroutine column_scores_64(model, features, scores, status)
@@ -227,13 +235,13 @@ contains
     integer, intent(out) :: status
 
     status = c_run(model%handle, int(MPIINFER_FEATURES_FIRST, c_int), view(features), view(scores))
-    if (status /= 0) scores = transfer(NAN_64, 0.0_real64)
+    if (status /= 0) scores = transfer(NAN_BITS, 0.0_real64)
   end subroutine
 
   recursive subroutine classify_32(model, layout, features, classes, status)
     type(mpiinfer_model), intent(in) :: model
     integer, intent(in) :: layout
-    real(real32), intent(in), target :: features(:, :)
+    real(KIND_32), intent(in), target :: features(:, :)
     integer(int32), intent(out), target :: classes(:)
     integer, intent(out) :: status
 
@@ -254,7 +262,7 @@ contains
 
   recursive subroutine column_classify_32(model, features, class, status)
     type(mpiinfer_model), intent(in) :: model
-    real(real32), intent(in), target :: features(:)
+    real(KIND_32), intent(in), target :: features(:)
     integer(int32), intent(out) :: class
     integer, intent(out) :: status
     integer(int32), target :: classes(1)
@@ -277,7 +285,7 @@ contains
   end subroutine
 
   recursive type(array_view) function matrix_32(a) result(v)
-    real(real32), intent(in), target :: a(:, :)
+    real(KIND_32), intent(in), target :: a(:, :)
 
     v = array_view(c_null_ptr, c_null_ptr, shape(a, c_int64_t), 2, TYPE_32)
     if (any(v%extents == 0)) return
@@ -297,7 +305,7 @@ contains
   end function
 
   recursive type(array_view) function column_32(a) result(v)
-    real(real32), intent(in), target :: a(:)
+    real(KIND_32), intent(in), target :: a(:)
 
     v = array_view(c_null_ptr, c_null_ptr, [size(a, kind=c_int64_t), 1_c_int64_t], 1, TYPE_32)
     if (v%extents(1) > 0) v%first = c_loc(a(1))

@@ -15,12 +15,14 @@ extern "C" {
 
 typedef struct mpiinfer_model mpiinfer_model;
 
-/* Reads a .mpiinfer file and checks the kernel against its probe rows. The model computes in fp32,
- * on the calling thread. After a failure *model is NULL. */
+/* Reads a .mpiinfer file and checks the kernel against its probe rows. The model computes on the
+ * calling thread, in its own precision: fp64 if it is a float64 model, and else fp32. After a
+ * failure *model is NULL. */
 int mpiinfer_load(const char* path, mpiinfer_model** model);
 
-/* `precision` is "fp32" or "bf16". Where bf16 cannot be used the model computes in fp32, which
- * mpiinfer_precision shows. A call with enough rows shares them among up to `threads` threads. */
+/* `precision` is "auto" for the model's own, "fp64", "fp32" or "bf16". Where bf16 cannot be used
+ * the model computes in fp32, which mpiinfer_precision shows. A call with enough rows shares
+ * them among up to `threads` threads. */
 int mpiinfer_load_with(const char* path, const char* precision, int threads,
                        mpiinfer_model** model);
 
@@ -31,7 +33,7 @@ void mpiinfer_free(mpiinfer_model* model);
 int mpiinfer_inputs(const mpiinfer_model* model);
 int mpiinfer_outputs(const mpiinfer_model* model);
 
-/* "fp32" or "bf16". For NULL it gives "". */
+/* "fp64", "fp32" or "bf16". For NULL it gives "". */
 const char* mpiinfer_precision(const mpiinfer_model* model);
 
 /* The name of a class in UTF-8, or "" if there is no such class. It lasts as long as the model. */
@@ -52,7 +54,7 @@ enum {
   MPIINFER_BY_COLUMN = 2 /* at [j * ld + i] */
 };
 
-/* The same for rows and scores in either order. Doubles are rounded to float on the way in.
+/* The same for rows and scores in either order. Only fp64 keeps all the digits of doubles.
  * The scores may take the place of their rows, or lie in the gaps between them. */
 int mpiinfer_scores_float(const mpiinfer_model* model, int order, const float* rows,
                           int64_t rows_ld, int64_t count, float* scores, int64_t scores_ld);

@@ -44,14 +44,16 @@ nb::bytes labels_as_csv(int64_t first_row, const Columns& columns, Array<int32_t
       [&] { return label_lines(leads, labels.data(), labels.size(), endings); });
 }
 
-nb::bytes scores_as_csv(int64_t first_row, const Columns& columns, Array<float, 2> scores) {
+template <class Score>
+nb::bytes scores_as_csv(int64_t first_row, const Columns& columns, Array<Score, 2> scores) {
   const Leads leads = checked_leads(first_row, columns, scores.shape(0));
   return beside_other_threads(
       [&] { return score_lines(leads, scores.data(), scores.shape(0), scores.shape(1)); });
 }
 
+template <class Score>
 nb::bytes top_as_csv(int64_t first_row, const Columns& columns, Array<int32_t, 2> labels,
-                     Array<float, 2> scores, const std::vector<std::string>& cells) {
+                     Array<Score, 2> scores, const std::vector<std::string>& cells) {
   const size_t count = scores.shape(0), width = scores.shape(1);
   if (cells.empty() || labels.shape(0) != count || labels.shape(1) != width)
     throw std::invalid_argument("the labels do not fit the scores");
@@ -65,6 +67,9 @@ nb::bytes top_as_csv(int64_t first_row, const Columns& columns, Array<int32_t, 2
 void bind_csv_lines(nb::module_& module) {
   module.def("text_cell", [](const std::string& text) { return text_cell(text); });
   module.def("label_lines", labels_as_csv);
-  module.def("score_lines", scores_as_csv);
-  module.def("top_lines", top_as_csv);
+  // Doubles come first, so that an array that has to be converted is never rounded.
+  module.def("score_lines", scores_as_csv<double>);
+  module.def("score_lines", scores_as_csv<float>);
+  module.def("top_lines", top_as_csv<double>);
+  module.def("top_lines", top_as_csv<float>);
 }

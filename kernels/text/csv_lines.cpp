@@ -11,7 +11,7 @@ namespace mpiinfer {
 namespace {
 
 constexpr int DIGITS = 9;
-constexpr int SCORE_ROOM = 32;  // a score takes 16 at most, but is written in whole words
+constexpr int SCORE_ROOM = 32;  // a double takes 24 at most, and a float is written in whole words
 
 bool skip_digits(std::string_view& text) {
   const size_t count = std::min(text.find_first_not_of("0123456789"), text.size());
@@ -110,6 +110,15 @@ char* put_score(char* out, float score) {
   return is_plain ? out : put_exponent(out, exponent);
 }
 
+char* put_score(char* out, double score) {
+  if (std::isnan(score)) return std::copy_n("nan", 3, out);
+#if defined(__cpp_lib_to_chars)
+  return std::to_chars(out, out + SCORE_ROOM - 1, score, std::chars_format::general).ptr;
+#else  // before GCC 11
+  return out + std::snprintf(out, SCORE_ROOM - 1, "%.17g", score);
+#endif
+}
+
 }  // namespace
 
 std::string text_cell(std::string_view text) {
@@ -128,9 +137,10 @@ std::string label_lines(const Leads& leads, const int32_t* labels, int64_t count
   return lines;
 }
 
-std::string score_lines(const Leads& leads, const float* scores, int64_t count, int width) {
+template <class Score>
+std::string score_lines(const Leads& leads, const Score* scores, int64_t count, int width) {
   std::string lines;
-  lines.reserve(count * (16 * int64_t(width) + 16));
+  lines.reserve(count * (4 * sizeof(Score) * width + 16));
   std::vector<char> ending(size_t(width) * SCORE_ROOM + 1);
   for (int64_t row = 0; row < count; ++row) {
     add_leads(lines, leads, row);
@@ -145,7 +155,8 @@ std::string score_lines(const Leads& leads, const float* scores, int64_t count, 
   return lines;
 }
 
-std::string top_lines(const Leads& leads, const int32_t* labels, const float* scores, int64_t count,
+template <class Score>
+std::string top_lines(const Leads& leads, const int32_t* labels, const Score* scores, int64_t count,
                       int width, const std::vector<std::string>& cells) {
   std::string lines;
   char score[SCORE_ROOM];
@@ -161,5 +172,10 @@ std::string top_lines(const Leads& leads, const int32_t* labels, const float* sc
   }
   return lines;
 }
+
+template decltype(score_lines<float>) score_lines<float>;
+template decltype(score_lines<double>) score_lines<double>;
+template decltype(top_lines<float>) top_lines<float>;
+template decltype(top_lines<double>) top_lines<double>;
 
 }  // namespace mpiinfer

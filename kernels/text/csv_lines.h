@@ -27,11 +27,13 @@ std::string text_cell(std::string_view text);
 std::string label_lines(const Leads& leads, const int32_t* labels, int64_t count,
                         const std::vector<std::string>& endings);
 
-// Each score as "%.9g", which reads back as the same float.
-std::string score_lines(const Leads& leads, const float* scores, int64_t count, int width);
+// Each score has the digits to read back exactly: a float's "%.9g", and a double's fewest.
+template <class Score>
+std::string score_lines(const Leads& leads, const Score* scores, int64_t count, int width);
 
 // `width` pairs of a label and its score. `cells` has each label's text, and last an invalid row's.
-std::string top_lines(const Leads& leads, const int32_t* labels, const float* scores, int64_t count,
+template <class Score>
+std::string top_lines(const Leads& leads, const int32_t* labels, const Score* scores, int64_t count,
                       int width, const std::vector<std::string>& cells);
 
 }  // namespace mpiinfer

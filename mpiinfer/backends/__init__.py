@@ -37,6 +37,7 @@ def open_backend(
 ) -> Backend:
     """Load the model on the rank's GPU, or failing that on the CPU, and check its answers.
 
+    The model is as `held_for` gives it for `precision`.
     `resumed_in_fp32` has "cpu" or "cuda" where an interrupted job computed in fp32 on those.
     """
     request, reason = Request(model, binding.gpu, precision, threads, clock), binding.reason

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 from operator import add
 from typing import Any, NamedTuple
 
-from mpiinfer.arrays import Results, empty_results
+from mpiinfer.arrays import Results, ResultSpec, as_kernel_rows, scores_of
 from mpiinfer.backends.checksum import MODULUS, checksum_of
-from mpiinfer.config import Emit
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError, InputError, describe
 from mpiinfer.formatting import plural
 from mpiinfer.graph import Model
-from mpiinfer.network import Network, dense_steps, multiply_adds
+from mpiinfer.network import Network, dense_steps, float_type, multiply_adds
 from mpiinfer.timing import Phase, Seconds, Stopwatch
 
 VERIFY_ONE_IN, _VERIFY_FIRST_ROWS = 64, 4096
@@ -31,7 +30,7 @@ class Unsupported(Exception):
 class Request(NamedTuple):
     """What a rank asks a backend for."""
 
-    model: Model
+    model: Model  # held in the type that `precision` computes with
     gpu: Gpu | None  # already claimed; None asks for the CPU
     precision: str
     threads: int
@@ -78,7 +77,7 @@ class Backend(ABC):
     # Set while it is opened.
     startup_digest: int | None = None  # of its answers in the start-up check
     fallback_reason: str | None = None  # why it is on the CPU, if a GPU was wanted
-    precision_reason: str | None = None  # why it computes in fp32, if another was asked for
+    precision_reason: str | None = None  # why it does not compute in the one asked for
     kernel_reason: str | None = None  # how a faster kernel failed, if this one took its place
 
     def __init__(self, model: Model, kernel: str, gpu: Gpu | None = None, threads: int = 1) -> None:
@@ -89,27 +88,29 @@ class Backend(ABC):
         self.rejections: dict[int, str] = {}  # the first rows that it would not take, and why
         self.kind = "cuda" if gpu else "cpu"  # of device, as records and `Engine.backend` name it
         self.device = str(gpu) if gpu else f"CPU, {threads} {plural(threads, 'thread')}"
-        self.precision = "fp32"
+        self.precision = model.precision
+        self.dtype = float_type(model.precision)  # that rows are converted to
+        self.scores = scores_of(model)
         self.versions: dict[str, str] = {}  # of the libraries that it computes with
         self.full_load = 64 * threads  # the fewest inferences that keep the whole device busy
         self.chunk_bytes = min(_CHUNK_BYTES * threads, _MAX_CHUNK_BYTES)
         self.chunk_multiply_adds = _CHUNK_MULTIPLY_ADDS * threads
 
     @abstractmethod
-    def predict(self, rows: Any, emit: Emit, out: Results) -> RunStats:
+    def predict(self, rows: Any, wanted: ResultSpec, out: Results) -> RunStats:
         """Fill `out` for at least one row on the host, of any real type and strides."""
 
-    def submit(self, rows: Any, emit: Emit, out: Results) -> list[Future[RunStats]]:
+    def submit(self, rows: Any, wanted: ResultSpec, out: Results) -> list[Future[RunStats]]:
         """As `predict`, but it need not wait: `out` is complete once all the futures are done."""
         done: Future[RunStats] = Future()
-        done.set_result(self.predict(rows, emit, out))
+        done.set_result(self.predict(rows, wanted, out))
         return [done]
 
-    def predict_directly(self, rows: Any, emit: Emit, out: Any) -> Any:
+    def predict_directly(self, rows: Any, wanted: ResultSpec, out: Any) -> Any:
         """For `Engine`: the results, if it can take these unchecked NumPy arrays as they are."""
         return None
 
-    def predict_on_gpu(self, rows: Any, emit: Emit, out: Any) -> Any:
+    def predict_on_gpu(self, rows: Any, wanted: ResultSpec, out: Any) -> Any:
         """For `Engine`: take a caller's GPU array, and return the results as another."""
         remedy = "copy them to the host"
         if self.gpu:
@@ -118,29 +119,29 @@ class Backend(ABC):
         raise InputError(f"rows are on a GPU, but this engine runs on the CPU; {remedy}")
 
     def upload(self, rows: Any) -> Any:
-        """Put at least one C-contiguous row where `run_resident` reads it."""
-        return rows
+        """Put at least one row where `run_resident` reads it."""
+        return as_kernel_rows(rows, self.dtype)
 
     def upload_and_predict(
-        self, rows: Any, emit: Emit, out: Results, check: Callable[[], None]
+        self, rows: Any, wanted: ResultSpec, out: Results, check: Callable[[], None]
     ) -> tuple[Any, RunStats]:
         """Do both in one go. `check` is called between chunks, and may raise."""
         stats = RunStats()
         for start, count in self.slices(len(rows)):
             check()
-            stats += self.predict(rows[start : start + count], emit, out[start : start + count])
+            stats += self.predict(rows[start : start + count], wanted, out[start : start + count])
         return self.upload(rows), stats
 
     def run_resident(
-        self, resident: Any, first: int, count: int, emit: Emit, out: Results | None
+        self, resident: Any, first: int, count: int, wanted: ResultSpec, out: Results | None
     ) -> RunStats:
         """Compute `count` inferences and their checksum, going round the rows from `first`."""
-        stats, done, most = RunStats(), 0, self.chunk_rows(emit)
+        stats, done, most = RunStats(), 0, self.chunk_rows(wanted)
         while done < count:
             row = (first + done) % len(resident)
             rows = resident[row : row + min(count - done, most)]
-            results = empty_results(self.model, len(rows), emit)
-            stats += self.predict(rows, emit, results)
+            results = wanted.empty(len(rows))
+            stats += self.predict(rows, wanted, results)
             stats += RunStats(checksum=checksum_of(results, row))
             if out is not None:
                 out[done : done + len(rows)] = results
@@ -158,10 +159,10 @@ class Backend(ABC):
             loads = max(1, int(count / self.full_load * growth))
             start += count
 
-    def chunk_rows(self, emit: Emit) -> int:
+    def chunk_rows(self, wanted: ResultSpec) -> int:
         """How many rows to give it at once: whole loads, small and quick enough to stop after."""
         network, load = self.network, self.full_load
-        row_bytes = 4 * max(network.inputs, network.outputs if emit == "scores" else 1)
+        row_bytes = max(self.dtype.itemsize * network.inputs, wanted.row_bytes)
         row_work = max(multiply_adds(network), 1)
         rows = min(self.chunk_bytes // row_bytes, self.chunk_multiply_adds // row_work)
         return rows // load * load or max(rows, 1)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results, as_kernel_rows
+from mpiinfer.arrays import Results, ResultSpec, as_kernel_rows
 from mpiinfer.backends.base import (
     Backend,
     Request,
@@ -17,7 +17,6 @@ from mpiinfer.backends.base import (
 )
 from mpiinfer.backends.program import Program, buffer_offsets, lower, only_readers
 from mpiinfer.backends.startup_check import ensure_checked
-from mpiinfer.config import Emit
 from mpiinfer.devices.discovery import Discovery
 from mpiinfer.devices.host import processor_name
 from mpiinfer.errors import DeviceError
@@ -32,7 +31,7 @@ def create(request: Request) -> Backend | None:
     if request.gpu:
         return None
     network, precision, reason = request.network, request.precision, None
-    if precision != "fp32":
+    if precision != network.precision:
         try:
             backend = CpuBackend(network, request.threads, _variant_for(network, precision))
             return ensure_checked(backend, request.clock)
@@ -64,11 +63,11 @@ def _variant_for(network: Network, precision: str) -> str:
 
 class CpuBackend(Backend):
     def __init__(self, network: Network, threads: int, variant: str | None = None) -> None:
-        """The default is the fastest variant in fp32."""
+        """The default is the fastest variant in the network's precision."""
         variant = variant or native().variants()[0]
         super().__init__(network, f"fused {variant}", threads=threads)
-        self.precision = "bf16" if variant in BF16_VARIANTS else "fp32"
-        self._threads, self._outputs = threads, network.outputs
+        self.precision = "bf16" if variant in BF16_VARIANTS else network.precision
+        self._threads = threads
         program = cpu_program(network)
         self._runner = native().Runner(
             variant,
@@ -79,37 +78,35 @@ class CpuBackend(Backend):
             program.constants,
         )
 
-    def predict(self, rows: NDArray[Any], emit: Emit, out: Results) -> RunStats:
+    def predict(self, rows: NDArray[Any], wanted: ResultSpec, out: Results) -> RunStats:
         began, size = time.perf_counter(), _BATCH_VALUES // self.network.inputs
         skipped = sum(
-            self._predict_batch(rows[start : start + size], emit, out[start : start + size])
+            self._predict_batch(rows[start : start + size], wanted, out[start : start + size])
             for start in range(0, len(rows), size)
         )
         return RunStats(compute=time.perf_counter() - began, skipped=skipped)
 
-    def _predict_batch(self, rows: NDArray[Any], emit: Emit, out: Results) -> int:
+    def _predict_batch(self, rows: NDArray[Any], wanted: ResultSpec, out: Results) -> int:
         """The kernel converts the usual types in its cache, and NumPy any other."""
-        rest = emit == "scores", out, self._threads
+        rest = not wanted.is_label, out, self._threads
         skipped: int = self._runner.predict(rows.reshape(len(rows), -1), *rest)
         if skipped < 0:
-            skipped = self._runner.predict(as_kernel_rows(rows), *rest)
+            skipped = self._runner.predict(as_kernel_rows(rows, self.dtype), *rest)
         if skipped < 0:
             raise ValueError("the array for the results does not suit the rows")
         return skipped
 
-    def predict_directly(self, rows: NDArray[Any], emit: Emit, out: Results | None) -> Any:
+    def predict_directly(self, rows: NDArray[Any], wanted: ResultSpec, out: Results | None) -> Any:
         if rows.ndim != 2 or rows.size > _BATCH_VALUES or rows.shape[1] != self.network.inputs:
             return None
-        scores = emit == "scores"
-        if out is None:
-            count = len(rows)
-            out = np.empty((count, self._outputs), np.float32) if scores else np.empty(count, "i4")
-        return out if self._runner.predict(rows, scores, out, self._threads) >= 0 else None
+        out = wanted.empty(len(rows)) if out is None else out
+        skipped = self._runner.predict(rows, not wanted.is_label, out, self._threads)
+        return out if skipped >= 0 else None
 
     def run_resident(
-        self, resident: Floats, first: int, count: int, emit: Emit, out: Results | None
+        self, resident: Floats, first: int, count: int, wanted: ResultSpec, out: Results | None
     ) -> RunStats:
-        began, scores = time.perf_counter(), emit == "scores"
+        began, scores = time.perf_counter(), not wanted.is_label
         checksum, skipped = self._runner.run(resident, first, count, scores, out, self._threads)
         return RunStats(compute=time.perf_counter() - began, skipped=skipped, checksum=checksum)
 

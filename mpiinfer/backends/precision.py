@@ -1,4 +1,4 @@
-"""How far a 16-bit backend's answers are from fp32, on a sample of the user's rows."""
+"""How far a narrower precision's answers are from the model's own, on some of the user's rows."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results, empty_results
-from mpiinfer.backends.base import Backend
-from mpiinfer.backends.cpu import CpuBackend
+from mpiinfer.arrays import LABELS, Results, ResultSpec
+from mpiinfer.backends import cpu, runtime
+from mpiinfer.backends.base import Backend, Request
 from mpiinfer.config import Emit
 from mpiinfer.formatting import counted, percent
+from mpiinfer.graph import Graph
+from mpiinfer.models.precision import held_for, own_precision
+from mpiinfer.timing import Stopwatch
+from mpiinfer.typed_rows import Rows, TypedRows
 
 SAMPLE_ROWS = 4096
 _MANY_ANSWERS, _LARGE_DIFFERENCE = 0.01, 0.05
@@ -30,7 +34,7 @@ class PrecisionLoss:
         has_moved = emit == "scores" and self.relative_difference > _LARGE_DIFFERENCE
         return has_moved or self.changed_answers > _MANY_ANSWERS * self.rows
 
-    def describe(self, precision: str, emit: Emit) -> str:
+    def describe(self, precision: str, emit: Emit, own: str = "fp32") -> str:
         text = f"on {self.rows:,} of your rows, {precision} "
         if emit == "labels":
             text += f"changed {counted(self.changed_answers, 'label')}, and "
@@ -40,28 +44,39 @@ class PrecisionLoss:
         if emit == "scores" and self.changed_answers:
             text += f"; {counted(self.changed_answers, 'row')} got an answer in only one of the two"
         if self.is_large(emit):
-            closer = "fp16 or fp32" if precision == "bf16" else "fp32"
-            text += f". Warning: that is far from fp32; use {closer} if it matters"
+            closer = "fp16 or fp32" if (precision, own) == ("bf16", "fp32") else own
+            text += f". Warning: that is far from {own}; use {closer} if it matters"
         return text
 
 
-def measure_loss(backend: Backend, rows: NDArray[Any], emit: Emit) -> PrecisionLoss | None:
-    """Compare with the CPU kernel, which needs no compiling. None if no sampled row is valid."""
+def can_lose(backend: Backend) -> bool:
+    """Whether it is narrower than the model, and the model's own answers can be had."""
+    model = backend.model
+    is_narrower = backend.precision not in ("fp64", own_precision(model))
+    return is_narrower and not (isinstance(model, Graph) and model.why_not_fp64)
+
+
+def measure_loss(backend: Backend, rows: Rows, wanted: ResultSpec) -> PrecisionLoss | None:
+    """Compare with the CPU, which needs no compiling. None if no sampled row is valid."""
     chosen = np.random.default_rng(0).choice(len(rows), min(len(rows), SAMPLE_ROWS), replace=False)
-    sample, network = rows[np.sort(chosen)], backend.network
-    backends = backend, CpuBackend(network, threads=1)
-    ours, exact = (_answers(each, sample, "scores") for each in backends)
+    sample, model = rows[np.sort(chosen)], backend.model
+    sample = sample.numbered_from(0) if isinstance(sample, TypedRows) else sample
+    request = Request(held_for(model, None), None, own_precision(model), 1, Stopwatch())
+    reference = runtime.create(request) or cpu.create(request)
+    assert reference
+    backends = backend, reference
+    ours, exact = (_answers(each, sample, each.scores) for each in backends)
     has_ours, has_exact = ~np.isnan(ours[:, 0]), ~np.isnan(exact[:, 0])
     answered, changed = has_ours | has_exact, has_ours != has_exact
-    if emit == "labels":
-        our_labels, exact_labels = (_answers(each, sample, "labels") for each in backends)
+    if wanted.is_label:
+        our_labels, exact_labels = (_answers(each, sample, LABELS) for each in backends)
         answered, changed = (our_labels >= 0) | (exact_labels >= 0), our_labels != exact_labels
     if not answered.any():
         return None
 
     ours, exact = (scores[has_ours & has_exact].astype(float) for scores in (ours, exact))
     differences, sizes = np.abs(ours - exact), np.maximum(np.abs(ours), np.abs(exact))
-    if network.class_buffer or emit == "labels":  # an unlikely class is measured by the likeliest
+    if model.is_classifier or wanted.is_label:  # an unlikely class is measured by the likeliest
         sizes = sizes.max(axis=1, keepdims=True)
     ratios = (differences / np.maximum(sizes, list(map(_usual_size, sizes.T)))).max(0, initial=0)
     return PrecisionLoss(
@@ -90,7 +105,8 @@ def _usual_size(sizes: NDArray[Any]) -> float:
     return float(np.quantile(sizes[sizes > 0], 0.9, method="lower")) if sizes.any() else 1.0
 
 
-def _answers(backend: Backend, rows: NDArray[Any], emit: Emit) -> Results:
-    results = empty_results(backend.network, len(rows), emit)
-    backend.predict(rows, emit, results)
+def _answers(backend: Backend, rows: Rows, wanted: ResultSpec) -> Results:
+    results, rejections = wanted.empty(len(rows)), backend.rejections
+    backend.predict(rows, wanted, results)
+    backend.rejections = rejections  # a sample's rows have other numbers
     return results

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.network import Floats, Network, buffer_widths, reader_counts
+from mpiinfer.network import Floats, Network, buffer_widths, float_type, reader_counts
 from mpiinfer.steps import Dense, Pick, Scale, Step, step_codes
 
 _WHOLE_NUMBERS = (
     *("operation", "function", "inputs", "source", "other_inputs", "other"),
     *("outputs", "target", "constants"),
 )
-STEP = np.dtype([*((name, np.int32) for name in _WHOLE_NUMBERS), ("a", "f4"), ("b", "f4")])
+STEP = np.dtype([*((name, "i4") for name in _WHOLE_NUMBERS), ("a", "f8"), ("b", "f8")], align=True)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ def lower(network: Network, offsets: list[int], pack_dense: Callable[[Dense], Fl
         values = pack_dense(step).ravel() if isinstance(step, Dense) else _constants(step, offsets)
         parts += [values, np.zeros(-len(values) % 4, np.float32)]  # a GPU copies 16 bytes at once
         start += len(values) + len(parts[-1])
-    return Program(np.array(records, STEP), np.concatenate(parts))
+    steps = np.zeros(len(records), STEP)  # which clears the padding too
+    steps[:] = records
+    return Program(steps, np.concatenate(parts, dtype=float_type(network.precision)))
 
 
 def _constants(step: Step, offsets: list[int]) -> Floats:
@@ -48,7 +50,7 @@ def _constants(step: Step, offsets: list[int]) -> Floats:
         return np.concatenate([step.centre, step.factor, step.shift])
     if isinstance(step, Pick):
         starts = np.array([offsets[source] for source in step.sources])
-        return np.asarray(starts[step.choices] + step.columns, np.int32).view(np.float32)
+        return np.asarray(starts[step.choices] + step.columns, np.float32)
     return np.empty(0, np.float32)
 
 

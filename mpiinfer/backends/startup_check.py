@@ -1,40 +1,56 @@
 """Check a device's answers against the float64 reference before it is trusted."""
 
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from mpiinfer.activations import ACTIVATIONS, FP32_STEP_ERROR, Array
-from mpiinfer.arrays import Results, count_invalid, empty_results
+from mpiinfer.activations import ACTIVATIONS, Array
+from mpiinfer.arrays import LABELS, Results, ResultSpec
 from mpiinfer.backends.base import Backend
 from mpiinfer.backends.checksum import expected_checksum
-from mpiinfer.config import IN_FP16, Emit
+from mpiinfer.config import IN_FP16, ON_TENSOR_CORES
 from mpiinfer.errors import DeviceError
 from mpiinfer.models.exported import Probe
-from mpiinfer.network import Floats, Network, deciding_buffer, reference_buffers
+from mpiinfer.models.limits import Refusal
+from mpiinfer.models.precision import in_fp32
+from mpiinfer.network import Floats, Network, deciding_buffer, float_type, reference_buffers
 from mpiinfer.steps import Dense, Normalise, Scale, Softmax
 from mpiinfer.timing import Stopwatch
 
-_FP32_TOLERANCE = 2e-5  # of the largest value; it holds for fp16x3 too
 _SIGNIFICANT_BITS = {"fp16": 11, "bf16": 8}
 # Softmax hides errors when it saturates, and ReLU when it is off, so no one scale will do.
 _SCALES = (0.01, 1.0, 100.0)
 _PAST_FP16 = 1e6
 _ROWS_PER_SCALE = 15
 _MAX_VALUES = 2**24
-_NEAR_OVERFLOW, _NEAR_UNDERFLOW = 1e33, 1e-33
 _ALL_ROUNDING = 0.1  # of a row's largest score
-_TRIALS = 16  # ways to round the fp32 reference
+_TRIALS = 16  # ways to round the reference
 _PROBES_PER_SCALE = 2
-_FLUSHED = 2e-38  # the kernels may take anything smaller as 0
+
+
+class _Rounding(NamedTuple):
+    """What to allow a kernel that holds its values in one type."""
+
+    tolerance: float  # of the largest value
+    step_error: float  # relative, of one step
+    near_overflow: float  # and its inverse is near underflow
+    flushed: float  # the kernels may take anything smaller as 0
+
+
+# By the network's precision. fp32's holds for fp16x3 too.
+_ROUNDINGS = {
+    "fp64": _Rounding(1e-13, 2e-16, 1e300, 4e-308),
+    "fp32": _Rounding(2e-5, 5e-8, 1e33, 2e-38),
+}
 
 
 class _Expected(NamedTuple):
     """What a correct kernel may give for some test rows."""
 
-    is_telling: Array  # by row: whether fp32 can compute it; the other fields hold only those rows
+    is_telling: Array  # by row: whether its type can compute it; the other fields hold those rows
     scores: Array  # in float64
     allowed_errors: Array
     may_win: Array  # by class
@@ -54,28 +70,33 @@ def startup_check(backend: Backend) -> int:
     groups = _test_rows(network, backend.precision)
     invalid = np.zeros((1, network.inputs))
     invalid[0, -1] = np.nan
-    rows = np.concatenate([*groups.values(), invalid], dtype=np.float32)
+    rows = np.concatenate([*groups.values(), invalid], dtype=backend.dtype)
     resident = backend.upload(rows)
-    scores, labels = (_answers(backend, resident, len(rows), emit) for emit in ("scores", "labels"))
+    scores, labels = (
+        _answers(backend, resident, len(rows), wanted) for wanted in (backend.scores, LABELS)
+    )
     if labels[-1] != -1 or not np.isnan(scores[-1]).all():
         raise _mismatch(backend, "a row that holds NaN got an answer")
     streamed = np.empty_like(scores)
-    backend.predict(rows, "scores", streamed)
+    backend.predict(rows, backend.scores, streamed)
     if streamed.tobytes() != scores.tobytes():
         raise _mismatch(backend, "rows from the host gave other results than held ones")
     if not backend.gpu:  # the CPU kernel has a path of its own for a few rows
-        backend.predict(rows[_ROWS_PER_SCALE:][:1], "scores", streamed[:1])
+        backend.predict(rows[_ROWS_PER_SCALE:][:1], backend.scores, streamed[:1])
         if streamed[0].tobytes() != scores[_ROWS_PER_SCALE].tobytes():
             raise _mismatch(backend, "a row gave another result alone than in a batch")
     for index, name in enumerate(groups):
         group = slice(index * _ROWS_PER_SCALE, (index + 1) * _ROWS_PER_SCALE)
         answers = rows[group], scores[group], labels[group]
-        # One fp32 reference may be exact by luck, so look at more before blaming the device.
+        # One rounded reference may be exact by luck, so look at more before blaming the device.
         if not any(_agrees(backend, *answers, trials) for trials in (1, _TRIALS)):
             raise _mismatch(backend, f"rows of {name} differ from the float64 reference")
-    answered = len(rows) - count_invalid(scores)
-    is_short = backend.precision != "fp32"
-    if is_short and backend.run_resident(resident, 0, len(rows), "scores", None).redone == answered:
+    answered = len(rows) - backend.scores.count_missing(scores)
+    is_short = backend.precision in ON_TENSOR_CORES
+    if (
+        is_short
+        and backend.run_resident(resident, 0, len(rows), backend.scores, None).redone == answered
+    ):
         raise _mismatch(backend, f"no test row stayed within the range of {backend.precision}")
     return zlib.crc32(scores.data)
 
@@ -85,31 +106,41 @@ def choose_probes(network: Network) -> list[Probe]:
     probes = []
     groups = _test_rows(network, "fp16")  # that precision gets the most kinds of row
     del groups[f"scale {_PAST_FP16:g}"]  # these test only its overflow
+    # In the order of the file. fp64's comes last, and only for a network that is held in it.
+    held: dict[str, Network | None] = {"fp32": None, "bf16": None, network.precision: network}
+    with suppress(Refusal):
+        held |= dict.fromkeys(("fp32", "bf16"), in_fp32(network))
     for group in groups.values():
         rows = group.astype(np.float32)
-        both = [_expected(network, rows, precision, _TRIALS) for precision in ("fp32", "bf16")]
-        for place, index in enumerate(np.flatnonzero(both[0].is_telling)[:_PROBES_PER_SCALE]):
-            errors, labels = zip(*(_allowance(each, index) for each in both), strict=True)
-            probes.append(Probe(rows[index], both[0].scores[place], errors, labels))
+        found = {
+            name: _expected(each, rows, name, _TRIALS) if each else None
+            for name, each in held.items()
+        }
+        own = found[network.precision]
+        assert own
+        for place, index in enumerate(np.flatnonzero(own.is_telling)[:_PROBES_PER_SCALE]):
+            allowances = (_allowance(each, index, own.scores[place]) for each in found.values())
+            probes.append(Probe(rows[index], own.scores[place], *zip(*allowances, strict=True)))
     return probes
 
 
-def _allowance(expected: _Expected, index: int) -> tuple[Array, int]:
-    """One row's allowed errors, and its label if only one may win."""
-    if not expected.is_telling[index]:
-        return np.full(expected.scores.shape[1], np.inf), -1
+def _allowance(expected: _Expected | None, index: int, scores: Array) -> tuple[Array, int]:
+    """How far one row's answers may be from `scores`, and its label if only one may win."""
+    if not expected or not expected.is_telling[index]:
+        return np.full(len(scores), np.inf), -1
     place = np.count_nonzero(expected.is_telling[:index])
     winners = np.flatnonzero(expected.may_win[place])
-    return expected.allowed_errors[place], int(winners[0]) if len(winners) == 1 else -1
+    errors = expected.allowed_errors[place] + np.abs(expected.scores[place] - scores)
+    return errors, int(winners[0]) if len(winners) == 1 else -1
 
 
 def _test_rows(network: Network, precision: str) -> dict[str, Array]:
     rng, shape = np.random.default_rng(0), (_ROWS_PER_SCALE, network.inputs)
     scales = (*_SCALES, _PAST_FP16) if precision in IN_FP16 else _SCALES
     groups = {f"scale {scale:g}": rng.normal(0, scale, shape) for scale in scales}
-    if precision != "fp32":  # some row must reach the tensor cores, past any root or logarithm
+    if precision != "fp32":  # some row must get past any root or logarithm
         groups["positive values"] = rng.uniform(0.1, 1, shape)
-    if precision in IN_FP16:
+    if precision in (*IN_FP16, "fp64"):
         groups["the model's own scale"] = _fitted(network, rng.normal(0, 1, shape))
     return groups
 
@@ -127,11 +158,11 @@ def _fitted(network: Network, rows: Array) -> Array:
     return np.asarray(rows.clip(-1e30, 1e30))
 
 
-def _answers(backend: Backend, resident: object, row_count: int, emit: Emit) -> Results:
+def _answers(backend: Backend, resident: object, row_count: int, wanted: ResultSpec) -> Results:
     # The whole device twice, so that every lane and block takes part, and then a partial tile.
     count = min(2 * backend.full_load + row_count, _MAX_VALUES // backend.network.outputs)
-    results = empty_results(backend.network, count, emit)
-    checksum = backend.run_resident(resident, 0, count, emit, results).checksum
+    results = wanted.empty(count)
+    checksum = backend.run_resident(resident, 0, count, wanted, results).checksum
     distinct = results[:row_count]
     if results.tobytes() != np.resize(distinct, results.shape).tobytes():
         raise _mismatch(backend, "one row gave different results at different positions")
@@ -141,7 +172,7 @@ def _answers(backend: Backend, resident: object, row_count: int, emit: Emit) -> 
 
 
 def _agrees(backend: Backend, rows: Floats, scores: Results, labels: Results, trials: int) -> bool:
-    """Whether the answers are as near to float64 as fp32, and the backend's rounding, allow."""
+    """Whether the answers are as near to the reference as the backend's rounding allows."""
     expected = _expected(backend.network, rows, backend.precision, trials)
     chosen = labels[expected.is_telling, None] == np.arange(expected.may_win.shape[1])
     is_near = np.abs(scores[expected.is_telling] - expected.scores) <= expected.allowed_errors
@@ -151,11 +182,12 @@ def _agrees(backend: Backend, rows: Floats, scores: Results, labels: Results, tr
 def _expected(network: Network, rows: Floats, precision: str, trials: int) -> _Expected:
     exact = reference_buffers(network, rows)
     roughs = [_rough_buffers(network, rows, trial) for trial in range(trials)]
-    rounded, tolerance = exact, _FP32_TOLERANCE
+    limits = _ROUNDINGS[network.precision]
+    rounded, tolerance = exact, limits.tolerance
     if bits := _SIGNIFICANT_BITS.get(precision):
         rounded, tolerance = _rounded_buffers(network, rows, bits), 2.0**-bits
-    # A row that is beyond fp32 in this model, or outside its domain, proves nothing.
-    telling = np.all([_within_fp32(network, each) for each in (exact, rounded, *roughs)], axis=0)
+    # A row that is beyond its type in this model, or outside its domain, proves nothing.
+    telling = np.all([_within_range(network, each) for each in (exact, rounded, *roughs)], axis=0)
     with np.errstate(invalid="ignore"):  # nor does one whose answer is all rounding, as 0 / 0 is
         for rough in roughs[1:]:
             error = np.abs(rough[-1] - exact[-1]).max(axis=1)
@@ -166,12 +198,12 @@ def _expected(network: Network, rows: Floats, precision: str, trials: int) -> _E
         return _Expected(telling, expected, expected, values.astype(bool))
 
     def slack(buffer: int) -> float:
-        # An ill-conditioned model is not the device's fault: allow for NumPy's own fp32 error.
+        # An ill-conditioned model is not the device's fault: allow for NumPy's own error.
         values = exact[buffer][telling]
         noise = max(np.abs(rough[buffer][telling] - values).max() for rough in roughs)
         rounding = np.abs(rounded[buffer][telling] - values).max()
         allowed = tolerance * np.abs(values).max()
-        return float(allowed + 32 * noise + 4 * rounding + _NEAR_UNDERFLOW)
+        return float(allowed + 32 * noise + 4 * rounding + 1 / limits.near_overflow)
 
     last = network.steps[-1]
     allowed: float | Array = slack(-1)
@@ -180,36 +212,37 @@ def _expected(network: Network, rows: Floats, precision: str, trials: int) -> _E
         if last.is_log:
             allowed += spread
         else:
-            floor = _FP32_TOLERANCE * expected.max()
+            floor = limits.tolerance * expected.max()
             allowed = expected * np.expm1(spread) + floor if spread < 2 else 1
     may_win = values >= values.max(axis=1, keepdims=True) - 2 * slack(deciding)
     return _Expected(telling, expected, np.broadcast_to(allowed, expected.shape), may_win)
 
 
-def _within_fp32(network: Network, buffers: list[Array]) -> Array:
-    """By row: whether every value stays well inside fp32's range, and LayerNorm's variance too."""
-    is_within = np.max([np.abs(buffer).max(axis=1) for buffer in buffers], axis=0) < _NEAR_OVERFLOW
+def _within_range(network: Network, buffers: list[Array]) -> Array:
+    """By row: whether every value stays well inside its type, and LayerNorm's variance too."""
+    limit = _ROUNDINGS[network.precision].near_overflow
+    is_within = np.max([np.abs(buffer).max(axis=1) for buffer in buffers], axis=0) < limit
     with np.errstate(all="ignore"):
         for step in network.steps:
             if isinstance(step, Normalise):
                 variance = buffers[step.source].var(axis=1, dtype=float) + step.epsilon
-                is_within &= (variance > _NEAR_UNDERFLOW) & (variance < _NEAR_OVERFLOW)
+                is_within &= (variance > 1 / limit) & (variance < limit)
     return np.asarray(is_within)
 
 
 def _rough_buffers(network: Network, rows: Floats, trial: int) -> list[Array]:
-    """The buffers in fp32, with each curve a little off; after trial 0, with every step so."""
-    rng = np.random.default_rng(trial)
-    buffers = [rows]
+    """The buffers in their own type, with each curve a little off; after trial 0, every step."""
+    rng, limits = np.random.default_rng(trial), _ROUNDINGS[network.precision]
+    buffers = [rows.astype(float_type(network.precision))]
     with np.errstate(all="ignore"):
         for step in network.steps:
             values = step.evaluate(buffers)
             curve = ACTIVATIONS.get(getattr(step, "activation", ""))
-            kind, size = (curve.error, curve.error_size) if curve else (None, FP32_STEP_ERROR)
+            kind, size = (curve.error, curve.error_size) if curve else (None, 0)
             if trial or kind:
-                error = size * rng.standard_normal(values.shape, np.float32)
+                error = max(size, limits.step_error) * rng.standard_normal(values.shape, np.float32)
                 values = values + error * np.maximum(np.abs(values), kind == "absolute")
-            buffers.append(values * (np.abs(values) > _FLUSHED))
+            buffers.append(values * (np.abs(values) > limits.flushed))
     return buffers
 
 

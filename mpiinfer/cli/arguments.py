@@ -169,6 +169,8 @@ def _build_parser() -> argparse.ArgumentParser:
     about = "the file to write"
     _add(parser, "-o", about, "FILE.mpiinfer", dest="output", type=Path, required=True)
     _add(parser, "--labels", "class names, one a line", "FILE", type=Path)
+    about = "what the file holds and computes in (default: the model's own)"
+    _add(parser, "--precision", about, choices=("fp64", "fp32"))
     _add_model_options(parser, has_runtime=False)
     parser.set_defaults(runtime="fused")
 
@@ -209,9 +211,10 @@ def _add_job_options(parser: _Parser) -> None:
     about = "how long to keep trying for a taken or busy GPU: 90, 5m, 1h (default %(default)s)"
     add("--wait", about, "TIME", default=f"{config.RETRY_SECONDS:g} s")
     about = (
-        "fp32 (default). For speed: fp16x3 (nearly as exact) or fp16 on a GPU; bf16 on a CPU too"
+        "default: the model's own, fp64 or fp32. For speed: fp16x3 (nearly as exact as fp32) or "
+        "fp16 on a GPU; bf16 on a CPU too"
     )
-    add("--precision", about, choices=config.PRECISIONS, default="fp32")
+    add("--precision", about, choices=config.PRECISIONS)
     add("--threads", "CPU threads a rank (default: its share of the cores)", "N")
     about = "in place of ITERATIONS: as many as make the timed pass last about this long: 2, 10m"
     add("--seconds", about, "S")

@@ -12,6 +12,7 @@ from mpiinfer.models import AnyWidth, read_model
 from mpiinfer.models.exported import encode_exported, require_loadable
 from mpiinfer.models.labels import read_labels
 from mpiinfer.models.limits import OR_USE_THE_RUNTIME, Refusal
+from mpiinfer.models.precision import held_for
 from mpiinfer.network import Network, deciding_buffer
 from mpiinfer.report.layout import labelled_all
 from mpiinfer.results.files import check_writable, write_whole
@@ -19,11 +20,13 @@ from mpiinfer.results.files import check_writable, write_whole
 _ONLY_DENSE = ". The C library takes only dense networks; a job or Engine can run this one"
 
 
-def export_model(file: ModelFile, output: Path, labels: Path | None = None) -> str:
+def export_model(
+    file: ModelFile, output: Path, labels: Path | None = None, precision: str | None = None
+) -> str:
     if output.suffix.lower() != EXPORTED_SUFFIX:
         raise InputError(f"{output}: give -o a name that ends in {EXPORTED_SUFFIX}")
     check_writable(output, "-o")
-    network = _dense_network(file)
+    network = held_for(_dense_network(file), precision, str(file.path))
     if labels:
         network = _with_labels(network, labels)
     probes = choose_probes(network)
@@ -37,7 +40,7 @@ def export_model(file: ModelFile, output: Path, labels: Path | None = None) -> s
     sizes = f"{counted(network.inputs, 'input')}, {counted(network.outputs, 'output')}"
     checked = f"each load checks {counted(len(probes), 'row')} against float64"
     remarks = [
-        ("Wrote", f"{output}: {sizes}, {counted(len(content), 'byte')}"),
+        ("Wrote", f"{output}: {sizes}, {counted(len(content), 'byte')}, in {network.precision}"),
         ("Probes", checked if probes else "none: no made-up row gets a steady answer from it"),
         *(("Note", note) for note in network.notes),
     ]

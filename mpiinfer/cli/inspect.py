@@ -7,6 +7,7 @@ from mpiinfer.devices.discovery import discover_gpus
 from mpiinfer.formatting import counted, first_few, printable
 from mpiinfer.graph import Field, Graph, Model, runtime_of
 from mpiinfer.models import AnyWidth, read_model
+from mpiinfer.models.precision import own_precision
 from mpiinfer.network import Network, multiply_adds
 from mpiinfer.report.layout import Column, Remark, labelled_all, table
 from mpiinfer.report.text import describe_runtime
@@ -27,6 +28,7 @@ def inspect_model(file: ModelFile) -> str:
         ("Input", f"{counted(model.inputs, 'value')} a row{shape}"),
         ("Scores", f"{model.outputs:,}: {first_few(model.output_names, _MAX_NAMES)}"),
         ("Labels", _labels(model)),
+        ("Precision", own_precision(model)),
         *(_about_graph(model) if isinstance(model, Graph) else _about_network(model)),
         *preview_backend(model, discover_gpus()).items(),
         *(("Note", note) for note in model.notes),

@@ -105,7 +105,7 @@ def _run_on_the_root(given: argparse.Namespace) -> tuple[str, int]:
     if given.command == "export":
         from mpiinfer.cli.export import export_model
 
-        return export_model(_model_file(given), given.output, given.labels), 0
+        return export_model(_model_file(given), given.output, given.labels, given.precision), 0
     if given.command == "inspect":
         from mpiinfer.cli.inspect import inspect_model
 

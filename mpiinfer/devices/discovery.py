@@ -39,6 +39,7 @@ class Gpu:
     capability: int  # 90 for 9.0
     slice_id: str | None = None
     visible_as: str = ""  # its entry in CUDA_VISIBLE_DEVICES, or its index if that is not set
+    fp64_slowdown: int = 2  # how many times slower than in fp32 it multiplies
 
     @property
     def identity(self) -> str:
@@ -162,6 +163,7 @@ def _describe_gpu(
         shared_per_multiprocessor=attribute(runtime.cudaDevAttrMaxSharedMemoryPerMultiprocessor),
         capability=10 * properties["major"] + properties["minor"],
         visible_as=entries[index].strip() if index < len(entries) else str(index),
+        fp64_slowdown=attribute(runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio),
     )
     slices = [status for status in statuses if status.slice_ids and status.pci_id == gpu.pci_id]
     if known := _find_slice(slices, gpu.visible_as, properties.get("uuid", b"")):

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpiinfer.arrays import Results, empty_results, spans
+from mpiinfer.arrays import Results, spans
 from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.backends.checksum import MODULUS, expected_checksum
-from mpiinfer.backends.precision import measure_loss
+from mpiinfer.backends.precision import can_lose, measure_loss
 from mpiinfer.console import Progress
 from mpiinfer.devices.host import memory_bytes
 from mpiinfer.errors import DeviceError, InputError
@@ -23,7 +23,7 @@ from mpiinfer.job.partition import MAX_INFERENCES, Share, even_shares
 from mpiinfer.job.setup import Job
 from mpiinfer.job.sink import Sink
 from mpiinfer.mpi.world import MESSAGE_BYTES, World
-from mpiinfer.network import Floats
+from mpiinfer.network import Floats, float_type
 from mpiinfer.readers.base import Chunk
 
 _POLL_SECONDS = 0.001
@@ -57,15 +57,15 @@ class Benchmark:
         share, rows = self._share, self._rows.rows
         measured = Measurement(share.count, self._iterations, verified_inferences=share.count)
 
-        resident, results = None, empty_results(job.model, len(rows), job.emit)
+        resident, results = None, job.result.empty(len(rows))
         if len(rows):
-            resident, stats = backend.upload_and_predict(rows, job.emit, results, job.world.check)
+            resident, stats = backend.upload_and_predict(rows, job.result, results, job.world.check)
             clock.add(stats.by_phase("verify"))
         with clock.phase("verify"):
             expected = expected_checksum(results, share.count)
-            if backend.precision != "fp32" and share.reported_rows and isinstance(rows, np.ndarray):
+            if can_lose(backend) and share.reported_rows:
                 reported = rows[: share.reported_rows]
-                measured.precision_loss = measure_loss(backend, reported, job.emit)
+                measured.precision_loss = measure_loss(backend, reported, job.result)
         with clock.phase("wait"):
             check_same_answers(job.world, backend, self._shares, results)
             job.world.barrier()
@@ -97,7 +97,7 @@ class Benchmark:
         for start, count in backend.slices(share.count):
             progress.update(start)
             first = start % share.distinct_rows
-            stats += backend.run_resident(resident, first, count, self._job.emit, None)
+            stats += backend.run_resident(resident, first, count, self._job.result, None)
         seconds = time.perf_counter() - began
         if stats.checksum % MODULUS != expected:
             raise DeviceError(
@@ -126,7 +126,7 @@ class Benchmark:
     def _write(self, backend: Backend, sink: Sink, results: Results) -> None:
         """Write the results of this rank's part of the first iteration."""
         job, share = self._job, self._share
-        for start, stop in spans(0, share.reported_rows, backend.chunk_rows(job.emit)):
+        for start, stop in spans(0, share.reported_rows, backend.chunk_rows(job.result)):
             job.world.check()
             row, chunk, part = share.start + start, self._rows.cut(start, stop), results[start:stop]
             with job.clock.phase("verify"):
@@ -178,12 +178,14 @@ def _check_size(job: Job, iterations: int) -> None:
             f"{MAX_INFERENCES:,} inferences; use fewer iterations"
         )
     share = even_shares(world.size, inputs.count, iterations)[world.rank]
-    row_values = model.outputs if job.emit == "scores" else 1
+    row_bytes, held_bytes = inputs.dtype.itemsize * model.inputs, job.result.row_bytes
     if not inputs.can_be_mapped or len(share.row_ranges) > 1:
-        row_values += model.inputs
-    needed = 4 * row_values * share.distinct_rows * len(world.cores_by_local_rank)
+        held_bytes += row_bytes
+    if inputs.dtype != (computed := float_type(job.precision)) and not inputs.fields:
+        held_bytes += computed.itemsize * model.inputs
+    needed = held_bytes * share.distinct_rows * len(world.cores_by_local_rank)
     if world.is_root and _is_read_by_the_root(job):
-        needed += 4 * model.inputs * inputs.count
+        needed += row_bytes * inputs.count
     if needed > memory_bytes():
         given = {"--repeat": config.repeat > 1, "--seconds": config.seconds}
         without = " and".join(f" with no {name}" for name, is_given in given.items() if is_given)
@@ -210,8 +212,9 @@ def _is_read_by_the_root(job: Job) -> bool:
 def _broadcast_rows(job: Job, share: Share) -> Floats:
     world, count, width = job.world, job.inputs.count, job.model.inputs
     whole = job.inputs.read_all([(0, count)] if world.is_root else [], width, world.check).rows
-    blocks = [whole[a:b] for a, b in spans(0, len(whole), max(1, MESSAGE_BYTES // (4 * width)))]
-    rows, start = np.empty((share.distinct_rows, width), np.float32), 0
+    at_once = max(1, MESSAGE_BYTES // (job.inputs.dtype.itemsize * width))
+    blocks = [whole[a:b] for a, b in spans(0, len(whole), at_once)]
+    rows, start = np.empty((share.distinct_rows, width), job.inputs.dtype), 0
     with job.clock.phase("wait"):
         for block in world.broadcast_each(blocks):
             places = (np.arange(start, start + len(block)) - share.first_row) % count

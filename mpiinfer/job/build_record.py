@@ -78,7 +78,7 @@ def rank_record(
         precision=backend.precision,
         precision_reason=backend.precision_reason,
         processor=processor_name(),
-        gpu=RankGpu(gpu.index, gpu.name, gpu.pci_id) if gpu else None,
+        gpu=RankGpu(gpu.index, gpu.name, gpu.pci_id, gpu.fp64_slowdown) if gpu else None,
         gpus_detected=found.detected if found else None,
         fallback_reason=backend.fallback_reason,
         versions={
@@ -106,8 +106,13 @@ def rank_record(
         ],
         redone_inferences=measured.stats.redone,
         skipped_multiply_adds=measured.stats.skipped,
-        gap_from_fp32=measured.precision_loss,
+        gap_from_fp32=None if job.model.is_float64 else measured.precision_loss,
+        gap_from_fp64=measured.precision_loss if job.model.is_float64 else None,
     )
+
+
+def _combined(losses: list[PrecisionLoss | None]) -> PrecisionLoss | None:
+    return combine_losses(found) if (found := list(filter(None, losses))) else None
 
 
 def job_record(
@@ -121,7 +126,6 @@ def job_record(
     inferences = sum(rank.inferences for rank in ranks)
     seconds = max(rank.seconds_from_barrier for rank in ranks)
     precisions = {rank.precision for rank in ranks}
-    losses = [rank.gap_from_fp32 for rank in ranks if rank.gap_from_fp32]
     on_cpus = {rank.rank for rank in ranks if not rank.gpu}
     hosts = [host_record(assignment, on_cpus) for assignment in assignments]
     detected = [host.gpus_detected for host in hosts if host.gpus_detected is not None]
@@ -147,8 +151,8 @@ def job_record(
         widths=layer_widths(model) if isinstance(model, Network) else [],
         multiply_adds=multiply_adds(model) if isinstance(model, Network) else 0,
         precision=precisions.pop() if len(precisions) == 1 else "mixed",
-        precision_asked=config.precision,
-        emit=job.emit,
+        precision_asked=job.precision,
+        emit=job.result.name,
         inputs=inputs.count,
         iterations=measured.job_iterations,
         seconds_asked=config.seconds,
@@ -157,7 +161,8 @@ def job_record(
         verified_inferences=sum(rank.verified_inferences for rank in ranks),
         redone_inferences=sum(rank.redone_inferences for rank in ranks),
         skipped_multiply_adds=sum(rank.skipped_multiply_adds or 0 for rank in ranks),
-        gap_from_fp32=combine_losses(losses) if losses else None,
+        gap_from_fp32=_combined([rank.gap_from_fp32 for rank in ranks]),
+        gap_from_fp64=_combined([rank.gap_from_fp64 for rank in ranks]),
         gpus_detected=sum(detected) if detected else None,
         gpus_used=sum(host.gpus_used for host in hosts),
         total_seconds=clock.elapsed(),

@@ -51,7 +51,7 @@ def _trial_rate(job: Job, backend: Backend, resident: Any, rows: int, seconds: f
     began, counted_from = time.perf_counter(), (0.0, 0)
     for start, count in backend.slices(MAX_INFERENCES, seconds / _TRIAL_SLICES):
         job.world.check()
-        backend.run_resident(resident, start % rows, count, job.emit, None)
+        backend.run_resident(resident, start % rows, count, job.result, None)
         elapsed, done = time.perf_counter() - began, start + count
         if elapsed >= seconds:
             break

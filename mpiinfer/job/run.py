@@ -33,7 +33,7 @@ def run_job(config: JobConfig, world: World, clock: Stopwatch) -> JobRecord | No
 
         # Load the weights on that device, and check its answers against float64.
         with clock.phase("setup"):
-            choices = config.device, config.precision, job.threads
+            choices = config.device, job.precision, job.threads
             backend = open_backend(job.model, binding, *choices, clock, sink.resumed_in_fp32)
 
         # Run this rank's share. Results go to the sink as they come.

@@ -13,25 +13,22 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mpiinfer.arrays import Ranges, Results, as_kernel_rows, empty_results, joined_columns, rows_in
+from mpiinfer.arrays import Ranges, Results, ResultSpec, as_kernel_rows, joined_columns, rows_in
 from mpiinfer.backends.base import Backend, RunStats
-from mpiinfer.backends.precision import SAMPLE_ROWS, measure_loss
-from mpiinfer.config import Emit
+from mpiinfer.backends.precision import SAMPLE_ROWS, can_lose, measure_loss
 from mpiinfer.errors import DeviceError, Mismatch
 from mpiinfer.job.agreement import check_same_answers
 from mpiinfer.job.build_record import Measurement
 from mpiinfer.job.partition import share_of
 from mpiinfer.job.setup import Job
 from mpiinfer.job.sink import Sink
-from mpiinfer.network import Floats
 from mpiinfer.readers.base import Chunk, ChunkLimits
 from mpiinfer.readers.truth import TrueLabels
 from mpiinfer.results.base import Batch
 from mpiinfer.threads import Prefetcher, abandon
 from mpiinfer.timing import Stopwatch
-from mpiinfer.typed_rows import Rows
+from mpiinfer.typed_rows import Rows, TypedRows, joined_rows
 
 BATCH_BYTES = 2**21
 _FIRST_BATCH_SECONDS = 0.05
@@ -59,7 +56,7 @@ class Scoring:
         scorer, read_clock = Scorer(job, backend, self._ranges, self._truth), Stopwatch()
         measured = scorer.measured
         measured.seconds_to_barrier = dict(job.clock.seconds)
-        limits = ChunkLimits(backend.chunk_rows(job.emit), min(job.threads, _MAX_READERS))
+        limits = ChunkLimits(backend.chunk_rows(job.result), min(job.threads, _MAX_READERS))
         reading = Prefetcher(_timed_reads(job.inputs.read(self._ranges, limits), read_clock))
         computing = Prefetcher(scorer.batches(reading))
         try:
@@ -110,7 +107,7 @@ class Scorer:
         self._job, self._backend, self._ranges, self._truth = job, backend, ranges, truth
         self._random = np.random.default_rng(job.world.rank)
         self._rows_seen = 0
-        self._loss_sample: list[Floats] = []
+        self._loss_sample: list[Any] = []
         self._check_stats, self._seconds_awaited = RunStats(), 0.0
         self.clock, self.measured = Stopwatch(), Measurement(rows_in(ranges))
 
@@ -150,23 +147,24 @@ class Scorer:
             abandon([future for each in pending for future in each.timed + each.checks])
 
     def _submit(self, start: int, chunk: Chunk) -> _Pending:
-        count, emit = len(chunk.rows), self._job.emit
-        results, sample = empty_results(self._job.model, count, emit), self._pick_sample(count)
+        count, wanted = len(chunk.rows), self._job.result
+        results, sample = wanted.empty(count), self._pick_sample(count)
         with self._reporting_no_memory(count):
-            timed = self._backend.submit(chunk.rows, emit, results)
+            timed = self._backend.submit(chunk.rows, wanted, results)
         return _Pending(Batch(start, results, []), sample, np.empty_like(results[sample]), timed)
 
     def _submit_checks(self, pending: _Pending, chunk: Chunk) -> None:
-        def submit(rows: Rows, emit: Emit, out: Results) -> None:
-            pending.checks += self._backend.submit(rows, emit, out)
+        def submit(rows: Rows, wanted: ResultSpec, out: Results) -> None:
+            pending.checks += self._backend.submit(rows, wanted, out)
 
         with self.clock.phase("verify"):
             if len(sample := chunk.rows[pending.sample]):
-                sample = as_kernel_rows(sample) if isinstance(sample, np.ndarray) else sample
-                submit(sample, self._job.emit, pending.sample_again)
+                if isinstance(sample, np.ndarray):
+                    sample = as_kernel_rows(sample, self._backend.dtype)
+                submit(sample, self._job.result, pending.sample_again)
             start, results = pending.batch.start, pending.batch.results
             pending.batch = self._job.make_batch(start, chunk, results, self._truth, submit)
-            if self._backend.precision != "fp32" and isinstance(chunk.rows, np.ndarray):
+            if can_lose(self._backend):
                 self._add_to_loss_sample(chunk.rows)
             self._rows_seen += len(chunk.rows)
 
@@ -212,8 +210,9 @@ class Scorer:
         self.clock.add(stats.by_phase("inference"))
         if self._loss_sample:
             with self.clock.phase("verify"):
-                rows = np.concatenate(self._loss_sample)
-                measured.precision_loss = measure_loss(self._backend, rows, self._job.emit)
+                parts = self._loss_sample
+                rows = joined_rows(parts) if self._job.inputs.fields else np.concatenate(parts)
+                measured.precision_loss = measure_loss(self._backend, rows, self._job.result)
 
     def _pick_sample(self, count: int) -> slice:
         size = self._backend.rows_to_verify(self._rows_seen, count)
@@ -222,13 +221,16 @@ class Scorer:
         start = int(self._random.integers(count - size + 1))
         return slice(start, start + size)
 
-    def _add_to_loss_sample(self, rows: NDArray[Any]) -> None:
+    def _add_to_loss_sample(self, rows: Rows) -> None:
         """Each chunk gives rows in proportion to its size."""
         share, seen = self.measured.inferences, self._rows_seen
-        total = min(SAMPLE_ROWS, share, max(1, _MAX_SAMPLE_VALUES // rows.shape[1]))
+        total = min(SAMPLE_ROWS, share, max(1, _MAX_SAMPLE_VALUES // self._job.model.inputs))
         if count := total * (seen + len(rows)) // share - total * seen // share:
             chosen = self._random.choice(len(rows), count, replace=False)
-            self._loss_sample.append(as_kernel_rows(rows[np.sort(chosen)]))
+            picked = rows[np.sort(chosen)]
+            if not isinstance(picked, TypedRows):
+                picked = as_kernel_rows(picked, self._job.inputs.dtype)
+            self._loss_sample.append(picked)
 
 
 def _joined(parts: list[Batch]) -> Batch:

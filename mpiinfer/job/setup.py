@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mpiinfer.arrays import Ranges, Results, empty_results
+from mpiinfer.arrays import LABELS, Ranges, Results, ResultSpec, result_spec
 from mpiinfer.config import FOLDER, Emit, JobConfig
 from mpiinfer.console import Progress
 from mpiinfer.devices.host import fair_threads
@@ -22,10 +22,11 @@ from mpiinfer.graph import Graph, Model, require_classes, runtime_of
 from mpiinfer.job.agreement import check_same_job
 from mpiinfer.models import AnyWidth, is_text_model, read_model
 from mpiinfer.models.labels import is_label_mostly_top, read_labels
+from mpiinfer.models.precision import held_for, own_precision
 from mpiinfer.models.text import MAX_FILE_MIB
 from mpiinfer.mpi.launcher import was_launched
 from mpiinfer.mpi.world import World
-from mpiinfer.network import Network, deciding_buffer, reference_buffers
+from mpiinfer.network import Network, deciding_buffer, float_type, reference_buffers
 from mpiinfer.readers import CSV, TENSOR_FOLDER, ZARR
 from mpiinfer.readers.base import ANY_WIDTH, Chunk, ReadSpec
 from mpiinfer.readers.inputs import Inputs, open_shards, peek_row_shape, sample_digest
@@ -38,7 +39,7 @@ from mpiinfer.results.folders import check_folder
 from mpiinfer.resume.identity import Identity, identify
 from mpiinfer.timing import Stopwatch
 
-Predict = Callable[[Any, Emit, Results], object]  # as a backend's `predict` or `submit`
+Predict = Callable[[Any, ResultSpec, Results], object]  # as a backend's `predict` or `submit`
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class Job:
     world: World
     clock: Stopwatch
     model: Model
-    emit: Emit
+    precision: str  # that was asked for, or else the model's own
+    result: ResultSpec
     classes: tuple[str, ...]
     inputs: Inputs
     truth_file: Inputs | None
@@ -72,9 +74,9 @@ class Job:
         if truth is None:
             return Batch(start, results, kept)
         true = truth.indices(start, chunk)
-        if self.emit == "scores":  # the largest score is not always the predicted class
-            predicted = empty_results(self.model, len(results), "labels")
-            predict(chunk.rows, "labels", predicted)
+        if not self.result.is_label:  # the largest score is not always the predicted class
+            predicted = LABELS.empty(len(results))
+            predict(chunk.rows, LABELS, predicted)
         return Batch(start, results, kept, (predicted, true))
 
 
@@ -90,10 +92,11 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
         check_outputs(config.output, config.report, was_launched())
     with clock.phase("load"):
         model = _load_model(config, world, clock)
-        emit = _choose_emit(config, model)
-        config = replace(
-            config, emit=emit, runtime=None if isinstance(model, Network) else runtime_of(model)
-        )
+        precision = config.precision or own_precision(model)
+        model = held_for(model, precision, str(config.model))
+        result = result_spec(model, _choose_emit(config, model))
+        runtime = None if isinstance(model, Network) else runtime_of(model)
+        config = replace(config, emit=result.name, precision=precision, runtime=runtime)
         names = _read_names(config, model) if world.is_root else None
     with clock.phase("wait"):
         labels, classes = world.broadcast(names)
@@ -113,7 +116,7 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
     with clock.phase("setup"):
         columns = ResultColumns(
             inputs.count,
-            emit,
+            result,
             labels,
             inputs.numbers,
             inputs.kept_names,
@@ -132,7 +135,8 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
         world,
         clock,
         model,
-        emit,
+        precision,
+        result,
         classes,
         inputs,
         truth,
@@ -260,12 +264,14 @@ def _open_inputs(
     spec = replace(
         spec,
         width=model.inputs,
+        # A float64 model's rows stay whole in any precision, to measure what that loses.
+        dtype=float_type("fp64" if model.is_float64 else model.precision),
         row_shape=model.row_shape,
         tensor_sizes=model.tensor_sizes,
         fields=model.fields if isinstance(model, Graph) else (),
     )
     share_out = partial(_share_out, world, clock)
-    inputs = Inputs(open_shards(rows, spec, share_out), notes, samples[0], spec.fields)
+    inputs = Inputs(open_shards(rows, spec, share_out), notes, samples[0], spec.fields, spec.dtype)
     if not truth_files:
         return inputs, None
     return inputs, open_truth(

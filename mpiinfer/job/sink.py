@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, cast
 
-from mpiinfer.arrays import Ranges, count_invalid
+from mpiinfer.arrays import Ranges
 from mpiinfer.backends.base import Backend
 from mpiinfer.config import FOLDER, RECORD_COPY
 from mpiinfer.console import Progress
@@ -65,7 +65,8 @@ class Sink(ABC):
             self.put(batch.cut(count // 2, count))
             return
         with self._clock.phase("write"):
-            piece = Piece(batch.start, count, count_invalid(batch.results), *_grade(batch))
+            invalid = self._job.result.count_missing(batch.results)
+            piece = Piece(batch.start, count, invalid, *_grade(batch))
             self.invalid_rows += piece.invalid
             if self._parts:
                 self._parts.put(batch, piece)

@@ -5,24 +5,22 @@ joining and reshaping arrays of cells costs no step until a result is needed in 
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mpiinfer.activations import Array
 from mpiinfer.models.fusion import ExactScale, fuse, prune
-from mpiinfer.models.limits import MAX_STEPS, MAX_VALUES, MAX_WEIGHTS, Refusal, require_within
+from mpiinfer.models.limits import MAX_STEPS, MAX_VALUES, MAX_WEIGHTS, require_within
+from mpiinfer.models.precision import finite_in_fp64, in_fp32
 from mpiinfer.network import MAX_LAYERS, MAX_WIDTH, Network
 from mpiinfer.steps import Activate, Combine, Dense, Pick, Reduce, Scale, Softmax, Step
 
-_FLOAT32 = np.finfo(np.float32)
-
 
 class Builder:
-    def __init__(self, inputs: int) -> None:
+    def __init__(self, inputs: int, is_float64: bool = False) -> None:
         require_within(inputs, MAX_WIDTH, "values in a row")
-        self.input = np.arange(inputs)
+        self.input, self.is_float64 = np.arange(inputs), is_float64
         self.is_exact = False  # set while the arithmetic that leads to a comparison is built
         self._steps: list[Step] = []
         self._widths = [inputs]
@@ -70,7 +68,7 @@ class Builder:
     def finish(self, output: Array, classes: Array | None = None) -> Network:
         """`classes` are the cells whose largest gives the label. Columns get numbers for names."""
         results = [self._buffer(output)] + ([] if classes is None else [self._buffer(classes)])
-        steps, results = fuse(self._steps, results)
+        steps, results = fuse(self._steps, results, self.is_float64)
         inputs = len(self.input)
         if not _shows_every_input(steps, inputs, results):
             steps, results = _with_input_check(steps, inputs, results)
@@ -85,7 +83,11 @@ class Builder:
             tuple(map(str, range(steps[buffer - 1].outputs)))
             for buffer in (class_buffer or len(steps), len(steps))
         )
-        return Network(inputs, tuple(map(_in_float32, steps)), labels, class_buffer, names)
+        exact = tuple(map(finite_in_fp64, steps))
+        network = Network(
+            inputs, exact, labels, class_buffer, names, precision="fp64", is_float64=self.is_float64
+        )
+        return network if self.is_float64 else in_fp32(network)
 
     def _buffer(self, cells: Array) -> int:
         require_within(cells.size, MAX_WIDTH, "values in one step")
@@ -160,27 +162,3 @@ def _in_running_order(
             steps.append(Pick((buffer,), np.zeros(width, int), np.arange(width)))
             results[index] = len(steps)
     return prune(steps, results)
-
-
-def _in_float32(step: Step) -> Step:
-    if isinstance(step, Dense | Activate):
-        a, b = np.clip(step.parameters, _FLOAT32.min, _FLOAT32.max).astype(np.float32).tolist()
-        step = replace(step, parameters=(a, b))
-    if isinstance(step, Dense):
-        return replace(step, weight=_float32(step.weight), bias=_float32(step.bias))
-    if isinstance(step, Scale):
-        if ((step.factor != 0) & (np.abs(step.factor) < _FLOAT32.tiny)).any():
-            raise Refusal("it scales by less than float32 can hold; export it in other units")
-        return Scale(step.source, *map(_float32, (step.centre, step.factor, step.shift)))
-    return step
-
-
-def _float32(values: Array) -> Array:
-    with np.errstate(over="ignore"):
-        values = np.ascontiguousarray(values, np.float32)
-    if not np.isfinite(values).all():
-        raise Refusal(
-            "its constants do not stay finite in float32; look for a division by 0, "
-            "mask with -1e9 and not -inf, or export it in other units"
-        )
-    return values

@@ -15,7 +15,7 @@ import numpy as np
 
 from mpiinfer.activations import Array
 from mpiinfer.models.limits import Refusal
-from mpiinfer.network import Network
+from mpiinfer.network import Network, float_type
 from mpiinfer.resources import native
 from mpiinfer.steps import (
     COMBINATIONS,
@@ -33,7 +33,8 @@ from mpiinfer.steps import (
     step_codes,
 )
 
-_MAGIC, _VERSION = b"\x89MPIINF\n", 1
+_MAGIC = b"\x89MPIINF\n"
+_VERSIONS = {"fp32": 1, "fp64": 2}  # the formats differ in their constants' type, and their probes
 _START = struct.Struct("<8sII")  # the magic, the version, and the checksum of all that follows
 _COUNTS = struct.Struct("<Q4i")  # the file's size, inputs, steps, the class buffer, and probes
 _STEP = struct.Struct("<5i2d")  # operation, function, source, other, outputs, and two parameters
@@ -42,7 +43,7 @@ _TEXT_SIZE = struct.Struct("<I")
 
 @dataclass(frozen=True)
 class Probe:
-    """A row with its float64 scores. The pairs are for fp32 and bf16."""
+    """A row with its float64 scores. The lists are for fp32, bf16 and, in format 2, fp64."""
 
     row: Array
     scores: Array
@@ -51,7 +52,8 @@ class Probe:
 
 
 def encode_exported(network: Network, probes: Sequence[Probe]) -> bytes:
-    parts = [part for step in network.steps for part in _step_parts(step)]
+    real = float_type(network.precision).str
+    parts = [part for step in network.steps for part in _step_parts(step, real)]
     for probe in probes:
         parts += [_bytes(probe.row, "<f4"), _bytes(probe.scores, "<f8")]
         for errors, label in zip(probe.allowed_errors, probe.labels, strict=True):
@@ -68,7 +70,7 @@ def encode_exported(network: Network, probes: Sequence[Probe]) -> bytes:
     size = _START.size + _COUNTS.size + sum(map(len, parts))
     counts = network.inputs, len(network.steps), network.class_buffer or 0, len(probes)
     body = b"".join([_COUNTS.pack(size, *counts), *parts])
-    return _START.pack(_MAGIC, _VERSION, zlib.crc32(body)) + body
+    return _START.pack(_MAGIC, _VERSIONS[network.precision], zlib.crc32(body)) + body
 
 
 def require_loadable(content: bytes) -> None:
@@ -80,19 +82,23 @@ def require_loadable(content: bytes) -> None:
 def read_exported(path: Path) -> Network:
     content = path.read_bytes()
     require_loadable(content)
-    cursor = _Cursor(content, _START.size)
+    cursor = _Cursor(content)
+    is_float64 = cursor.record(_START)[1] == _VERSIONS["fp64"]
+    precision = "fp64" if is_float64 else "fp32"
     _, inputs, step_count, class_buffer, probe_count = cursor.record(_COUNTS)
     steps: list[Step] = []
     widths = [inputs]
     for _ in range(step_count):
-        steps.append(_read_step(cursor, widths))
+        steps.append(_read_step(cursor, widths, float_type(precision).str))
         widths.append(steps[-1].outputs)
-    cursor.take(probe_count * (4 * inputs + 3 * 8 * widths[-1] + 2 * 4))
+    allowances = 3 if is_float64 else 2
+    cursor.take(probe_count * (4 * inputs + 8 * widths[-1] + allowances * (8 * widths[-1] + 4)))
     try:
         labels = tuple(cursor.text() for _ in range(widths[class_buffer or -1]))
         about = _names(json.loads(cursor.text()), inputs, widths[-1])
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise Refusal("it is damaged: its names cannot be read; export the model again") from None
+    about |= {"precision": precision, "is_float64": is_float64}
     return Network(inputs, tuple(steps), labels, class_buffer or None, **about)
 
 
@@ -100,20 +106,20 @@ def _bytes(values: Any, dtype: str) -> bytes:
     return np.asarray(values, dtype).tobytes()
 
 
-def _step_parts(step: Step) -> Iterator[bytes]:
+def _step_parts(step: Step, real: str) -> Iterator[bytes]:
     operation, function, a, b = step_codes(step)
     yield _STEP.pack(operation, function, step.sources[0], step.sources[-1], step.outputs, a, b)
     if isinstance(step, Dense):
-        yield from (_bytes(step.bias, "<f4"), _bytes(step.weight, "<f4"))
+        yield from (_bytes(step.bias, real), _bytes(step.weight, real))
     elif isinstance(step, Scale):
-        yield _bytes([step.centre, step.factor, step.shift], "<f4")
+        yield _bytes([step.centre, step.factor, step.shift], real)
     elif isinstance(step, Pick):
         yield _bytes([np.take(step.sources, step.choices), step.columns], "<i4")
 
 
 class _Cursor:
-    def __init__(self, content: bytes, at: int) -> None:
-        self._rest = memoryview(content)[at:]
+    def __init__(self, content: bytes) -> None:
+        self._rest = memoryview(content)
 
     def take(self, size: int) -> memoryview:
         taken, self._rest = self._rest[:size], self._rest[size:]
@@ -123,22 +129,23 @@ class _Cursor:
         return layout.unpack(self.take(layout.size))
 
     def array(self, dtype: str, lines: int, width: int) -> Array:
-        return np.frombuffer(self.take(4 * lines * width), dtype).reshape(lines, width).copy()
+        size = np.dtype(dtype).itemsize * lines * width
+        return np.frombuffer(self.take(size), dtype).reshape(lines, width).copy()
 
     def text(self) -> str:
         return str(self.take(*self.record(_TEXT_SIZE)), "utf-8")
 
 
-def _read_step(cursor: _Cursor, widths: list[int]) -> Step:
+def _read_step(cursor: _Cursor, widths: list[int], real: str) -> Step:
     code, function_code, source, other, outputs, a, b = cursor.record(_STEP)
     operation, function = OPERATIONS[code], FUNCTIONS[function_code]
     if operation == "dense":
-        (bias,) = cursor.array("<f4", 1, outputs)
-        return Dense(source, cursor.array("<f4", outputs, widths[source]), bias, function, (a, b))
+        (bias,) = cursor.array(real, 1, outputs)
+        return Dense(source, cursor.array(real, outputs, widths[source]), bias, function, (a, b))
     if function:
         return Activate(source, outputs, function, (a, b))
     if operation == "scale":
-        return Scale(source, *cursor.array("<f4", 3, outputs))
+        return Scale(source, *cursor.array(real, 3, outputs))
     if operation == "pick":
         buffers, columns = cursor.array("<i4", 2, outputs).astype(int)
         sources, choices = np.unique(buffers, return_inverse=True)

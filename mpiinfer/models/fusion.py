@@ -17,9 +17,9 @@ class ExactScale(Scale):
     """A step that must round as the file says, so it merges with no other."""
 
 
-def fuse(steps: list[Step], results: list[int]) -> tuple[list[Step], list[int]]:
+def fuse(steps: list[Step], results: list[int], is_float64: bool) -> tuple[list[Step], list[int]]:
     with np.errstate(all="ignore"):  # constants that are not finite are refused later
-        steps, results = prune(*_respell(*prune(steps, results)))
+        steps, results = prune(*_respell(*prune(steps, results), is_float64))
         return prune(_merge_neighbours(steps, results), results)
 
 
@@ -33,8 +33,10 @@ def prune(steps: list[Step], results: list[int]) -> tuple[list[Step], list[int]]
     return kept, [numbers[result] for result in results]
 
 
-def _respell(steps: list[Step], results: list[int]) -> tuple[list[Step], list[int]]:
-    shorter = find_spelled_out(steps)
+def _respell(
+    steps: list[Step], results: list[int], is_float64: bool
+) -> tuple[list[Step], list[int]]:
+    shorter = find_spelled_out(steps, is_float64)
     rewritten: list[Step] = []
     numbers = {0: 0}
     for buffer, step in enumerate(steps, 1):

@@ -18,17 +18,19 @@ _SMOOTH = ("erf", "tanh", "sigmoid", "softplus", "exp", "reciprocal")
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
 _SIZES = np.concatenate([np.geomspace(1e-6, 1e38, 60), np.linspace(0, 24, 97)])
 _SAMPLES = np.concatenate([_SIZES, -_SIZES])[:, None]
-_TOLERANCE = 1e-7  # constants such as the root of 2 come rounded to float32
+# For activations, and for LayerNorm. In float32, constants such as the root of 2 come rounded.
+_FLOAT32_TOLERANCES, _FLOAT64_TOLERANCES = (1e-7, 1e-10), (1e-14, 1e-13)
 
 
-def find_spelled_out(steps: list[Step]) -> dict[int, list[Step]]:
+def find_spelled_out(steps: list[Step], is_float64: bool) -> dict[int, list[Step]]:
     """For a buffer, the shorter chain of steps that can give it."""
     found: dict[int, list[Step]] = {}
+    for_curves, for_norms = _FLOAT64_TOLERANCES if is_float64 else _FLOAT32_TOLERANCES
     with np.errstate(all="ignore"):
         known = {name: ACTIVATIONS[name](_SAMPLES, 0, 0) for name in _KNOWN}
         for root in reversed(range(len(steps))):  # so that the longest spelling wins
-            found.update(_activations(steps, root, known))
-            found.update(_layer_norms(steps, root))
+            found.update(_activations(steps, root, known, for_curves))
+            found.update(_layer_norms(steps, root, for_norms))
     return found
 
 
@@ -43,7 +45,7 @@ def _follow(
 
 
 def _activations(
-    steps: list[Step], root: int, known: dict[str, Array]
+    steps: list[Step], root: int, known: dict[str, Array], tolerance: float
 ) -> Iterator[tuple[int, list[Step]]]:
     thresholds = 0
 
@@ -64,19 +66,21 @@ def _activations(
 
     for buffer, values in _follow(steps, root, _SAMPLES, admit):
         for name, exact in known.items():
-            if _agree(values, exact):
+            if _agree(values, exact, tolerance):
                 yield buffer, [Activate(root, steps[buffer - 1].outputs, name)]
 
 
-def _agree(values: Array, exact: Array) -> bool:
+def _agree(values: Array, exact: Array, tolerance: float) -> bool:
     """Also where the function dies out: a 1e-8 added there may be what keeps a log finite."""
     size = np.abs(exact)
     in_the_tail = 1e-4 * size + 1e-14 * (size > 0)  # 1 + erf(x) cancels even in float64
-    allowed = np.minimum(_TOLERANCE * np.maximum(size, 1), in_the_tail)
+    allowed = np.minimum(tolerance * np.maximum(size, 1), in_the_tail)
     return bool((np.abs(values - exact) <= allowed).all())
 
 
-def _layer_norms(steps: list[Step], root: int) -> Iterator[tuple[int, list[Step]]]:
+def _layer_norms(
+    steps: list[Step], root: int, tolerance: float
+) -> Iterator[tuple[int, list[Step]]]:
     near = steps[root : root + _WINDOW]
     if not any(isinstance(step, Reduce) and step.source == root for step in near):
         return
@@ -100,16 +104,16 @@ def _layer_norms(steps: list[Step], root: int) -> Iterator[tuple[int, list[Step]
     for buffer, values in _follow(steps, root, rows, admit):
         if epsilons and values.shape == rows.shape:
             normalise = Normalise(root, width, epsilons[0])
-            if scale := _scale_between(normalise.evaluate({root: rows}), values):
+            if scale := _scale_between(normalise.evaluate({root: rows}), values, tolerance):
                 yield buffer, [normalise, scale]
                 return  # what follows is scaling, which merges anyway
 
 
-def _scale_between(before: Array, after: Array) -> Scale | None:
+def _scale_between(before: Array, after: Array, tolerance: float) -> Scale | None:
     centred = before - before.mean(axis=0)
     factor = (centred * after).sum(axis=0) / (centred * centred).sum(axis=0)
     shift = (after - factor * before).mean(axis=0)
-    if not np.abs(before * factor + shift - after).max() <= 1e-10 * np.abs(factor).max():
+    if not np.abs(before * factor + shift - after).max() <= tolerance * np.abs(factor).max():
         return None
     shift[np.abs(shift) < 1e-14 * np.abs(factor)] = 0  # the fit's own rounding
     return Scale(0, np.zeros_like(factor), factor, shift)

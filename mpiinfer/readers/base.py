@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mpiinfer.readers.table import Selection
 
 ANY_WIDTH = -1  # in place of a width: open the file only to learn the shape of its rows
+FLOAT32 = np.dtype(np.float32)
 
 ShareOut = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # runs tasks, spread over the ranks
 
@@ -41,6 +42,7 @@ class ReadSpec:
     classes: frozenset[str] = frozenset()  # which tell such a column from its header
     tensor_sizes: dict[str, int] = field(default_factory=dict)  # of an ONNX model's inputs
     fields: tuple[Field, ...] = ()  # a graph's inputs, whose types a table's reader must keep
+    dtype: np.dtype[Any] = FLOAT32  # for a network: the type for values that have to be converted
 
 
 class ChunkLimits(NamedTuple):
@@ -67,7 +69,7 @@ class Shard(ABC):
     row_shape = RowShape(())  # a subclass sets it when it is asked for ANY_WIDTH
 
     def __init__(self, path: Path, spec: ReadSpec) -> None:
-        self.path = path
+        self.path, self.dtype = path, spec.dtype
         self.name, self.part = str(path), ""
         self.size = path.stat().st_size
         self.files = [path]
@@ -126,7 +128,7 @@ class Shard(ABC):
             raise InputError(f"{self.name}: holds {dtype} values; save real numbers")
         if problem := shape_problem(shape, spec.width, spec.row_shape):
             raise InputError(f"{self.name}: has {problem}")
-        if spec.fields and all(each.dtype != np.float32 for each in spec.fields):
+        if FLOAT32 not in ([each.dtype for each in spec.fields] or [spec.dtype]):
             return
         if not np.can_cast(dtype, np.float32):
             self.notes.append(f"{dtype.name} values were rounded to fp32")

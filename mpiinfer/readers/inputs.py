@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from mpiinfer.graph import Field, RowShape
 from mpiinfer.readers import TENSOR_FOLDER, ZARR
 from mpiinfer.readers.base import (
     ANY_WIDTH,
+    FLOAT32,
     Chunk,
     ChunkLimits,
     EmptyShard,
@@ -41,11 +43,16 @@ _MAX_NOTES = 8
 
 class Inputs:
     def __init__(
-        self, shards: list[Shard], notes: list[str], sample: int, fields: tuple[Field, ...] = ()
+        self,
+        shards: list[Shard],
+        notes: list[str],
+        sample: int,
+        fields: tuple[Field, ...] = (),
+        dtype: np.dtype[Any] = FLOAT32,
     ) -> None:
         """`sample` is the files' `sample_digest`. With `fields`, it reads `TypedRows`."""
         first, names = (_without_empty(shards) or shards)[0], [shard.name for shard in shards]
-        self.shards, self.sample, self.fields = shards, sample, fields
+        self.shards, self.sample, self.fields, self.dtype = shards, sample, fields, dtype
         self.parts = [shard.part for shard in shards]
         self.name = some_of(names, 1)
         self._edges = [0, *accumulate(shard.count for shard in shards)]
@@ -91,7 +98,7 @@ class Inputs:
                     raise InputError(f"{shard.name}: has other rows than it lists; save it again")
 
     def read_all(self, ranges: Ranges, width: int, check: Callable[[], None]) -> Chunk:
-        """These rows in one piece, and an array as float32. `check` may raise between chunks."""
+        """These rows in one piece, and an array as `dtype`. `check` may raise between chunks."""
         limits = ChunkLimits(max(1, _VALUES_AT_ONCE // width))
         if self.fields and ranges:
             chunks = []
@@ -103,7 +110,7 @@ class Inputs:
         if self.can_be_mapped and ranges:
             parts = [self.shards[0].mapped(*rows) for rows in ranges]
             return Chunk(parts[0] if len(parts) == 1 else np.concatenate(parts), [])
-        rows, filled, carried = np.empty((rows_in(ranges), width), np.float32), 0, []
+        rows, filled, carried = np.empty((rows_in(ranges), width), self.dtype), 0, []
         for _, chunk in self.read(ranges, limits):
             check()
             with np.errstate(over="ignore"):  # such a value makes its row invalid

@@ -36,7 +36,7 @@ class NpyShard(Shard):
         self._check_end(array.offset + array.nbytes)
         self.check_array(array.shape, array.dtype, spec)
         self.count = len(array)
-        self.can_be_mapped = array.dtype == np.float32 and array.flags.c_contiguous
+        self.can_be_mapped = array.dtype == spec.dtype and array.flags.c_contiguous
         self._offset, self._dtype, self._row_shape = array.offset, array.dtype, array.shape[1:]
         self._is_by_column = not array.flags.c_contiguous
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 
 from mpiinfer.arrow import text_column
 from mpiinfer.errors import InputError
-from mpiinfer.graph import Field
 
 Keys = dict[str, str | None]
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -45,10 +45,10 @@ def as_kept(text: str | None, kind: Any) -> Any:
     return pa.nulls(1, kind) if text is None else text_column([text]).cast(kind)
 
 
-def as_feature(path: Path, name: str, text: str | None, field: Field | None) -> Any:
-    if field and field.is_text:
+def as_feature(path: Path, name: str, text: str | None, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind == "O":
         return as_kept(text, pa.string())
-    is_float32 = not field or field.dtype == "float32"
+    is_float32 = dtype == np.float32
     for kind in (
         (pa.float32(), pa.bool_()) if is_float32 else (pa.int64(), pa.float64(), pa.bool_())
     ):

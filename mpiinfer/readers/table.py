@@ -211,7 +211,8 @@ class TableShard(Shard):
         return pa.repeat(value[0], count)
 
     def take_key_as_feature(self, name: str, field: Field | None) -> None:
-        self._feature_keys[name] = partitions.as_feature(self.path, name, self._keys[name], field)
+        dtype = field.dtype if field else self.dtype
+        self._feature_keys[name] = partitions.as_feature(self.path, name, self._keys[name], dtype)
 
     @classmethod
     def finish_opening(cls, shards: list[Self], share_out: ShareOut) -> None:

@@ -53,7 +53,7 @@ class TensorFolder(Shard):
         if others:
             self.notes.append(f"passed over what is not named NNout.txt: {first_few(others)}")
         self.files = [files[number] for number in self.numbers]
-        self._width, self._dtype = spec.width, np.float64 if spec.fields else np.float32
+        self._width, self._dtype = spec.width, np.float64 if spec.fields else spec.dtype.type
         self._encoding = spec.encoding
         if spec.width == ANY_WIDTH:
             self.row_shape = RowShape(self._read_row(self.files[0]).shape)

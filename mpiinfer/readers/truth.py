@@ -78,7 +78,8 @@ class TruthColumn:
             from mpiinfer.arrow import as_rows
 
             coded = chunk.carried[-1].dictionary_encode("encode")
-            values, codes = coded.dictionary.to_pylist(), as_rows([coded.indices], len(coded))[:, 0]
+            values = coded.dictionary.to_pylist()
+            codes = as_rows([coded.indices], len(coded), np.int32)[:, 0]
         else:
             distinct, codes = np.unique(np.asarray(chunk.rows)[:, 0], return_inverse=True)
             values = distinct.tolist()

@@ -28,7 +28,7 @@ def typed_rows(
     for field in fields:
         own = list(_take(pending, field.size))
         if field.dtype.kind == "f" and all(map(_is_plain_float, own)):
-            parts.append(as_rows(own, count))
+            parts.append(as_rows(own, count, field.dtype))
             continue
         blocks, first = [], 0
         for column in own:

@@ -61,6 +61,7 @@ class RankGpu:
     index: int
     name: str
     pci_id: str | None
+    fp64_slowdown: int | None = None  # how many times slower than in fp32 it multiplies
 
 
 @dataclass
@@ -101,6 +102,7 @@ class RankRecord:
     redone_inferences: int
     skipped_multiply_adds: int | None
     gap_from_fp32: PrecisionLoss | None
+    gap_from_fp64: PrecisionLoss | None  # in its place, for a float64 model
 
     @property
     def place(self) -> str:
@@ -158,6 +160,7 @@ class JobRecord:
     redone_inferences: int
     skipped_multiply_adds: int | None
     gap_from_fp32: PrecisionLoss | None
+    gap_from_fp64: PrecisionLoss | None  # in its place, for a float64 model
     gpus_detected: int | None  # None if none was looked for
     gpus_used: int | None
     total_seconds: float
@@ -249,7 +252,7 @@ _JSON_TYPES: dict[type, tuple[type | UnionType, str]] = {
     dict: (dict, "an object"),
 }
 _EMPTY: dict[Any, Any] = {list: [], dict: {}}
-_ANY_SIZE = re.compile("imbalance|gap_from_fp32|policy")  # these may be tiny, huge or negative
+_ANY_SIZE = re.compile("imbalance|gap_from_|policy")  # these may be tiny, huge or negative
 
 
 def _typed(value: Any, kind: Any, place: str, defaults: dict[type, dict[str, Any]]) -> Any:

@@ -13,6 +13,7 @@ from mpiinfer.report.record import JobRecord, RankRecord, Truth
 
 _MUCH_STALLING = 0.1  # of the timed pass
 _MANY_REDONE = 0.001  # of the inferences
+_SLOW_FP64 = 8  # times slower than fp32. GPUs that are made for it take 2.
 _ADVICE = {
     "start-up": "More ranks would not shorten that; more work in one job would hide it",
     "reading": "A .npy file reads fastest, and ranks on spare cores read in parallel",
@@ -89,7 +90,8 @@ def _totals(record: JobRecord) -> list[Remark]:
     slowest = max(record.ranks, key=lambda rank: rank.seconds["inference"]).rank
     cause = "with NaN or infinity" if record.runtime == "fused" else "with a missing or bad value"
     invalid = f"{counted(record.invalid_rows, 'row')} {cause} got no answer"
-    loss = record.gap_from_fp32
+    gaps = {"fp32": record.gap_from_fp32, "fp64": record.gap_from_fp64}
+    asked, emit = record.precision_asked, record.emit or "labels"
     return [
         ("Whole run", f"{record.total_seconds:.3f} s on the root"),
         ("Inference", f"{record.inference_seconds:.3f} s, barrier to the slowest rank's end"),
@@ -102,10 +104,7 @@ def _totals(record: JobRecord) -> list[Remark]:
         *_rejected(record),
         ("Accuracy", _accuracy(record.truth, record.inputs) if record.truth else ""),
         ("Redone", _redone(record) if record.redone_inferences else ""),
-        (
-            "From fp32",
-            loss.describe(record.precision_asked, record.emit or "labels") if loss else "",
-        ),
+        *((f"From {own}", gap.describe(asked, emit, own)) for own, gap in gaps.items() if gap),
         ("Results", record.results_path),
     ]
 
@@ -147,7 +146,15 @@ def _not_fused(rank: RankRecord) -> str:
 
 
 def _precision(rank: RankRecord) -> str:
-    return f"computing in fp32: {rank.precision_reason}" if rank.precision_reason else ""
+    if rank.precision_reason:
+        return f"computing in {rank.precision}: {rank.precision_reason}"
+    slowdown = rank.gpu and rank.gpu.fp64_slowdown
+    if rank.precision == "fp64" and slowdown and slowdown >= _SLOW_FP64:
+        return (
+            f"this GPU multiplies in fp64 at 1/{slowdown} of its speed in fp32; "
+            "--precision fp32 is faster, and less exact"
+        )
+    return ""
 
 
 def _fallback(rank: RankRecord) -> str:

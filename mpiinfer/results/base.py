@@ -9,8 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results
-from mpiinfer.config import Emit
+from mpiinfer.arrays import Results, ResultSpec
 from mpiinfer.grid import Grid
 
 
@@ -19,7 +18,7 @@ class ResultColumns:
     """What a results file holds."""
 
     count: int
-    emit: Emit
+    result: ResultSpec
     labels: tuple[str, ...]  # of the classes, or of the columns of scores
     numbers: list[int] | None = None  # a tensor folder's; without them rows count from 0
     kept: tuple[str, ...] = ()
@@ -32,7 +31,7 @@ class ResultColumns:
     @property
     def names(self) -> list[str]:
         key, label = ("row", "label") if self.numbers is None else ("image_number", "guess")
-        own = [label] if self.emit == "labels" else list(self.labels)
+        own = [label] if self.result.is_label else list(self.labels)
         if self.top:
             endings = ["", *(f"_{place}" for place in range(2, self.top + 1))]
             own = [word + ending for ending in endings for word in ("label", "score")]

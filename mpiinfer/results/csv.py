@@ -14,8 +14,9 @@ from mpiinfer.results.top import top_classes
 class CsvWriter(Writer):
     def __init__(self, columns: ResultColumns) -> None:
         self._numbers, self._top = columns.numbers, columns.top
+        self._are_labels = columns.result.is_label
         # The contest has a space after the comma. Readers take a quote as one only without it.
-        gap = " " if columns.numbers is not None and columns.emit == "labels" else ""
+        gap = " " if columns.numbers is not None and columns.result.is_label else ""
         cells = [*map(native().text_cell, columns.labels), ""]
         self._cells = cells
         self._endings = [f",{cell}\n" if cell[:1] == '"' else f",{gap}{cell}\n" for cell in cells]
@@ -35,7 +36,7 @@ class CsvWriter(Writer):
         if self._top:
             ranked = top_classes(batch.results, self._top)
             return bytes(native().top_lines(first, leads, *ranked, self._cells))
-        if batch.results.ndim == 1:
+        if self._are_labels:
             return bytes(native().label_lines(first, leads, batch.results, self._endings))
         return bytes(native().score_lines(first, leads, batch.results))
 

@@ -53,11 +53,9 @@ class GridWriter(Writer):
         assert columns.grid
         self._columns, self._grid = columns, columns.grid
         self.notes: list[str] = []
-        are_labels = columns.emit == "labels"
-        self._dtype = np.dtype("<i4" if are_labels else "<f4")
-        self._fill = -1 if are_labels else np.nan
+        self._dtype, self._fill = columns.result.dtype, columns.result.missing
         self._variables, first = [], 0
-        for name, width in [("label", 1)] if are_labels else columns.outputs:
+        for name, width in [("label", 1)] if columns.result.is_label else columns.outputs:
             self._variables.append(self._placed(name, slice(first, first + width)))
             first += width
 
@@ -81,7 +79,7 @@ class GridWriter(Writer):
             )
             attributes = {key: value for key, value in links.items() if value}
             names = self._columns.labels
-            if self._columns.emit == "labels":
+            if self._columns.result.is_label:
                 attributes["flag_values"] = np.arange(len(names), dtype=self._dtype)
                 attributes["flag_meanings"] = " ".join(re.sub(r"\s|^$", "_", n) for n in names)
             elif self._columns.has_named_scores and each.axis is not None:

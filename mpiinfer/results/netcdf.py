@@ -49,7 +49,7 @@ class NetcdfWriter(GridWriter):
         return piece.data.cast("B")
 
     def extents(self, start: int, rows: int) -> list[Extent]:
-        found = []
+        found, unit = [], self._dtype.itemsize
         for variable, first, box in self._blocks(start, rows):
             count, width = math.prod(shape_of(box)), variable.width
             plane = variable.plane_size(self._grid.shape)
@@ -59,7 +59,7 @@ class NetcdfWriter(GridWriter):
             if count < plane:
                 runs = [(at + level * plane, count) for level in range(width)]
             place = self.places[self._variables.index(variable)]
-            found += [Extent(place + 4 * at, 4 * size) for at, size in runs]
+            found += [Extent(place + unit * at, unit * size) for at, size in runs]
         return found
 
     def _blocks(self, start: int, rows: int) -> Iterator[tuple[OutputVariable, int, Box]]:

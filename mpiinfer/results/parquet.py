@@ -25,9 +25,10 @@ class ParquetWriter(Writer):
             raise InputError(f"{columns.numbers[-1]} is too large a number for Parquet; write .csv")
         self._numbers = columns.numbers and np.array(columns.numbers, np.int64)
         self._labels = text_column(columns.labels)
-        own = [pa.string()] if columns.emit == "labels" else [pa.float32()] * len(columns.labels)
-        self._top = columns.top
-        own = [pa.string(), pa.float32()] * columns.top if columns.top else own
+        self._top, self._are_labels = columns.top, columns.result.is_label
+        value = pa.from_numpy_dtype(columns.result.dtype)
+        own = [pa.string() if self._are_labels else value] * columns.result.size
+        own = [pa.string(), value] * columns.top if columns.top else own
         types = [pa.int64(), *columns.kept_types, *own]
         self._schema = pa.schema(zip(columns.names, types, strict=True))
         self._label_names = [
@@ -49,7 +50,7 @@ class ParquetWriter(Writer):
         if self._top:
             ranked = zip(*(each.T for each in top_classes(results, self._top)), strict=True)
             own = [c for labels, scores in ranked for c in (self._named(labels), as_column(scores))]
-        elif results.ndim == 1:
+        elif self._are_labels:
             own = [self._named(results)]
         else:
             own = list(map(as_column, results.T))

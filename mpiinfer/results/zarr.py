@@ -35,7 +35,7 @@ class ZarrWriter(GridWriter):
         return batch.results.data.cast("B")
 
     def join_folder(self, folder: Path, pieces: Iterable[bytes]) -> None:
-        shape, row_bytes = self._grid.shape, 4 * self._variables[-1].columns.stop
+        shape, row_bytes = self._grid.shape, self._columns.result.row_bytes
         most = max(1, CHUNK_BYTES // row_bytes)
         chunk = shape_of(next(boxes(shape, 0, self._columns.count, most))[1])
         with warnings.catch_warnings(action="ignore"):  # on what Zarr 3 has not yet specified

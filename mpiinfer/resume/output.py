@@ -291,9 +291,13 @@ class ResumableOutput:
             )
         if changed := differences(best.head.get("job", {}), self._identity):
             dated = " (a file's date counts)" if "the inputs" in changed else ""
+            # The user may never have typed it: an earlier release had another default.
+            then = best.head.get("job", {}).get("--precision")
+            is_all = len(changed) == 1 and changed[0].startswith("--precision")
             raise InputError(
                 f"{name}: {' and '.join(changed)} changed since the job was interrupted{dated}; "
-                "resume with what it had, or leave --resume out to start over"
+                f"resume with {f'--precision {then}' if is_all else 'what it had'}, "
+                "or leave --resume out to start over"
             )
         with files.writing(name):
             best.take_over(self._open_pieces(best))

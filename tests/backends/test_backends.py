@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpiinfer
-from mpiinfer.arrays import empty_results
+from mpiinfer.arrays import LABELS, result_spec
 from mpiinfer.backends.checksum import expected_checksum
 from mpiinfer.backends.cpu import CpuBackend
 from mpiinfer.backends.startup_check import startup_check
@@ -76,11 +76,13 @@ def test_inferences_go_round_the_rows_from_any_start(make_backend, widths, emit)
     backend = make_backend(random_network(widths))
     rows = random_rows(7, widths[0])
     once, held = compute(backend, rows, emit), backend.upload(rows)
-    stored = empty_results(backend.network, 600, emit)
-    backend.run_resident(held, 5, 600, emit, stored)
+    wanted = result_spec(backend.network, emit)
+    stored = wanted.empty(600)
+    backend.run_resident(held, 5, 600, wanted, stored)
     assert stored.tobytes() == once[(5 + np.arange(600)) % 7].tobytes()
     halves = (
-        backend.run_resident(held, first, count, emit, None) for first, count in ((0, 5), (5, 600))
+        backend.run_resident(held, first, count, wanted, None)
+        for first, count in ((0, 5), (5, 600))
     )
     assert sum(done.checksum for done in halves) % 2**64 == expected_checksum(once, 605)
 
@@ -92,7 +94,7 @@ def test_inferences_go_round_the_rows_from_any_start(make_backend, widths, emit)
 def test_cuda_starts_from_an_inference_past_32_bits(widths, precision):
     backend, rows = cuda_backend(random_network(widths), precision), random_rows(7, widths[0])
     once, stored, first = compute(backend, rows, "labels"), np.empty(300, np.int32), 2**33 + 5
-    done = backend.run_resident(backend.upload(rows), first, 300, "labels", stored)
+    done = backend.run_resident(backend.upload(rows), first, 300, LABELS, stored)
     assert stored.tolist() == once[(first + np.arange(300)) % 7].tolist()
     before, after = (expected_checksum(once, count) for count in (first, first + 300))
     assert done.checksum == (after - before) % 2**64
@@ -121,7 +123,7 @@ def test_one_launch_of_more_than_32_bits_of_inferences(pytestconfig, precision):
         pytest.skip("needs a real card")
     backend, rows, count = cuda_backend(random_network(SMALL), precision), random_rows(7, 33), 2**32
     once = compute(backend, rows, "labels")
-    done = backend.run_resident(backend.upload(rows), 0, count + 300, "labels", None)
+    done = backend.run_resident(backend.upload(rows), 0, count + 300, LABELS, None)
     assert done.checksum == expected_checksum(once, count + 300)
 
 

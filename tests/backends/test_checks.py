@@ -51,8 +51,8 @@ def test_the_startup_check_catches_wrong_arithmetic(network, fault):
 )
 def test_the_startup_check_catches_a_device_that_contradicts_itself(spoil, complaint):
     class Faulty(CpuBackend):
-        def run_resident(self, held, first, count, emit, out):
-            done = super().run_resident(held, first, count, emit, out)
+        def run_resident(self, held, first, count, wanted, out):
+            done = super().run_resident(held, first, count, wanted, out)
             spoil(out)
             return dataclasses.replace(done, checksum=done.checksum + 1)
 
@@ -63,9 +63,9 @@ def test_the_startup_check_catches_a_device_that_contradicts_itself(spoil, compl
 @pytest.mark.parametrize("spoilt", ["labels", "scores"])
 def test_the_startup_check_catches_an_answer_to_a_row_that_holds_nan(spoilt):
     class Faulty(CpuBackend):
-        def run_resident(self, held, first, count, emit, out):
-            rows = np.nan_to_num(held) if emit == spoilt else held
-            return super().run_resident(rows, first, count, emit, out)
+        def run_resident(self, held, first, count, wanted, out):
+            rows = np.nan_to_num(held) if wanted.name == spoilt else held
+            return super().run_resident(rows, first, count, wanted, out)
 
     with pytest.raises(mpiinfer.DeviceError, match="a row that holds NaN got an answer"):
         startup_check(Faulty(NETWORKS["random"], threads=1))
@@ -73,8 +73,8 @@ def test_the_startup_check_catches_an_answer_to_a_row_that_holds_nan(spoilt):
 
 def test_the_startup_check_catches_one_bit_of_a_row_from_the_host():
     class Faulty(CpuBackend):
-        def predict(self, rows, emit, out):
-            super().predict(rows, emit, out)
+        def predict(self, rows, wanted, out):
+            super().predict(rows, wanted, out)
             out.view(np.uint32)[3, 0] ^= 1
 
     with pytest.raises(mpiinfer.DeviceError, match="rows from the host gave other results"):
@@ -86,9 +86,9 @@ def test_the_startup_check_catches_wrong_labels_beside_right_scores():
     shifted = changed(network, lambda n, *layer: [np.roll(a, n == 6, axis=0) for a in layer])
 
     class Faulty(CpuBackend):
-        def run_resident(self, held, first, count, emit, out):
-            backend = CpuBackend(shifted, 1) if emit == "labels" else super()
-            return backend.run_resident(held, first, count, emit, out)
+        def run_resident(self, held, first, count, wanted, out):
+            backend = CpuBackend(shifted, 1) if wanted.is_label else super()
+            return backend.run_resident(held, first, count, wanted, out)
 
     with pytest.raises(mpiinfer.DeviceError, match="differ from the float64 reference"):
         startup_check(Faulty(network, threads=1))

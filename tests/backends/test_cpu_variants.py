@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import mpiinfer
-from mpiinfer.activations import ACTIVATIONS
 from mpiinfer.backends.cpu import BF16_VARIANTS, CpuBackend, cpu_program
 from mpiinfer.backends.program import only_readers
-from mpiinfer.network import Network, deciding_buffer, reference_buffers
+from mpiinfer.models.precision import held_for
+from mpiinfer.network import Network, deciding_buffer, float_type, reference_buffers
 from mpiinfer.steps import Activate, Pick
 from tests.support.backends import compute
 from tests.support.bf16 import (
@@ -26,8 +26,14 @@ from tests.support.bf16 import (
     emulating,
     emulating_library,
 )
-from tests.support.graphs import assert_close, random_graph
-from tests.support.networks import CONTEST_WIDTHS, assert_right, random_network, random_rows
+from tests.support.graphs import assert_close, functions_in, random_graph
+from tests.support.networks import (
+    CONTEST_WIDTHS,
+    assert_right,
+    exact_scores,
+    random_network,
+    random_rows,
+)
 
 HAS_AVX2 = "avx2" in _mpiinfer_cpu.variants()
 
@@ -52,7 +58,7 @@ def toolchain(variant, folder):
     # SIMDe does each AVX-512 intrinsic with AVX2.
     (folder / "simde.h").write_text(
         "#define SIMDE_ENABLE_NATIVE_ALIASES\n#include <simde/x86/avx512.h>\n"
-        + "".join(f"#define __{name} simde__{name}\n" for name in ("m512", "m512i"))
+        + "".join(f"#define __{name} simde__{name}\n" for name in ("m512", "m512d", "m512i"))
     )
     return [*flags, "-include", folder / "simde.h"], []
 
@@ -66,24 +72,29 @@ def request_for(network, rows):
     return b"".join(part.tobytes("A") for part in parts)
 
 
-def every_function():
+def every_function(precision):
     """Side by side, on the positive and the negative."""
-    names = list(ACTIVATIONS)
+    names = functions_in(precision)
     steps = [Activate(0, 1, "abs"), Activate(0, 1, "clip", (-6e4, 6e4))]
     sources = {"log": 1, "sqrt": 1, "to_float16": 2}  # which keep these finite
     steps += [Activate(sources.get(name, 0), 1, name, (0.25, 3.0)) for name in names]
     steps += [
         Pick(tuple(range(3, len(steps) + 1)), np.arange(len(names)), np.zeros(len(names), int))
     ]
-    return Network(1, tuple(steps), tuple(names))
+    return held_for(Network(1, tuple(steps), tuple(names)), precision)
 
 
-def harness(variant, tmp_path):
+def harness(variant, tmp_path, precision="fp32"):
     """A function from a network and rows to the bytes of their scores and labels."""
     compiler, emulator = toolchain(variant, tmp_path)
     sources = [KERNEL / f"{name}.cpp" for name in ("tile", "packing", "runner")]
     sources.append(Path(__file__).with_name("cpu_harness.cpp"))
     flags = [*FLAGS, "-O0", "-w", f"-DVARIANT={variant}", f"-DVARIANT_{variant}"]
+    flags += (
+        ["-DIN_FP64", f"-DSYMBOL={variant}_fp64"]
+        if precision == "fp64"
+        else [f"-DSYMBOL={variant}"]
+    )
     subprocess.run([*compiler, *flags, *sources, "-o", tmp_path / "run"], check=True)
 
     def answers(network, rows):
@@ -115,35 +126,49 @@ def test_a_bf16_variant_keeps_within_its_memory(variant, tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("variant", ["baseline", "avx2", "avx512", "neon"])
-def test_variant_is_right_and_keeps_within_its_memory(variant, tmp_path):
-    answers = harness(variant, tmp_path)
-    network, pixels = random_network((7, 3)), np.arange(37 * 7).reshape(37, 7) % 256
+@pytest.mark.parametrize("precision", ["fp32", "fp64"])
+def test_variant_is_right_and_keeps_within_its_memory(variant, precision, tmp_path):
+    answers, real = harness(variant, tmp_path, precision), float_type(precision)
+    network, pixels = (
+        held_for(random_network((7, 3)), precision),
+        np.arange(37 * 7).reshape(37, 7) % 256,
+    )
     forms = (pixels.astype(dtype, order) for dtype in KERNEL_TYPES for order in "CF")
     assert len({answers(network, rows) for rows in forms}) == 1
 
     def run(network, rows):
-        rows = np.vstack([rows, np.full(network.inputs, -np.inf)], dtype=np.float32)
+        rows = np.vstack([rows, np.full(network.inputs, -np.inf)], dtype=real)
         output = answers(network, rows)
-        scores = np.frombuffer(output[: -4 * len(rows)], np.float32).reshape(len(rows), -1)
+        scores = np.frombuffer(output[: -4 * len(rows)], real).reshape(len(rows), -1)
         labels = np.frombuffer(output[-4 * len(rows) :], np.int32)
         assert labels[-1] == -1
         if variant != "baseline" and HAS_AVX2:  # all that have FMA round in the same way
-            assert scores.tobytes() == mpiinfer.Engine(network, "cpu").scores(rows).tobytes()
+            assert (
+                scores.tobytes()
+                == mpiinfer.Engine(network, "cpu", precision).scores(rows).tobytes()
+            )
         return scores[:-1], labels[:-1]
 
     shapes = [CONTEST_WIDTHS, (1, 1), (3, 2), (4, 13, 7), tuple(range(5, 27)), (64, 270, 3)]
     for widths, count in zip(shapes, (701, 1, 33, 64, 95, 35), strict=True):
         network, rows = random_network(widths), random_rows(count, widths[0], zeros=0.9)
-        scores, labels = run(network, rows)
-        assert_right(network, rows, scores=scores, labels=labels)
+        scores, labels = run(held_for(network, precision), rows)
+        assert_right(network, rows, labels=labels)
+        assert_close(scores, exact_scores(network, rows))
     for graph in (random_graph(seed, 20, 30) for seed in range(8)):
         rows = graph.rows(40)
-        assert_close(run(graph.network(), rows)[0], graph.answers(rows))
+        assert_close(run(graph.network(precision), rows)[0], graph.answers(rows))
         for count in (1, 3, 7):
-            assert_close(run(graph.network(), rows[:count])[0], graph.answers(rows[:count]))
-    network, rows = every_function(), np.r_[-20:20:400j, -1e5, -3e7].astype(np.float32)[:, None]
+            assert_close(
+                run(graph.network(precision), rows[:count])[0], graph.answers(rows[:count])
+            )
+    network, rows = (
+        every_function(precision),
+        np.r_[-20:20:400j, -1e5, -3e7].astype(np.float32)[:, None],
+    )
     exact = reference_buffers(network, rows)[-1]
-    np.testing.assert_allclose(run(network, rows)[0], exact, rtol=1e-6, atol=3e-7)
+    rtol, atol = (1e-14, 2e-15) if precision == "fp64" else (1e-6, 3e-7)
+    np.testing.assert_allclose(run(network, rows)[0], exact, rtol, atol)
 
 
 @pytest.mark.parametrize("variant", _mpiinfer_cpu.variants())
@@ -155,6 +180,6 @@ def test_every_float16_and_any_strides_give_the_bits_of_float32(variant):
         forms = (halves, np.asfortranarray(halves)[3:], wide[5:, ::2], halves[::-1], halves[::3])
         for rows in (*forms, np.broadcast_to(halves[9], (40, 2))):
             scores = np.empty(rows.shape, np.float32)
-            backend.predict(rows, "scores", scores)
+            backend.predict(rows, backend.scores, scores)
             plain = np.ascontiguousarray(rows, np.float32)
             assert scores.tobytes() == compute(backend, plain, "scores").tobytes()

@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pytest
 
+from mpiinfer.arrays import LABELS
 from mpiinfer.backends.cuda import feed
 from tests.support.backends import compute, cuda_backend, pinned_copy
 from tests.support.networks import random_network, random_rows
@@ -24,7 +25,7 @@ def _chunks_of_20_rows(monkeypatch):
 
 def streamed(backend, rows):
     scores = np.empty((len(rows), 3), np.float32)
-    backend.predict(rows, "scores", scores)
+    backend.predict(rows, backend.scores, scores)
     return scores
 
 
@@ -48,7 +49,7 @@ def test_more_chunks_than_buffers_give_the_bits_of_held_rows(form):
 
 def test_cublas_gets_whole_batches():
     backend, rows = cuda_backend(random_network((7, 1100, 3))), random_rows(600, 7)
-    assert backend._request_rows("scores") == backend.full_load
+    assert backend._request_rows(backend.scores) == backend.full_load
     assert streamed(backend, rows).tobytes() == compute(backend, rows, "scores").tobytes()
 
 
@@ -79,7 +80,7 @@ def test_short_rows_cross_the_bus_in_their_own_type(monkeypatch, standin, dtype)
 
 def test_rows_stay_on_the_gpu_and_the_streams_are_timed():
     backend, labels = cuda_backend(NETWORK, "fp16"), np.empty(90, np.int32)
-    held, busy = backend.upload_and_predict(ROWS[:90], "labels", labels, lambda: None)
+    held, busy = backend.upload_and_predict(ROWS[:90], LABELS, labels, lambda: None)
     assert held.rows.get().tobytes() == ROWS[:90].tobytes()
     assert held.rounded.get().tobytes() == backend.upload(ROWS[:90]).rounded.get().tobytes()
     assert labels.tolist() == compute(backend, ROWS[:90], "labels").tolist()
@@ -92,7 +93,7 @@ def test_a_job_can_stop_between_chunks_and_the_engine_still_works():
 
     backend = cuda_backend(NETWORK)
     with pytest.raises(KeyboardInterrupt):
-        backend.upload_and_predict(ROWS, "labels", np.empty(len(ROWS), np.int32), stop)
+        backend.upload_and_predict(ROWS, LABELS, np.empty(len(ROWS), np.int32), stop)
     assert streamed(backend, ROWS[:5]).tobytes() == compute(backend, ROWS[:5], "scores").tobytes()
 
 
@@ -142,7 +143,7 @@ def test_a_timed_pass_sleeps_while_the_gpu_works(standin):
     held = backend.upload(ROWS)
     gc.collect()
     standin.journal.clear()
-    backend.run_resident(held, 0, 5, "labels", None)
+    backend.run_resident(held, 0, 5, LABELS, None)
     assert [event for event, _ in standin.journal[:2]] == ["launch", "sleep"]
 
 
@@ -164,7 +165,7 @@ def test_the_threads_serve_every_call_hold_no_rows_and_end_with_the_backend():
 def test_each_call_counts_its_own_redone_rows():
     backend, rows = cuda_backend(NETWORK, "fp16"), ROWS[:70].copy()
     rows[[3, 25, 69]] *= 1e5
-    counts = (backend.predict(rows[:n], "labels", np.empty(n, "i4")).redone for n in (70, 30, 2))
+    counts = (backend.predict(rows[:n], LABELS, np.empty(n, "i4")).redone for n in (70, 30, 2))
     assert list(counts) == [3, 2, 0]
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from mpiinfer.arrays import result_spec
 from mpiinfer.backends.cpu import CpuBackend
 from mpiinfer.backends.precision import SAMPLE_ROWS, PrecisionLoss, combine_losses, measure_loss
 from mpiinfer.network import Network
@@ -12,12 +13,12 @@ COPY = Network(2, (Dense(0, np.eye(2, dtype="f4"), np.zeros(2, "f4")),), ("a", "
 
 
 class OffByATenth(CpuBackend):
-    def predict(self, rows, emit, out):
-        return super().predict(np.where(rows == 7, np.nan, rows + np.array([0, 0.1])), emit, out)
+    def predict(self, rows, wanted, out):
+        return super().predict(np.where(rows == 7, np.nan, rows + np.array([0, 0.1])), wanted, out)
 
 
 def gap_of(rows, emit="scores"):
-    return measure_loss(OffByATenth(COPY, 1), np.array(rows, np.float32), emit)
+    return measure_loss(OffByATenth(COPY, 1), np.array(rows, np.float32), result_spec(COPY, emit))
 
 
 def test_neither_a_wild_row_nor_a_large_column_hides_a_difference():

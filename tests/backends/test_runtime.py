@@ -36,7 +36,7 @@ def test_a_row_has_the_same_bits_in_any_part_of_a_job_and_on_any_threads(load, s
     backend = mpiinfer.Engine(model, "cpu", threads=int(rng.integers(1, 4)))._backend
     start, stop = np.sort(rng.choice(len(ids), 2, replace=False))
     part = np.empty_like(whole[start:stop])
-    backend.predict(from_side_by_side(model.fields, ids)[start:stop], "scores", part)
+    backend.predict(from_side_by_side(model.fields, ids)[start:stop], backend.scores, part)
     assert part.tobytes() == whole[start:stop].tobytes()
 
 

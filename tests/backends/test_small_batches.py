@@ -4,6 +4,7 @@ import _mpiinfer_cpu
 import numpy as np
 import pytest
 
+from mpiinfer.arrays import result_spec
 from mpiinfer.backends.cpu import CpuBackend
 from tests.support.backends import compute
 from tests.support.bf16 import emulating, emulating_library
@@ -44,7 +45,11 @@ def test_every_batch_size_gives_the_same_bits(variant):
                 start = count % 7
                 expected, out = whole[start : start + count], np.empty_like(whole[:count])
                 for order in "CF":
-                    backend.predict(rows[start : start + count].copy(order), emit, out)
+                    backend.predict(
+                        rows[start : start + count].copy(order),
+                        result_spec(backend.network, emit),
+                        out,
+                    )
                     assert out.tobytes() == expected.tobytes(), (number, emit, count, order)
 
 

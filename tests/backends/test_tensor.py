@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mpiinfer
-from mpiinfer.arrays import empty_results
+from mpiinfer.arrays import result_spec
 from mpiinfer.backends.checksum import expected_checksum
 from mpiinfer.backends.cuda import tensor_plan
 from mpiinfer.backends.cuda.plan import Shape
@@ -99,9 +99,9 @@ def test_rows_that_pass_through_shared_memory_give_the_bits_of_those_that_do_not
     backend, rows = cuda_backend(random_network((inputs, 9, 3)), "fp16"), random_rows(80, inputs)
     assert backend._launcher._plan.is_staged
     staged, direct = np.empty((2, 80, 3), np.float32)
-    backend.predict(rows, "scores", staged)
+    backend.predict(rows, backend.scores, staged)
     for start in range(0, 80, 20):
-        backend.predict(rows[start : start + 20], "scores", direct[start : start + 20])
+        backend.predict(rows[start : start + 20], backend.scores, direct[start : start + 20])
     assert staged.tobytes() == direct.tobytes()
     assert_close(staged, reference_buffers(backend.network, rows)[-1], 4e-3)
 
@@ -237,17 +237,17 @@ def test_a_row_has_the_same_bits_wherever_it_is_and_however_it_is_held(emit, sha
     rows[-9, 4] = np.nan
     whole = compute(backend, rows, emit)
     assert backend.upload(rows).rounded is not None
-    unrounded = np.empty_like(whole)
-    backend.predict(rows, emit, unrounded)
+    wanted, unrounded = result_spec(SMALL, emit), np.empty_like(whole)
+    backend.predict(rows, wanted, unrounded)
     assert unrounded.tobytes() == whole.tobytes()
     for count in (1, 31, 33, 257):
         assert compute(backend, rows[-count:], emit).tobytes() == whole[-count:].tobytes()
 
     for count in (1, 7, 52):  # going round, from any start
-        stored, held = empty_results(SMALL, 1100, emit), backend.upload(rows[:count])
-        backend.run_resident(held, 5 % count, 1100, emit, stored)
+        stored, held = wanted.empty(1100), backend.upload(rows[:count])
+        backend.run_resident(held, 5 % count, 1100, wanted, stored)
         assert stored.tobytes() == whole[(5 + np.arange(1100)) % count].tobytes()
-        assert backend.run_resident(held, 0, 1100, emit, None).checksum == expected_checksum(
+        assert backend.run_resident(held, 0, 1100, wanted, None).checksum == expected_checksum(
             whole[:count], 1100
         )
 
@@ -303,6 +303,6 @@ def test_rows_on_the_gpu_may_start_anywhere_and_nothing_is_written_past_the_resu
     expected = compute(backend, rows, emit)
     off_by_one = cupy.asarray(np.append(np.float32(0), rows))[1:].reshape(33, 64)
     results = cupy.asarray(np.full((300, *expected.shape[1:]), 77, expected.dtype))
-    backend._enqueue(emit, off_by_one, results)
+    backend._enqueue(result_spec(backend.network, emit), off_by_one, results)
     assert results.get()[:33].tobytes() == expected.tobytes()
     assert (results.get()[33:] == 77).all()

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from mpiinfer.backends.base import Unsupported
-from mpiinfer.backends.cuda.source import read_source, rounded_layered_source
+from mpiinfer.backends.cuda.source import layered_source, rounded_layered_source
 from mpiinfer.backends.cuda.tensor_plan import make_tensor_plan
-from mpiinfer.config import PRECISIONS
+from mpiinfer.config import ON_TENSOR_CORES
 from tests.cuda.compiled import TARGETS, cache_lines_read, card_for, compile_all, source_for
 from tests.support.networks import CONTEST_WIDTHS, random_network
 
-INSTRUCTIONS = ("HMMA", "FFMA", "F2FP", "LDG", "LDS", "SHFL", "BAR")
+INSTRUCTIONS = ("HMMA", "FFMA", "DFMA", "F2FP", "LDG", "LDS", "SHFL", "BAR")
 TITLES = ("Target", "Registers", "Spills", "Shared", "All", *INSTRUCTIONS)
 
 
@@ -24,8 +24,8 @@ def lines_for(network, precision, target, is_layered=False):
     try:
         if not is_layered:
             source, shared_bytes = source_for(network, precision, target)
-        elif precision == "fp32":
-            source, shared_bytes = read_source("layered.cu"), 0
+        elif precision not in ON_TENSOR_CORES:
+            source, shared_bytes = layered_source(precision), 0
         else:
             source, shared_bytes = rounded_layered_source(network, precision), 0
     except Unsupported as reason:
@@ -35,7 +35,8 @@ def lines_for(network, precision, target, is_layered=False):
         sizes = kernel.registers, kernel.spilled_bytes, shared_bytes * (name != "round_rows")
         counts = len(kernel.instructions), *(kernel.mix[each] for each in INSTRUCTIONS)
         title = f"{precision} cuBLAS {name}" if is_layered else f"{precision} {name}"
-        if not (is_layered and precision != "fp32" and name in ("gather", "run_step", "finish")):
+        is_shown_before = is_layered and precision in ON_TENSOR_CORES
+        if not (is_shown_before and name in ("gather", "run_step", "finish")):
             lines.append(line(title, [f"sm_{target}", *sizes, *counts]))
     return lines
 
@@ -58,8 +59,8 @@ def print_cache_lines(network):
 
 def main():
     network = random_network(CONTEST_WIDTHS)
-    jobs = [(precision, target) for precision in PRECISIONS for target in TARGETS]
-    jobs += [("fp32", target, True) for target in TARGETS]
+    jobs = [(precision, target) for precision in ("fp32", *ON_TENSOR_CORES) for target in TARGETS]
+    jobs += [(each, target, True) for each in ("fp32", "fp64") for target in TARGETS]
     jobs += [
         (each, target, True) for each in ("fp16", "bf16") for target in TARGETS if target >= 80
     ]

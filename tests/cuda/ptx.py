@@ -13,7 +13,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-_TYPES = {"pred": np.dtype("?"), "f32": np.dtype("f4")} | {
+_TYPES = {"pred": np.dtype("?"), "f32": np.dtype("f4"), "f64": np.dtype("f8")} | {
     f"{letter}{8 * size}": np.dtype(f"{code}{size}")
     for letter, code in zip("sub", "iuu", strict=True)
     for size in (2, 4, 8)
@@ -188,7 +188,7 @@ class Block:
             return self._set(target, self._get(sources[0], np.dtype("f2")).astype("f4"))
         values = [self._get(word, _TYPES[kind]) for word in sources]
         if not to.endswith("x2"):
-            assert not how
+            assert how in ([], ["rzi"], ["rn"])  # as NumPy rounds
             return self._set(target, values[0].astype(_TYPES[to]))
         assert how[0] == "rn"
         upper, lower = (np.maximum(value, 0) if "relu" in how else value for value in values)

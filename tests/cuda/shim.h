@@ -40,8 +40,10 @@ template <> constexpr const char* numpy_types<long long> = " int64 ";
 template <> constexpr const char* numpy_types<const int*> = " int32[] ";
 template <> constexpr const char* numpy_types<const float*> = " float32[] ";
 template <> constexpr const char* numpy_types<float*> = " float32[] ";
+template <> constexpr const char* numpy_types<const double*> = " float64[] ";
+template <> constexpr const char* numpy_types<double*> = " float64[] ";
 template <> constexpr const char* numpy_types<const unsigned*> = " uint32[] ";
-template <> constexpr const char* numpy_types<unsigned*> = " int32[] uint32[] float32[] ";
+template <> constexpr const char* numpy_types<unsigned*> = " int32[] uint32[] float32[] float64[] ";
 template <> constexpr const char* numpy_types<unsigned short*> = " uint16[] ";
 template <> constexpr const char* numpy_types<unsigned long long*> = " uint64[] ";
 
@@ -104,6 +106,8 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
+#define rsqrt(x) (1 / sqrt(x))
 #define rsqrtf(x) (1 / sqrtf(x))
 #define __expf expf
 #define __logf logf

@@ -7,7 +7,6 @@ import re
 import numpy as np
 import pytest
 
-from mpiinfer.arrays import empty_results
 from mpiinfer.backends.cuda import launchers, source
 from mpiinfer.backends.cuda.backend import CudaBackend
 from mpiinfer.backends.cuda.source import read_source
@@ -29,8 +28,8 @@ def check_scores(widths):
     backend = CudaBackend(network, discover_gpus().gpus[0])
     assert backend.full_load <= 384
     rows = random_rows(530, widths[0])
-    scores = empty_results(network, len(rows), "scores")
-    backend.run_resident(backend.upload(rows), 0, len(rows), "scores", scores)
+    scores = backend.scores.empty(len(rows))
+    backend.run_resident(backend.upload(rows), 0, len(rows), backend.scores, scores)
     assert_right(network, rows, scores=scores)
     return backend.kernel
 
@@ -98,7 +97,7 @@ def check_tensor_cores():
     backend, rows = cuda_backend(random_network((33, 20, 3)), "fp16"), random_rows(1100, 33)
     assert_near_float64(backend, rows)
     staged = np.empty((200, 3), np.float32)
-    backend.predict(rows[:200], "scores", staged)
+    backend.predict(rows[:200], backend.scores, staged)
     assert staged.tobytes() == compute(backend, rows[:200], "scores").tobytes(), "bits are off"
     tiny = rows[:40] * np.float32(1e-6)
     assert_right(backend.network, tiny, scores=compute(backend, tiny, "scores"))

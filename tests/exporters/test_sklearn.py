@@ -44,7 +44,8 @@ def test_it_gives_scikit_learns_answers(tmp_path, name, dtype):
     onnx.save(skl2onnx.to_onnx(model.fit(rows, targets), rows[:1]), tmp_path / "m.onnx")
     network = mpiinfer.load(tmp_path / "m.onnx")
     engine = mpiinfer.Engine(network, "cpu")
-    assert_close(engine.scores(rows), getattr(model, "predict_proba", model.predict)(rows))
+    exact = getattr(model, "predict_proba", model.predict)(rows)
+    assert_close(engine.scores(rows), exact, 1e-12 if dtype == "float64" else 2e-5)
     if targets.ndim == 1:
         labels = [network.labels[index] for index in engine.classify(rows)]
         assert labels == list(map(str, model.predict(rows)))

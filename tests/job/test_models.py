@@ -21,7 +21,7 @@ def table(job):
 
 
 def test_several_outputs_lie_side_by_side_under_their_names(job):
-    g = Graph(2, 3, batch=1)
+    g = Graph(2, 3, batch=1, dtype="f4")
     flat = g.Flatten("x")
     g.gives(**{"heat": g.dense(flat, 6, 1), "=flux,\nx": g.Tanh(g.dense(flat, 6, 2))})
     rows = np.asfortranarray(g.rows(7), np.float64)
@@ -35,13 +35,13 @@ def test_several_outputs_lie_side_by_side_under_their_names(job):
     assert_close(np.float32(lines)[:, 1:], np.delete(exact, 4, axis=0))
     record, on_three = job.record(), job.read()
     assert (record["emit"], record["invalid_rows"]) == ("scores", 1)
-    assert ["float64" in note and "to fp32" in note for note in record["notes"]] == [True] * 2
+    assert record["notes"] == ["rows.npy: float64 values were rounded to fp32"]
     job.run(*FILES)
     assert job.read() == on_three
 
 
 def test_a_classifier_writes_its_own_labels_unless_told_otherwise(job):
-    g = Graph(2)
+    g = Graph(2, dtype="f4")
     names = g.constant(np.array(["left", "right, up"], object))
     g.gives(g.ArrayFeatureExtractor(names, g.ArgMax("x", axis=1)), g.Softmax("x"))
     save(job, g, np.float16([[1, 0], [0, 1]]))
@@ -64,7 +64,7 @@ def test_logits_give_labels_when_asked_and_one_output_cannot(job):
 
 
 def test_inspect_shows_the_steps_sizes_and_kernel(job, machine):
-    residual_graph(3, 8, 1, 2).save(job.folder / "model.onnx")
+    residual_graph(3, 8, 1, 2, dtype="f4").save(job.folder / "model.onnx")
     text = job.run("inspect", "model.onnx", ranks=2)
     assert text.count("200 parameters, 168 multiply-adds a row") == 1
     assert "Kernel     fused" in text
@@ -73,7 +73,7 @@ def test_inspect_shows_the_steps_sizes_and_kernel(job, machine):
     assert [path.name for path in job.folder.iterdir()] == ["model.onnx"]
     machine(cards=[{"fault": "claim"}])  # inspecting claims no card
     assert "fused CUDA on GPU 0" in job.run("inspect", "model.onnx", gpus="stand-in")
-    plain_graph((3, 5000), None).save(job.folder / "model.onnx")
+    plain_graph((3, 5000), None, dtype="f4").save(job.folder / "model.onnx")
     assert "cuBLAS" in job.run("inspect", "model.onnx", gpus="stand-in")
 
 

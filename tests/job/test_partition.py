@@ -31,12 +31,12 @@ def test_counts_past_32_bits():
     class Counting(Backend):
         predict, done = None, 0
 
-        def run_resident(self, resident, first, count, emit, out):
+        def run_resident(self, resident, first, count, wanted, out):
             assert first == self.done % 52
             self.done += count
             return RunStats(checksum=count)
 
-    backend, benchmark = Counting(None, "counting"), object.__new__(Benchmark)
+    backend, benchmark = Counting(Mock(), "counting"), object.__new__(Benchmark)
     benchmark._job, benchmark._share = Mock(), share
     timed = benchmark._timed_pass(backend, None, share.count, Mock())
     assert timed.stats.checksum == backend.done == share.count

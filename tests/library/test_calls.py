@@ -159,7 +159,7 @@ def test_a_bad_call_writes_nothing(model, arguments, complaint):
 
 
 def test_bad_settings(path, tmp_path):
-    for settings, complaint in [(("fp16", 1), "use 'fp32' or 'bf16'"), (("fp32", 0), "threads")]:
+    for settings, complaint in [(("fp16", 1), "'fp32' or 'bf16'"), (("fp32", 0), "threads")]:
         with pytest.raises(Failure, match=complaint):
             Model.load(path, *settings)
     handle = ctypes.c_void_p(1)

@@ -48,12 +48,15 @@ def test_a_job_gives_the_same_results_from_an_exported_model(job):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_network_comes_back_whole(seed, tmp_path):
-    network = random_graph(seed, 25, 20).network() if seed else every_step_network()
+@pytest.mark.parametrize("precision", ["fp32", "fp64"])
+def test_a_network_comes_back_whole(seed, precision, tmp_path):
+    network = (
+        random_graph(seed, 25, 20).network(precision) if seed else every_step_network(precision)
+    )
     names = tuple(f"é{index}" for index in range(network.outputs))
     network = replace(network, output_names=names, notes=("a note",))
     loaded = mpiinfer.load(exported(network, tmp_path))
-    assert vars(loaded) | {"steps": ()} == vars(network) | {"steps": ()}
+    assert vars(loaded) | {"steps": ()} == vars(network) | {"steps": (), "unrounded": ()}
     assert encode_exported(loaded, []) == encode_exported(network, [])
     rows = random_rows(9, network.inputs)
     expected = reference_buffers(network, rows)[-1]
@@ -98,7 +101,7 @@ def patched(offset, layout, *values):
     [
         (b"fc1.weight:\n1,2,3\n", "not an exported network; make one with `mpiinfer export"),
         (CONTENT + b"\n", f"too long: it has {len(CONTENT) + 1} bytes"),
-        (patched(8, "<I", 2), "in format 2, and this release reads 1; upgrade mpiinfer"),
+        (patched(8, "<I", 3), "in format 3, and this release reads 2; upgrade mpiinfer"),
         (patched(24, "<i", 65_537), "65537 values in a row is past the limit of 65536"),
         (patched(40, "<i", 99), "damaged: an unknown step, before byte 44"),
         (patched(48, "<i", 1), "a step reads a later one"),

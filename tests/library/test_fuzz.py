@@ -15,8 +15,9 @@ from tests.support.networks import random_network
 LIBRARY = KERNEL.parent / "library"
 # All the variants that the library names are the portable one here.
 ALIASES = [
-    f"-Wl,--defsym=_ZN8mpiinfer{len(n)}{n}E=_ZN8mpiinfer8baselineE"
+    f"-Wl,--defsym=_ZN8mpiinfer{len(n + end)}{n}{end}E=_ZN8mpiinfer{8 + len(end)}baseline{end}E"
     for n in ("avx2", "avx512", "neon")
+    for end in ("", "_fp64")
 ]
 
 
@@ -28,10 +29,12 @@ def test_mutated_files_under_sanitizers(tmp_path):
     sources += [LIBRARY / "library.cpp", SOURCES / "fuzz.cpp"]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda source: run(*compiler, "-c", source, cwd=tmp_path), sources))
+    run(*compiler, "-DIN_FP64", "-c", KERNEL / "tile.cpp", "-o", tmp_path / "tile_fp64.o")
     run(*compiler, *tmp_path.glob("*.o"), *ALIASES, "-o", tmp_path / "fuzz")
 
-    networks = [every_step_network(), random_network((3, 2, 2))]
+    networks = [every_step_network(), random_network((3, 2, 2)), every_step_network("fp64")]
     networks += [random_graph(seed, 10, 4).network() for seed in range(10)]
+    networks += [random_graph(seed, 10, 4).network("fp64") for seed in range(3)]
     exported(networks[1], tmp_path)
     for number, network in enumerate(networks):  # with no probes, more mutations get to run
         (tmp_path / f"{number}.mpiinfer").write_bytes(encode_exported(network, []))

@@ -109,10 +109,10 @@ def test_weights_listed_as_inputs_and_local_functions(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-def test_another_precision_is_noted(dtype):
+def test_a_precision_that_is_converted_is_noted(dtype):
     note = f"the model is stored in {dtype}, and converted to fp32"
     assert plain_graph((3, 2), None, dtype=dtype).network().notes == (
-        () if dtype == "float32" else (note,)
+        (note,) if dtype == "float16" else ()
     )
 
 

@@ -189,7 +189,7 @@ def softplus_by_hand(g, x, threshold=20.0):
     ],
 )
 def test_what_is_spelled_out_is_fused_and_what_is_dead_is_dropped(middle, steps):
-    g = Graph(5)
+    g = Graph(5, dtype="f4")
     g.gives(g.dense(middle(g, g.dense("x", 5, 8)), 8, 2))
     assert step_names(g.network()) == steps
     g.nodes = [node for node in g.nodes if node.op_type != "Conv"]

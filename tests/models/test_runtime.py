@@ -339,7 +339,7 @@ def test_rows_on_another_axis(load):
 def test_an_opset_or_a_type_that_the_library_lacks_is_converted(load, opset, dtype):
     g = Graph(1, 5, opset=opset, dtype=dtype)
     g.gives(g.Abs(g.Conv("x", g.normal(2, 1, 3))))
-    assert_close(scores(load(g), rows := g.rows()), g.answers(rows))
+    assert_close(mpiinfer.Engine(load(g), "cpu", "fp32").scores(rows := g.rows()), g.answers(rows))
 
 
 def test_a_free_width_is_taken_from_each_call(load):

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpiinfer import InputError
+from mpiinfer.arrays import LABELS, ResultSpec
 from mpiinfer.results import parquet
 from mpiinfer.results.base import Batch, ResultColumns
 from mpiinfer.results.csv import CsvWriter
@@ -16,9 +17,10 @@ from mpiinfer.results.csv import CsvWriter
 
 def written(writer_type, results, labels, numbers=None, size=2, **kept):
     kept = {name: pa.array(values) for name, values in kept.items()}
-    emit, types = "labels" if results.ndim == 1 else "scores", [c.type for c in kept.values()]
+    scores = ResultSpec("scores", results.shape[1:], results.dtype)
+    wanted, types = LABELS if results.ndim == 1 else scores, [c.type for c in kept.values()]
     writer = writer_type(
-        ResultColumns(len(results), emit, tuple(labels), numbers, tuple(kept), types)
+        ResultColumns(len(results), wanted, tuple(labels), numbers, tuple(kept), types)
     )
     batches = (
         Batch(at, results[at : at + size], [column[at : at + size] for column in kept.values()])

@@ -191,8 +191,8 @@ def _after_each_timed_slice(action):
     numbers = itertools.count()
 
     @_around(CpuBackend, "run_resident")
-    def _(run, backend, rows, first, count, emit, out):
-        stats = run(backend, rows, first, count, emit, out)
+    def _(run, backend, rows, first, count, wanted, out):
+        stats = run(backend, rows, first, count, wanted, out)
         return (action(stats, next(numbers)) or stats) if out is None else stats
 
 
@@ -278,8 +278,8 @@ def flip_an_untimed_bit(rank):
     from mpiinfer.backends.base import Backend
 
     @_around(Backend, "upload_and_predict")
-    def _(upload_and_predict, backend, rows, emit, out, check):
-        answer = upload_and_predict(backend, rows, emit, out, check)
+    def _(upload_and_predict, backend, rows, wanted, out, check):
+        answer = upload_and_predict(backend, rows, wanted, out, check)
         out.view("u4")[-1, 0] ^= rank == RANK
         return answer
 

@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnx.reference import ReferenceEvaluator
 import mpiinfer
 from mpiinfer import steps
 from mpiinfer.activations import ACTIVATIONS
+from mpiinfer.models.precision import held_for
 from mpiinfer.network import Network
 
 _ML = {"Scaler", "Normalizer", "Binarizer", "ZipMap", "ArrayFeatureExtractor", "Imputer"}
@@ -78,9 +80,11 @@ class Graph:
         onnx.save(self.model(), path, **options)
         return path
 
-    def network(self):
+    def network(self, precision="fp32"):
+        """As if it were stored in that precision. The graph is float64 for the reference's sake."""
         with tempfile.TemporaryDirectory() as folder:
-            return mpiinfer.load(self.save(Path(folder) / "model.onnx"), runtime="fused")
+            network = mpiinfer.load(self.save(Path(folder) / "model.onnx"), runtime="fused")
+        return replace(held_for(network, precision), is_float64=precision == "fp64")
 
     def rows(self, count=24):
         return self.normal(count, *self.shape[1:]).astype(np.float32)
@@ -95,8 +99,10 @@ class Graph:
         return np.vstack([np.hstack([np.reshape(y, (size, -1)) for y in ys]) for ys in results])
 
 
-def assert_close(scores, exact, tolerance=2e-5):
-    assert (scores.dtype, scores.shape) == (np.float32, exact.shape)
+def assert_close(scores, exact, tolerance=None):
+    """By default, as close as the scores' own type should be."""
+    assert scores.shape == exact.shape
+    tolerance = tolerance or {"float32": 2e-5, "float64": 1e-13}[scores.dtype.name]
     assert np.abs(scores - exact).max() <= tolerance * np.abs(exact).max(), "scores are off"
 
 
@@ -117,7 +123,11 @@ def plain_graph(widths, activation, **options):
     return g.gives(x)
 
 
-def every_step_network():
+def functions_in(precision):
+    return [name for name in ACTIVATIONS if name != "to_float32" or precision == "fp64"]
+
+
+def every_step_network(precision="fp32"):
     """Each function and each other kind of step, on 3 values that a dense step keeps positive."""
     rng = np.random.default_rng(0)
     weight, ones = rng.uniform(-0.2, 0.2, (3, 5)).astype("f4"), np.ones(3, "f4")
@@ -127,7 +137,7 @@ def every_step_network():
         steps.Reduce(2, "sum"),
         steps.Reduce(2, "largest"),
     ]
-    for name in ACTIVATIONS:
+    for name in functions_in(precision):
         source = 1 if name in ("log", "sqrt", "reciprocal", "positive") else 2
         program.append(steps.Activate(source, 3, name, (0.25, 3.0)))
     sources = itertools.cycle([(2, 1), (3, 2), (2, 4)])  # 3 and 4 are 1 wide
@@ -135,7 +145,8 @@ def every_step_network():
     program += [steps.Softmax(2, 3), steps.Softmax(2, 3, True), steps.Normalise(2, 3, 0.5)]
     cells = np.array([(n, j) for n, step in enumerate(program) for j in range(step.outputs)])
     program.append(steps.Pick(tuple(range(1, len(program) + 1)), *cells.T))
-    return Network(5, tuple(program), tuple(map(str, range(len(cells)))))
+    network = Network(5, tuple(program), tuple(map(str, range(len(cells)))))
+    return replace(held_for(network, precision), is_float64=precision == "fp64")
 
 
 _CURVES = [

@@ -13,10 +13,10 @@ __device__ __forceinline__ float within_a_turn(float x) {
 // The special-function unit is as exact as fp16, in a fraction of the unrolled code.
 // That is not enough for fp16x3.
 __device__ __forceinline__ float quick_curve(const Step& step, float x) {
-  if (IS_SPLIT) return curve(step.function, x, step.a, step.b);
+  if (IS_SPLIT) return curve(step.function, x, float(step.a), float(step.b));
   switch (step.function) {
     case Function::elu:
-      return x > 0.0f ? x : step.a * (x > -0.01f ? fmaf(0.5f * x, x, x) : __expf(x) - 1.0f);
+      return x > 0.0f ? x : float(step.a) * (x > -0.01f ? fmaf(0.5f * x, x, x) : __expf(x) - 1.0f);
     case Function::tanh: return quick_tanh(x);
     case Function::sigmoid: return quick_sigmoid(x);
     case Function::gelu_tanh: return x * quick_sigmoid(gelu_tanh_argument(x));
@@ -28,7 +28,7 @@ __device__ __forceinline__ float quick_curve(const Step& step, float x) {
     }
     case Function::sin: return __sinf(within_a_turn(x));
     case Function::cos: return __cosf(within_a_turn(x));
-    default: return curve(step.function, x, step.a, step.b);
+    default: return curve(step.function, x, float(step.a), float(step.b));
   }
 }
 
@@ -91,7 +91,7 @@ __device__ __forceinline__ auto pick_columns(const Buffers&... buffers) {
 template <int INDEX, int WIDTH>
 __device__ __forceinline__ auto reduce_buffer(const Buffer<WIDTH>& in, Doubts& doubts) {
   constexpr Operation OPERATION = STEPS[INDEX].operation;
-  constexpr float EPSILON = STEPS[INDEX].a;
+  constexpr float EPSILON = float(STEPS[INDEX].a);
   doubts.unless_finite(in);
   float centre[ROWS], factor[ROWS], shift[ROWS];
 #pragma unroll

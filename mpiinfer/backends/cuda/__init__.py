@@ -8,7 +8,7 @@ from mpiinfer.backends.base import (
     describe_precision_failure,
 )
 from mpiinfer.backends.startup_check import ensure_checked
-from mpiinfer.config import PRECISIONS
+from mpiinfer.config import ON_TENSOR_CORES
 from mpiinfer.devices.discovery import Discovery, Gpu
 from mpiinfer.errors import DeviceError, describe
 from mpiinfer.network import Network
@@ -17,16 +17,16 @@ FUSED, LAYERED, TENSOR = "fused CUDA", "cuBLAS, layer by layer", "fused tensor-c
 
 
 def create(request: Request) -> Backend | None:
-    """The fastest kernel that works: on tensor cores if asked for, fused in fp32, or cuBLAS."""
+    """The fastest kernel that works: on tensor cores if asked for, fused, or cuBLAS."""
     gpu, precision, reason = request.gpu, request.precision, None
     if gpu is None:
         return None
-    if precision != "fp32":
+    if precision in ON_TENSOR_CORES:
         try:
             return _start(request, gpu, precision)
         except Exception as error:  # CuPy's errors have no base class of their own
             reason = describe_precision_failure(precision, error)
-    backend = _start_in_fp32(request, gpu)
+    backend = _start_as_held(request, gpu)
     backend.precision_reason = reason
     return backend
 
@@ -39,7 +39,7 @@ def preview(network: Network, found: Discovery) -> dict[str, str]:
 
     gpu = found.gpus[0]
     remarks = {"Kernel": f"{FUSED if make_plan(network, gpu) else LAYERED} on {gpu}"}
-    for precision in PRECISIONS[1:]:
+    for precision in () if network.is_float64 else ON_TENSOR_CORES:
         try:
             is_fused = plan_or_cublas(network, precision, gpu)
             remarks[f"In {precision}"] = TENSOR if is_fused else LAYERED
@@ -48,17 +48,17 @@ def preview(network: Network, found: Discovery) -> dict[str, str]:
     return remarks
 
 
-def _start_in_fp32(request: Request, gpu: Gpu) -> Backend:
+def _start_as_held(request: Request, gpu: Gpu) -> Backend:
     from mpiinfer.backends.cuda.plan import make_plan
 
     try:
-        return _start(request, gpu, "fp32")
+        return _start(request, gpu, request.network.precision)
     except Exception as error:
         if not make_plan(request.network, gpu):  # that was cuBLAS already
             raise
         failure = describe_failure(gpu, error)
     try:
-        backend = _start(request, gpu, "fp32", may_fuse=False)
+        backend = _start(request, gpu, request.network.precision, may_fuse=False)
     except Exception as error:
         raise DeviceError(f"{failure}; nor did cuBLAS work: {describe(error)}") from None
     backend.kernel_reason = failure

@@ -8,21 +8,19 @@ from typing import Any
 import cupy
 import numpy as np
 
-from mpiinfer.arrays import check_out, require_real, result_layout, torch_of
+from mpiinfer.arrays import ResultSpec, check_out, require_real, torch_of
 from mpiinfer.backends.cuda.feed import restoring_stream
-from mpiinfer.config import Emit
 from mpiinfer.devices.discovery import Gpu, claim
 from mpiinfer.devices.kernel_cache import compiling
 from mpiinfer.errors import InputError
-from mpiinfer.network import Network
 
 
 def predict_on_gpu(
-    network: Network,
+    row_type: np.dtype[Any],
     gpu: Gpu,
-    enqueue: Callable[[Emit, Any, Any], None],
+    enqueue: Callable[[ResultSpec, Any, Any], None],
     rows: Any,
-    emit: Emit,
+    wanted: ResultSpec,
     out: Any,
 ) -> Any:
     """Returns `out`, or else an array of PyTorch's for its rows and of CuPy's for any other."""
@@ -30,7 +28,7 @@ def predict_on_gpu(
         if array is not None and (index := array.__dlpack_device__()[1]) != gpu.index:
             raise InputError(f"{name} is on GPU {index}; move it to the engine's {gpu}")
     claim(gpu)
-    shape, dtype = result_layout(network, rows.shape[0], emit)
+    shape, dtype = (rows.shape[0], *wanted.shape), wanted.dtype
     torch = torch_of(rows)
     with _as_the_caller(rows, out, gpu.index):
         source = _as_cupy(rows)
@@ -42,10 +40,10 @@ def predict_on_gpu(
         target = _as_cupy(out, must_share=True)
         check_out(target, shape, dtype)
         if rows.shape[0]:
-            source = compiling(cupy.ascontiguousarray, source, np.float32).reshape(len(source), -1)
+            source = compiling(cupy.ascontiguousarray, source, row_type).reshape(len(source), -1)
             is_direct = target.flags.c_contiguous and not cupy.may_share_memory(source, target)
             results = target if is_direct else cupy.empty(shape, dtype)
-            enqueue(emit, source, results)
+            enqueue(wanted, source, results)
             if not is_direct:
                 compiling(cupy.copyto, target, results)
         # Any other library, or a second one, has a stream of its own that knows nothing of ours.
@@ -59,7 +57,7 @@ def _as_cupy(array: Any, must_share: bool = False) -> Any:
         return array
     if torch_of(array):
         array = array.detach()
-        if array.is_floating_point() and not must_share:
+        if array.is_floating_point() and array.element_size() < 4 and not must_share:
             array = array.float()  # PyTorch has float types that CuPy lacks
     return cupy.from_dlpack(array)
 

@@ -13,7 +13,7 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results
+from mpiinfer.arrays import LABELS, Results, ResultSpec, as_kernel_rows
 from mpiinfer.backends.base import Backend, RunStats, Unsupported
 from mpiinfer.backends.cuda import feed
 from mpiinfer.backends.cuda.arrays import predict_on_gpu
@@ -23,7 +23,7 @@ from mpiinfer.backends.cuda.layered import LayeredLauncher, RoundedLayeredLaunch
 from mpiinfer.backends.cuda.plan import SHAPES, Shape, make_plan
 from mpiinfer.backends.cuda.source import CHECKSUM_PARTS
 from mpiinfer.backends.cuda.tensor_plan import plan_or_cublas
-from mpiinfer.config import Emit
+from mpiinfer.config import ON_TENSOR_CORES
 from mpiinfer.devices import kernel_cache
 from mpiinfer.devices.discovery import Gpu, claim
 from mpiinfer.errors import DeviceError
@@ -41,19 +41,20 @@ class CudaBackend(Backend):
         self,
         network: Network,
         gpu: Gpu,
-        precision: str = "fp32",
+        precision: str | None = None,
         shape: Shape | None = None,
         may_fuse: bool = True,
     ) -> None:
         """Raises `Unsupported` if `precision`, or the benchmark's `shape`, does not suit."""
         claim(gpu)
+        precision = precision or network.precision
         self._launcher = _make_launcher(network, gpu, precision, shape, may_fuse)
         super().__init__(network, self._launcher.name, gpu)
         self.precision, self.full_load = precision, self._launcher.full_load
         self.chunk_bytes, self.chunk_multiply_adds = feed.CHUNK_BYTES, _CHUNK_MULTIPLY_ADDS
         self._one_caller = threading.Lock()  # the layered launcher's buffers are shared
-        rows_bytes = 4 * self._request_rows("labels") * network.inputs
-        results_bytes = 4 * self._request_rows("scores") * network.outputs
+        rows_bytes = self.dtype.itemsize * self._request_rows(LABELS) * network.inputs
+        results_bytes = self._request_rows(self.scores) * self.scores.row_bytes
         self._feed = feed.Feed(gpu, [rows_bytes, results_bytes])
         self._unread_tallies = _tallies()
         cupy.cuda.get_current_stream().synchronize()  # other streams will read the weights
@@ -64,33 +65,35 @@ class CudaBackend(Backend):
     def upload(self, rows: Floats) -> Resident:
         claim(self.gpu)
         target = self._room_for(rows)
-        target.set(rows)
+        target.set(as_kernel_rows(rows, self.dtype))
         return self._make_resident(target)
 
-    def predict(self, rows: NDArray[Any], emit: Emit, out: Results) -> RunStats:
-        return self._run_requests(self._requests(rows, emit, out), lambda: None)
+    def predict(self, rows: NDArray[Any], wanted: ResultSpec, out: Results) -> RunStats:
+        return self._run_requests(self._requests(rows, wanted, out), lambda: None)
 
-    def submit(self, rows: NDArray[Any], emit: Emit, out: Results) -> list[Future[RunStats]]:
-        return list(map(self._feed.submit, self._requests(rows, emit, out)))
+    def submit(
+        self, rows: NDArray[Any], wanted: ResultSpec, out: Results
+    ) -> list[Future[RunStats]]:
+        return list(map(self._feed.submit, self._requests(rows, wanted, out)))
 
     def upload_and_predict(
-        self, rows: Floats, emit: Emit, out: Results, check: Callable[[], None]
+        self, rows: Floats, wanted: ResultSpec, out: Results, check: Callable[[], None]
     ) -> tuple[Resident, RunStats]:
         began = time.perf_counter()
         claim(self.gpu)
         target = self._room_for(rows)
         cupy.cuda.get_current_stream().synchronize()  # whatever had that room before is done
-        stats = self._run_requests(self._requests(rows, emit, out, target), check)
+        stats = self._run_requests(self._requests(rows, wanted, out, target), check)
         return self._make_resident(target), stats.with_host_copying(time.perf_counter() - began)
 
     def run_resident(
-        self, resident: Resident, first: int, count: int, emit: Emit, out: Results | None
+        self, resident: Resident, first: int, count: int, wanted: ResultSpec, out: Results | None
     ) -> RunStats:
         claim(self.gpu)  # the current device is a thread's own
         # With nothing to store, the kernel still needs some array as that argument.
         results = cupy.empty(1, np.int32) if out is None else cupy.empty(out.shape, out.dtype)
         tallies = _tallies()
-        work = _work(resident, first, count, emit, out is not None, results, tallies)
+        work = _work(resident, first, count, wanted, out is not None, results, tallies)
         started, ended = cupy.cuda.Event(), cupy.cuda.Event(block=True)
         with self._one_caller:
             started.record()
@@ -104,31 +107,33 @@ class CudaBackend(Backend):
         checksum, redone = int(totals[:CHECKSUM_PARTS].sum()), int(totals[CHECKSUM_PARTS])
         return RunStats(compute=seconds, redone=redone, checksum=checksum)
 
-    def predict_on_gpu(self, rows: Any, emit: Emit, out: Any) -> Any:
-        return predict_on_gpu(self.network, self.gpu, self._enqueue, rows, emit, out)
+    def predict_on_gpu(self, rows: Any, wanted: ResultSpec, out: Any) -> Any:
+        return predict_on_gpu(self.dtype, self.gpu, self._enqueue, rows, wanted, out)
 
     @property
     def cache_problem(self) -> str | None:
         return kernel_cache.problem
 
-    def _enqueue(self, emit: Emit, rows: Any, results: Any, count_redone: bool = False) -> Any:
+    def _enqueue(
+        self, wanted: ResultSpec, rows: Any, results: Any, count_redone: bool = False
+    ) -> Any:
         """Queue each row once on the current stream. Both arrays are C-contiguous, on this GPU.
 
         With `count_redone`, returns the array on the GPU that will hold the count of redone rows.
         """
         resident, tallies = Resident(rows), _tallies() if count_redone else self._unread_tallies
-        work = _work(resident, 0, len(rows), emit, True, results, tallies)
+        work = _work(resident, 0, len(rows), wanted, True, results, tallies)
         with self._one_caller:
             self._launcher.launch(resident, work)
         return tallies[CHECKSUM_PARTS:] if count_redone else None
 
     def _room_for(self, rows: Floats) -> Any:
         try:
-            return cupy.empty(rows.shape, np.float32)
+            return cupy.empty(rows.shape, self.dtype)
         except MemoryError:
             raise DeviceError(
                 f"{self.device} has no room for {len(rows):,} rows "
-                f"({rows.nbytes / 2**30:.1f} GiB); "
+                f"({rows.size * self.dtype.itemsize / 2**30:.1f} GiB); "
                 "split the inputs, run one iteration, or use --device cpu"
             ) from None
 
@@ -137,17 +142,17 @@ class CudaBackend(Backend):
         cupy.cuda.get_current_stream().synchronize()
         return resident
 
-    def _request_rows(self, emit: Emit) -> int:
-        return max(self.chunk_rows(emit), self._launcher.least_load)
+    def _request_rows(self, wanted: ResultSpec) -> int:
+        return max(self.chunk_rows(wanted), self._launcher.least_load)
 
     def _requests(
-        self, rows: NDArray[Any], emit: Emit, out: Results, target: Any = None
+        self, rows: NDArray[Any], wanted: ResultSpec, out: Results, target: Any = None
     ) -> list[FeedRequest]:
-        size = self._request_rows(emit)
-        launch = partial(self._enqueue, emit, count_redone=self.precision != "fp32")
+        size = self._request_rows(wanted)
+        launch = partial(self._enqueue, wanted, count_redone=self.precision in ON_TENSOR_CORES)
         parts = (slice(start, start + size) for start in range(0, len(rows), size))
         return [
-            FeedRequest(rows[p], out[p], launch, None if target is None else target[p])
+            FeedRequest(rows[p], self.dtype, out[p], launch, None if target is None else target[p])
             for p in parts
         ]
 
@@ -169,7 +174,7 @@ class CudaBackend(Backend):
 def _make_launcher(
     network: Network, gpu: Gpu, precision: str, shape: Shape | None, may_fuse: bool
 ) -> Launcher:
-    if precision != "fp32":
+    if precision in ON_TENSOR_CORES:
         if tensor_plan := plan_or_cublas(network, precision, gpu, shape):
             return TensorLauncher(network, gpu, tensor_plan)
         return RoundedLayeredLauncher(network, gpu, precision)
@@ -186,13 +191,19 @@ def _tallies() -> Any:
 
 
 def _work(
-    resident: Resident, first: int, count: int, emit: Emit, store: bool, results: Any, tallies: Any
+    resident: Resident,
+    first: int,
+    count: int,
+    wanted: ResultSpec,
+    store: bool,
+    results: Any,
+    tallies: Any,
 ) -> Work:
     return Work(
         row_count=np.int64(len(resident.rows)),
         first=np.int64(first),
         inferences=np.int64(count),
-        want_scores=np.int32(emit == "scores"),
+        want_scores=np.int32(not wanted.is_label),
         store=np.int32(store),
         results=results,
         checksums=tallies,

@@ -36,6 +36,7 @@ class FeedRequest(NamedTuple):
     """One chunk of rows to compute."""
 
     rows: NDArray[Any]  # of any real type and strides
+    dtype: np.dtype[Any]  # that the kernel takes them in
     out: Results
     # Given the rows and results on the GPU. It may return the kernel's count of redone rows there.
     launch: Callable[[Any, Any], Any]
@@ -86,7 +87,7 @@ class _Transfer:
 
     def __init__(self, request: FeedRequest) -> None:
         self._request = request
-        self._pinned_rows = _pinned(request.rows).reshape(len(request.rows), -1)
+        self._pinned_rows = _pinned(request.rows, request.dtype).reshape(len(request.rows), -1)
         self._pinned_results = cupyx.empty_pinned(request.out.shape, request.out.dtype)
         self._pinned_redone: NDArray[np.uint64] | None = None
         self._marks = [*(cupy.cuda.Event() for _ in range(5)), cupy.cuda.Event(block=True)]
@@ -96,8 +97,8 @@ class _Transfer:
         # its stream may still be using.
         request, source, marks = self._request, self._pinned_rows, self._marks
         inward.use()
-        rows = cupy.empty(source.shape, np.float32) if request.target is None else request.target
-        sent = rows if source.dtype == np.float32 else cupy.empty(source.shape, source.dtype)
+        rows = cupy.empty(source.shape, request.dtype) if request.target is None else request.target
+        sent = rows if source.dtype == request.dtype else cupy.empty(source.shape, source.dtype)
         self._on_gpu = [rows, sent]
         marks[0].record()
         sent.set(source)
@@ -133,9 +134,9 @@ class _Transfer:
         return RunStats(copy_in, compute, copy_out, redone)
 
 
-def _pinned(rows: NDArray[Any]) -> NDArray[Any]:
+def _pinned(rows: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """The rows themselves if the bus can take them as they are, and otherwise a copy."""
-    dtype = rows.dtype if rows.dtype in _SHORT_TYPES else np.dtype(np.float32)
+    dtype = rows.dtype if rows.dtype in _SHORT_TYPES else dtype
     if rows.dtype == dtype and rows.flags.c_contiguous:
         runtime = cupy.cuda.runtime
         if runtime.pointerGetAttributes(rows.ctypes.data).type == runtime.memoryTypeHost:

@@ -1,4 +1,4 @@
-"""Run a network layer by layer through cuBLAS, where no fused kernel can hold it."""
+"""Run a network layer by layer through cuBLAS, in fp64 or where no fused kernel can hold it."""
 
 import weakref
 from abc import abstractmethod
@@ -10,35 +10,36 @@ import numpy as np
 
 from mpiinfer.backends.cuda import LAYERED
 from mpiinfer.backends.cuda.launchers import Launcher, Resident, Work, compile_kernel
-from mpiinfer.backends.cuda.source import THREADS, read_source, rounded_layered_source
+from mpiinfer.backends.cuda.source import THREADS, layered_source, rounded_layered_source
 from mpiinfer.backends.cuda.tensor_balance import balanced, needs_tiny_operands
 from mpiinfer.backends.cuda.tensor_plan import rounded_weights
 from mpiinfer.backends.program import buffer_offsets, lower, only_readers, tile_features
 from mpiinfer.devices.discovery import Gpu
-from mpiinfer.network import Floats, Network, deciding_buffer, dense_steps
+from mpiinfer.network import Floats, Network, deciding_buffer, dense_steps, float_type
 from mpiinfer.steps import Dense
 
 _BATCH_FLOATS = 2**26  # of all a batch's buffers together
 _FEATURE_BLOCKS = 16
 _BLOCK = (THREADS,)
 _NOT_TRANSPOSED = 0  # CUBLAS_OP_N
-_SUMS_IN_FP32, _ANY_ALGORITHM = 68, -1  # CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT
-_DATA_TYPES = {"fp32": 0, "fp16": 2, "bf16": 14}  # CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF
+_ANY_ALGORITHM = -1  # CUBLAS_GEMM_DEFAULT
+_SUM_TYPES = {"fp32": 68, "fp64": 70}  # CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_64F
+_DATA_TYPES = {"fp32": 0, "fp64": 1, "fp16": 2, "bf16": 14}  # CUDA_R_32F, _64F, _16F, _16BF
 
 
 class _Cublas:
-    """Matrix products with fp32 sums and results, through one cuBLAS handle.
+    """Matrix products with sums and results in fp32 or fp64, through one cuBLAS handle.
 
     cupy.matmul would obey CUPY_TF32, round the sums of 16-bit operands to 16 bits, and make a
     handle in each of the feed's threads.
     """
 
-    def __init__(self, precision: str) -> None:
+    def __init__(self, precision: str, sums: str) -> None:
         from cupy.cuda import cublas  # which loads the library
 
         self._gemm, self._handle = cublas.gemmEx, cublas.create()
-        self._type = _DATA_TYPES[precision]
-        self._one, self._zero = np.ones(1, np.float32), np.zeros(1, np.float32)
+        self._type, self._sums = _DATA_TYPES[precision], sums
+        self._one, self._zero = np.ones(1, float_type(sums)), np.zeros(1, float_type(sums))
         weakref.finalize(self, cublas.destroy, self._handle).atexit = False
 
     def multiply(self, weight: Any, source: Any, target: Any) -> None:
@@ -49,8 +50,8 @@ class _Cublas:
             *(self._handle, _NOT_TRANSPOSED, _NOT_TRANSPOSED, batch, outputs, inputs),
             *(self._one.ctypes.data, source.data.ptr, self._type, batch),
             *(weight.data.ptr, self._type, inputs),
-            *(self._zero.ctypes.data, target.data.ptr, _DATA_TYPES["fp32"], batch),
-            *(_SUMS_IN_FP32, _ANY_ALGORITHM),
+            *(self._zero.ctypes.data, target.data.ptr, _DATA_TYPES[self._sums], batch),
+            *(_SUM_TYPES[self._sums], _ANY_ALGORITHM),
         )
 
 
@@ -67,7 +68,7 @@ class _BatchLauncher(Launcher):
         source: str,
         pack_dense: Callable[[Dense], Floats],
     ) -> None:
-        self._multiply = _Cublas(precision).multiply
+        self._multiply = _Cublas(precision, network.precision).multiply
         self._gather, self._run_step, self._finish = (
             compile_kernel(source, name) for name in ("gather", "run_step", "finish")
         )
@@ -80,7 +81,7 @@ class _BatchLauncher(Launcher):
         blocks = max(min(gpu.multiprocessors, _BATCH_FLOATS // (features * THREADS)), 1)
         self._by_row, self._by_feature = (blocks,), (blocks, _FEATURE_BLOCKS)
         self.full_load = self.least_load = blocks * THREADS
-        self._features = cupy.empty((features, self.full_load), np.float32)
+        self._features = cupy.empty((features, self.full_load), float_type(network.precision))
         self._features_free = cupy.cuda.Event(disable_timing=True)
 
     def launch(self, resident: Resident, work: Work) -> None:
@@ -109,7 +110,8 @@ class _BatchLauncher(Launcher):
 
 class LayeredLauncher(_BatchLauncher):
     def __init__(self, network: Network, gpu: Gpu) -> None:
-        super().__init__(network, gpu, "fp32", read_source("layered.cu"), lambda layer: layer.bias)
+        source = layered_source(network.precision)
+        super().__init__(network, gpu, network.precision, source, lambda layer: layer.bias)
         self._weights = {step: cupy.asarray(step.weight) for step in dense_steps(network)}
 
     def _run_batch(self, step_count: int, rows: Any, start: np.int64, work: Work) -> None:

@@ -88,6 +88,8 @@ class Plan:
 
 def make_plan(network: Network, gpu: Gpu, shapes: tuple[Shape, ...] = SHAPES) -> Plan | None:
     """The best plan that fits the GPU, or None if the network cannot be fused on it."""
+    if network.precision == "fp64":
+        return None
     if len(dense_steps(network)) > MAX_FUSED_LAYERS or len(network.steps) > MAX_FUSED_STEPS:
         return None
     plans = (plan_for(network, shape, floats) for shape in shapes for floats in STAGE_FLOATS)

@@ -26,6 +26,10 @@ def with_settings(name: str, **settings: int | str) -> str:
     return "".join(defines) + read_source(name)
 
 
+def layered_source(precision: str) -> str:
+    return with_settings("layered.cu", IN_FP64=precision == "fp64")
+
+
 def rounded_layered_source(network: Network, precision: str) -> str:
     return with_settings(
         "layered_rounded.cu",
@@ -39,7 +43,7 @@ def step_list(program: Program) -> str:
     """The steps as C++ initialisers."""
     return ", ".join(
         f"{{Operation({operation}), Function({function}), {', '.join(map(str, numbers))}, "
-        f"{a!r}f, {b!r}f}}"
+        f"{a!r}, {b!r}}}"
         for operation, function, *numbers, a, b in program.steps.tolist()
     )
 

@@ -12,7 +12,7 @@ def create(request: Request) -> Backend | None:
     from mpiinfer.backends.runtime.backend import RuntimeBackend
 
     backend = RuntimeBackend(request.model, request.gpu, request.threads)
-    if request.precision != "fp32":
+    if request.precision != backend.precision:
         backend.precision_reason = (
             f"ONNX Runtime keeps the model's types, and not {request.precision}"
         )

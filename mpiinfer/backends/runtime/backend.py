@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpiinfer.arrays import Results, empty_results, spans
+from mpiinfer.arrays import Results, ResultSpec, spans
 from mpiinfer.backends.base import VERIFY_ONE_IN, Backend, RunStats
 from mpiinfer.backends.checksum import MODULUS, checksum_of
 from mpiinfer.backends.runtime.batches import Batches
-from mpiinfer.config import MAX_NAMED_ROWS, Emit
+from mpiinfer.config import MAX_NAMED_ROWS
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError, InputError
 from mpiinfer.graph import Graph
-from mpiinfer.models.limits import EXACT_IN_FLOAT32, Refusal
+from mpiinfer.models.limits import Refusal
 from mpiinfer.models.runtime.session import Failure, Values, library
 from mpiinfer.models.runtime.trial import are_close, require_no_leak
 from mpiinfer.threads import ThreadPool, abandon
@@ -70,7 +70,7 @@ class RuntimeBackend(Backend):
         self._compare_with_cpu(values, answers)
         self.startup_digest = zlib.crc32(b"".join(each.tobytes() for each in answers))
 
-    def predict(self, rows: Any, emit: Emit, out: Results) -> RunStats:
+    def predict(self, rows: Any, wanted: ResultSpec, out: Results) -> RunStats:
         if min(len(rows), 2) > self._checked_rows:  # one row alone says nothing about neighbours
             self._check_on(rows)
         began, batches = time.perf_counter(), list(self._spans(rows))
@@ -78,7 +78,7 @@ class RuntimeBackend(Backend):
 
         def work() -> None:
             for start, stop in remaining:
-                self._fill(rows[start:stop], emit, out[start:stop])
+                self._fill(rows[start:stop], wanted, out[start:stop])
 
         helpers = [self._pool.submit(work) for _ in range(share - 1)]
         try:
@@ -93,8 +93,9 @@ class RuntimeBackend(Backend):
         self._batch_seconds = seconds / max(len(rows) / self.full_load, 1)
         return RunStats(compute=seconds)
 
-    def chunk_rows(self, emit: Emit) -> int:
-        by_size = self.chunk_bytes // (4 * max(self._graph.inputs, self._graph.outputs))
+    def chunk_rows(self, wanted: ResultSpec) -> int:
+        graph = self._graph
+        by_size = self.chunk_bytes // (self.dtype.itemsize * max(graph.inputs, graph.outputs))
         loads = min(int(_CHUNK_SECONDS / self._batch_seconds), by_size // self.full_load)
         return max(1, loads) * self.full_load
 
@@ -107,27 +108,27 @@ class RuntimeBackend(Backend):
         rounds = _FEW_BATCHES * self.full_load // len(rows)
         if rounds < 2 or not rows.is_valid.any():
             return _Resident(rows, None)
-        once = empty_results(self._graph, len(rows), "scores")
-        self.predict(rows, "scores", once)
+        once = self.scores.empty(len(rows))
+        self.predict(rows, self.scores, once)
         # A row with no answer would be rejected anew in each round, and named by another number.
         rows = TypedRows(rows.values, ~np.isnan(once[:, 0]), rows.numbers)
         repeated = joined_rows([rows] * rounds).numbered_from(0)
-        again = empty_results(self._graph, len(repeated), "scores")
-        self.predict(repeated, "scores", again)
+        again = self.scores.empty(len(repeated))
+        self.predict(repeated, self.scores, again)
         is_same = again.tobytes() == np.tile(once, (rounds, 1)).tobytes()
         return _Resident(rows, repeated if is_same else None)
 
     def run_resident(
-        self, resident: _Resident, first: int, count: int, emit: Emit, out: Results | None
+        self, resident: _Resident, first: int, count: int, wanted: ResultSpec, out: Results | None
     ) -> RunStats:
         rows, repeated = resident
         if repeated is None or out is not None:
-            return super().run_resident(rows, first, count, emit, out)
+            return super().run_resident(rows, first, count, wanted, out)
         stats = RunStats()
         while count:
             part = repeated[first : first + count]
-            results = empty_results(self._graph, len(part), emit)
-            stats += self.predict(part, emit, results)
+            results = wanted.empty(len(part))
+            stats += self.predict(part, wanted, results)
             stats += RunStats(checksum=checksum_of(results, first, len(rows)) % MODULUS)
             first, count = 0, count - len(part)
         return stats
@@ -143,7 +144,7 @@ class RuntimeBackend(Backend):
         for start, stop in pairwise([0, *jumps, len(rows)]):
             yield from spans(start, stop, step)
 
-    def _fill(self, rows: TypedRows, emit: Emit, out: Results) -> None:
+    def _fill(self, rows: TypedRows, wanted: ResultSpec, out: Results) -> None:
         answers, is_valid, rejected = self._batches.answer(rows)
         if rejected:
             with self._lock:
@@ -154,24 +155,25 @@ class RuntimeBackend(Backend):
             scores = self._scores(answers[: len(self._graph.scores)])
             if not np.isfinite(scores).all():
                 is_valid = is_valid & np.isfinite(scores).all(axis=1)
-            if emit == "scores":
-                out[:] = scores
-            else:
+            if wanted.is_label:
                 out[:] = answers[-1][:, 0] if self._graph.class_index else scores.argmax(axis=1)
+            else:
+                out[:] = scores
         if not is_valid.all():
-            out[~is_valid] = np.nan if emit == "scores" else -1
+            out[~is_valid] = wanted.missing
 
     def _scores(self, parts: list[Results]) -> Results:
-        if len(parts) == 1 and parts[0].dtype == np.float32:
+        if len(parts) == 1 and parts[0].dtype == self.dtype:
             return parts[0]
+        largest_exact = 2 ** (np.finfo(self.dtype).nmant + 1)
         for part, output in zip(parts, self._graph.scores, strict=True):
-            if part.dtype.kind in "iu" and np.abs(part.astype(float)).max() > EXACT_IN_FLOAT32:
+            if part.dtype.kind in "iu" and max(int(part.max()), -int(part.min())) > largest_exact:
                 raise InputError(
                     f"the model's output {output.name[:60]!r} holds whole numbers that results "
-                    "in float32 would round; pick other outputs with --outputs"
+                    f"in {self.dtype} would round; pick other outputs with --outputs"
                 )
         with np.errstate(over="ignore"):  # such a value makes its row invalid
-            return np.concatenate(parts, axis=1, dtype=np.float32, casting="unsafe")
+            return np.concatenate(parts, axis=1, dtype=self.dtype, casting="unsafe")
 
     def _check_on(self, rows: TypedRows) -> None:
         """Check once more, on the first real rows: made-up ones may hide a fault."""

@@ -63,7 +63,7 @@ def _with_constant(node: Node, operation: str, cells: Array, constant: Array) ->
         bound = constant.item()
         bounds = (bound, math.inf) if operation == "maximum" else (-math.inf, bound)
         return builder.activate(cells, "clip", *bounds)
-    largest = np.finfo(np.float32).max
+    largest = np.finfo(np.float64).max
     return builder.combine(operation, cells, builder.constant(constant.clip(-largest, largest)))
 
 

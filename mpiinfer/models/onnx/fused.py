@@ -13,6 +13,7 @@ from mpiinfer.models.onnx.graph import Walk, require_supported
 from mpiinfer.models.onnx.inputs import graph_inputs
 from mpiinfer.models.onnx.outputs import network_giving
 from mpiinfer.models.onnx.plumbing import FLOAT_TYPES, WHOLE_TYPES
+from mpiinfer.models.onnx.precision import types_if_float64
 from mpiinfer.models.onnx.values import Rows
 from mpiinfer.network import Network, fingerprint
 
@@ -41,23 +42,27 @@ def _convert(model: ModelProto, any_batch: int, are_outputs_picked: bool) -> tup
     if text := next((each for each in inputs if each.elem_type == TensorProto.STRING), None):
         raise Refusal(f"input {text.name[:60]!r} is not numbers; export a model that takes floats")
     sizes = [each.size for each in inputs]
-    builder = Builder(sum(sizes))
+    tensor_types = types_if_float64(model)
+    builder = Builder(sum(sizes), is_float64=bool(tensor_types))
+    singles = {name for name, kind in tensor_types.items() if kind == TensorProto.FLOAT}
     known = {}
     parts = np.split(builder.input, np.cumsum(sizes[:-1], dtype=int))
     for each, part in zip(inputs, parts, strict=True):
+        part = builder.activate(part, "to_float32") if each.name in singles else part
         cells = part.reshape(each.shape)
         cells = cells if each.axis is None else np.expand_dims(cells, each.axis)
         known[each.name] = Rows(cells, each.axis, each.elem_type in FLOAT_TYPES)
 
     types = [each.elem_type for each in inputs]
     batch = inputs[0].batch or any_batch
-    walk = Walk(builder, model, batch)
+    walk = Walk(builder, model, batch, singles)
     outputs = dict(zip((out.name for out in graph.output), walk.run(graph, known), strict=True))
     has_whole_output = any(isinstance(out, Rows) and not out.is_float for out in outputs.values())
     if are_outputs_picked and has_whole_output and WHOLE_TYPES.intersection(types):
         raise Refusal("an output may need exact whole numbers; pick outputs that are floats")
     network = network_giving(builder, outputs, batch, are_outputs_picked)
-    notes = precision_notes(walk.float_types | {FLOAT_TYPES.get(t, "float32") for t in types})
+    stored_types = walk.float_types | {FLOAT_TYPES.get(t, "float32") for t in types}
+    notes = [] if builder.is_float64 else precision_notes(stored_types)
     notes += [*side_by_side_notes(list(known)), *network.notes]
     row_shape = inputs[0].shape if len(inputs) == 1 else ()
     network = replace(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,9 @@ def _feeding_thresholds(nodes: Sequence[NodeProto]) -> set[str]:
 
 
 class Walk:
-    def __init__(self, builder: Builder, model: ModelProto, batch: int) -> None:
+    def __init__(self, builder: Builder, model: ModelProto, batch: int, singles: set[str]) -> None:
+        """`singles` are the tensors of a float64 model that are float32."""
+        self._singles = singles
         self._builder, self._opset, self._batch = builder, opset_of(model), batch
         self.float_types: set[str] = set()
         kinds = {value.type.tensor_type.elem_type for value in model.graph.input}
@@ -146,7 +149,10 @@ class Walk:
                     f"{title(node)} is malformed ({describe(error)}); export the model again"
                 ) from None
             results = results if isinstance(results, tuple) else (results,)
-            if is_exact and "float64" not in self.float_types:
+            if self._builder.is_float64:
+                if node.output[0] in self._singles and (is_exact or node.op_type == "Cast"):
+                    results = tuple(map(self._in_float32, results))
+            elif is_exact and "float64" not in self.float_types:
                 results = tuple(map(_as_in_float32, results))
             arrays = (each.cells if isinstance(each, Rows) else each for each in results)
             self._held += sum(
@@ -184,6 +190,11 @@ class Walk:
             self._require_exact(name, node)
         self.has_read_a_shape |= name in ("Shape", "Size")
         return _OPERATORS[name](node)
+
+    def _in_float32(self, value: Any) -> Any:
+        if not isinstance(value, Rows):
+            return _as_in_float32(value)
+        return replace(value, cells=self._builder.activate(value.cells, "to_float32"))
 
     def _require_exact(self, name: str, node: Node) -> None:
         """The kernels hold whole numbers as float32, which rounds large ones and wraps none."""

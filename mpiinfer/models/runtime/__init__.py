@@ -8,6 +8,7 @@ from mpiinfer.graph import Graph
 from mpiinfer.models.limits import NoRuntime, Refusal, require_within
 from mpiinfer.models.notes import side_by_side_notes
 from mpiinfer.models.onnx.inputs import graph_inputs
+from mpiinfer.models.onnx.precision import types_if_float64
 from mpiinfer.models.runtime import analysis, loading
 from mpiinfer.models.runtime.columns import trace_fields
 from mpiinfer.models.runtime.outputs import OutputPicker
@@ -34,7 +35,7 @@ def _to_graph(original: ModelProto, reason: str, are_outputs_picked: bool) -> Gr
     if not inputs[0].batch and not analysis.dynamic_quantiser(model.graph):
         analysis.require_separate_rows(model, inputs)
     try:
-        session, notes = loading.load(model)
+        session, notes, why_converted = loading.load(model)
     except NoRuntime:
         loading.require_loadable(model)
         raise
@@ -48,6 +49,9 @@ def _to_graph(original: ModelProto, reason: str, are_outputs_picked: bool) -> Gr
     shapes = analysis.shapes_at(model, inputs, batch)
     width = sum(output.width for output in picked.scores)
     notes += [*side_by_side_notes([each.name for each in fields]), *batch_notes, *picked.notes]
+    # Trees and other operators of scikit-learn take float64, and give float32 all the same.
+    gives_float64 = any(session.output_types.get(o.name) == "tensor(double)" for o in picked.scores)
+    is_float64 = gives_float64 or bool(why_converted and types_if_float64(original))
     return Graph(
         inputs=sum(field.size for field in fields),
         outputs=width,
@@ -67,5 +71,8 @@ def _to_graph(original: ModelProto, reason: str, are_outputs_picked: bool) -> Gr
         operators=dict(Counter(node.op_type for node in original.graph.node).most_common()),
         parameters=analysis.count_parameters(original.graph),
         output_names=picked.names,
+        precision="fp64" if gives_float64 else "fp32",
+        is_float64=is_float64,
+        why_not_fp64=why_converted if is_float64 else "",
         notes=tuple(notes),
     )

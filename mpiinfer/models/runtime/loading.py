@@ -54,27 +54,31 @@ def require_loadable(model: ModelProto) -> None:
         raise Refusal(f"it is not valid ONNX ({describe(error)}); export it again") from None
 
 
-def load(model: ModelProto) -> tuple[Session, list[str]]:
-    """A session, and notes. The model changes if it takes another opset, or float32, to load."""
+def load(model: ModelProto) -> tuple[Session, list[str], str]:
+    """The model changes if it takes another opset, or float32, to load.
+
+    Returns a session, notes, and in the latter case why it did not load as it was.
+    """
     takes_bfloat16 = any(
         value.type.tensor_type.elem_type == TensorProto.BFLOAT16 for value in model.graph.input
     )
     notes = _to_float32(model) if takes_bfloat16 else []  # NumPy cannot pass it one
+    reason = "it takes bfloat16" if takes_bfloat16 else ""
     for node in with_inner_nodes(model.graph.node):
         if node.op_type == "StringNormalizer" and "locale" not in attributes_of(node):
             # Its default is en_US, which few containers have. This one changes case alike.
             node.attribute.append(helper.make_attribute("locale", "C.UTF-8"))
     try:
-        return Session(model.SerializeToString()), notes
+        return Session(model.SerializeToString()), notes, reason
     except Failure as error:
         failure = error
     with suppress(Exception):  # the converter has errors of many kinds, and the first matters most
         if (opset := opset_of(model)) not in _OPSETS:
             _convert_opset(model, _OPSETS[0 if opset < _OPSETS[0] else -1])
             with suppress(Failure):
-                return Session(model.SerializeToString()), notes
+                return Session(model.SerializeToString()), notes, reason
         if notes := _to_float32(model):
-            return Session(model.SerializeToString()), notes
+            return Session(model.SerializeToString()), notes, str(failure)
     raise Refusal(f"ONNX Runtime cannot load it ({failure}); export it again")
 
 

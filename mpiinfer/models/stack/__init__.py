@@ -36,14 +36,16 @@ def build_stack(
     items, guessed = _with_functions(order, function, is_spelled_out)
 
     names_in_order = (str(item) if isinstance(item, Function) else item.name for item in items)
+    stored_types = {array.dtype.name for array in arrays.values() if "float" in array.dtype.name}
+    is_float64 = "float64" in stored_types
     notes = [
-        *precision_notes(a.dtype.name for a in arrays.values() if "float" in a.dtype.name),
+        *([] if is_float64 else precision_notes(stored_types)),
         f"read as a plain stack: --layout {layout} --layers {','.join(names_in_order)}",
     ]
     notes += _assumptions(order, guessed, is_given=bool(given))
     if epsilons := {layer.epsilon for layer in layers if isinstance(layer, BatchNorm)}:
         notes.append(f"BatchNorm uses the framework's default epsilon, {min(epsilons):g}")
-    return replace(_build(items, layout), notes=tuple(notes))
+    return replace(_build(items, layout, is_float64), notes=tuple(notes))
 
 
 def _no_activation() -> Refusal:
@@ -114,9 +116,9 @@ def _with_functions(
     return items, guessed
 
 
-def _build(items: list[Layer | Function], layout: Layout) -> Network:
+def _build(items: list[Layer | Function], layout: Layout, is_float64: bool) -> Network:
     first = next(item for item in items if isinstance(item, Linear))
-    builder = Builder(first.as_out_in(layout).shape[1])
+    builder = Builder(first.as_out_in(layout).shape[1], is_float64)
     cells = builder.input
     for item in items:
         if isinstance(item, Function):

@@ -24,7 +24,7 @@ class Function:
     parameter: float | None
 
     def __str__(self) -> str:
-        return self.name if self.parameter is None else f"{self.name}:{self.parameter:g}"
+        return self.name if self.parameter is None else f"{self.name}:{self.parameter:.15g}"
 
     def apply(self, builder: Builder, cells: Array) -> Array:
         if "softmax" in self.name:

@@ -36,6 +36,7 @@ class BlockParser:
     _selection: Selection
     _are_empty_rows_counted: bool
     _fields: dict[int, Field]  # by column, for a graph
+    _dtype: np.dtype[Any]  # for a network
 
     def columns(self, text: bytes, first_line: int, rows: int, has_gaps: bool) -> list[Any]:
         """The features and then the carried columns, if there are as many `rows` as counted."""
@@ -85,7 +86,9 @@ class BlockParser:
             return pa.string()
         if place in self._layout.booleans:
             return pa.bool_()
-        if not field or field.dtype == np.float16:
+        if not field:
+            return pa.from_numpy_dtype(self._dtype)
+        if field.dtype == np.float16:
             return pa.float32()
         return pa.uint8() if field.dtype.kind == "b" else pa.from_numpy_dtype(field.dtype)
 

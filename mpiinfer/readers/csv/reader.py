@@ -118,7 +118,8 @@ class CsvShard(TableShard):
             truth=(),
         )
         kinds = dict(zip(chosen.features, field_of_each_value(self._fields), strict=False))
-        parser = BlockParser(self.path, self.layout, in_file, self._empty_rows == "invalid", kinds)
+        are_counted = self._empty_rows == "invalid"
+        parser = BlockParser(self.path, self.layout, in_file, are_counted, kinds, self.dtype)
         with self.source.open() as file:
             tasks = (
                 partial(self._chunk, parser, self._text_of(file, at), at, start, stop)
@@ -146,7 +147,9 @@ class CsvShard(TableShard):
                 columns.insert(index, self.key_column(chosen.names[place], count, kinds[index]))
         features, carried = columns[: len(chosen.features)], columns[len(chosen.features) :]
         rows = (
-            typed_rows(fields, features, count, is_csv=True) if fields else as_rows(features, count)
+            typed_rows(fields, features, count, is_csv=True)
+            if fields
+            else as_rows(features, count, self.dtype)
         )
         return Chunk(rows, carried)
 

@@ -301,7 +301,7 @@ class GridShard(Shard):
             aligned.append(np.expand_dims(values, lacking))
         if len(aligned) == 1 and aligned[0].flags.c_contiguous:
             return aligned[0].reshape(count, -1)
-        dtype = np.result_type(*aligned) if self._keeps_types else np.dtype(np.float32)
+        dtype = np.result_type(*aligned) if self._keeps_types else self.dtype
         widths = list(map(math.prod, self._feature_shapes()))
         if any(dim in self._features for dim in list(self._variables[0].sizes)[-1:]):
             rows = np.empty((count, sum(widths)), dtype)

@@ -37,19 +37,19 @@ def first_shape(column: Any) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def flattened(column: Any, shape: tuple[int, ...], keeps_type: bool) -> NDArray[Any]:
-    """A row for each list, in C order. A null is masked if it `keeps_type`, and else NaN."""
+def flattened(column: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> NDArray[Any]:
+    """A row for each list, in C order. A null is NaN, or with no `dtype` it is masked."""
     column = getattr(column, "storage", column)
     if not shape:
-        if keeps_type:
+        if dtype is None:
             return as_values(column)[:, None]
-        return as_rows([column], len(column)) if len(column) else np.empty((0, 1), np.float32)
+        return as_rows([column], len(column), dtype) if len(column) else np.empty((0, 1), dtype)
     lengths = lengths_of(column)
     there = np.flatnonzero(as_values(column.is_valid()) if column.null_count else lengths >= 0)
     if (odd := there[lengths[there] != shape[0]]).size:
         raise OddLength(int(odd[0]), int(lengths[odd[0]]), shape[0])
     try:
-        inner = flattened(column.flatten(), shape[1:], keeps_type)
+        inner = flattened(column.flatten(), shape[1:], dtype)
     except OddLength as error:
         error.row = int(there[error.row // shape[0]])
         raise
@@ -57,10 +57,10 @@ def flattened(column: Any, shape: tuple[int, ...], keeps_type: bool) -> NDArray[
     if len(there) == len(column):
         return found
     size = len(column), found.shape[1]
-    if keeps_type:
+    if dtype is None:
         rows: NDArray[Any] = np.ma.masked_array(np.zeros(size, found.dtype), mask=True)
     else:
-        rows = np.full(size, np.nan, np.float32)
+        rows = np.full(size, np.nan, dtype)
     with np.errstate(over="ignore"):
         rows[there] = found
     return rows

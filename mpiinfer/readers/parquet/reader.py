@@ -238,7 +238,7 @@ class ParquetShard(TableShard):
                     f"{self.path}: column {name!r} holds {self._types[name]}, and not numbers; "
                     "name it with --keep, or the features with --columns"
                 )
-            is_rounded = not field or field.dtype == np.float32
+            is_rounded = (field.dtype if field else spec.dtype) == np.float32
             if kind in (pa.float64(), pa.int64()) and is_rounded and not self.notes:
                 self.notes.append("64-bit values were rounded to fp32")
         free = [name for name, width in widths.items() if not width]
@@ -275,18 +275,19 @@ class ParquetShard(TableShard):
             ]
             return typed_rows(self._fields, values, count)
         if not self._list_shapes:
-            return as_rows(list(columns.values()), count)
+            return as_rows(list(columns.values()), count, self.dtype)
         parts = [
             self._unlisted(name, column, start)
             if name in self._list_shapes
-            else as_rows([column], count)
+            else as_rows([column], count, self.dtype)
             for name, column in columns.items()
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _unlisted(self, name: str, column: Any, start: int) -> NDArray[Any]:
         try:
-            return lists.flattened(column, self._list_shapes[name], bool(self._fields))
+            dtype = None if self._fields else self.dtype
+            return lists.flattened(column, self._list_shapes[name], dtype)
         except lists.OddLength as odd:
             raise InputError(
                 f"{self.path}, row {start + odd.row:,}: {name!r} holds {odd.found} values, but "

@@ -7,6 +7,8 @@
 using namespace mpiinfer;
 
 const Variant mpiinfer::avx512{}, mpiinfer::avx2{}, mpiinfer::neon{}, mpiinfer::baseline{};
+const Variant mpiinfer::avx512_fp64{}, mpiinfer::avx2_fp64{}, mpiinfer::neon_fp64{},
+    mpiinfer::baseline_fp64{};
 
 extern "C" {
 
@@ -14,7 +16,8 @@ Runner* make(const char* name, int inputs, int label_steps, const bool* only_rea
              const Step* steps, int step_count, const float* constants, int constant_count) {
   return new Runner(std::strcmp(name, "amx") ? avx512bf16 : amx, inputs, label_steps,
                     std::vector(only_readers, only_readers + step_count),
-                    std::vector(steps, steps + step_count), constants, constant_count);
+                    std::vector(steps, steps + step_count),
+                    {constants, ValueType::float32, size_t(constant_count)});
 }
 
 void destroy(Runner* runner) { delete runner; }

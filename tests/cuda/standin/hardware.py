@@ -24,6 +24,7 @@ DEFAULT_CARD = {
     "multiprocessors": 1,  # a small grid gives each block several tiles
     "shared_per_block": 232_448,
     "capability": 90,
+    "fp64_slowdown": 2,
     "memory": 2**30,
     "reserved": 0,
     "mode": "default",  # or "exclusive" or "prohibited"

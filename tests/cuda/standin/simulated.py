@@ -85,11 +85,12 @@ def use_kernel_cache(kernel):
 
 def multiply(left, right, product, operand_type):
     assert not any(np.shares_memory(product, operand) for operand in (left, right))
-    assert (left.dtype, product.dtype) == (right.dtype, np.float32)
+    assert left.dtype == right.dtype
+    wide = np.longdouble if product.dtype == np.float64 else float  # the former needs no BLAS
 
-    def job():  # in float64, so that the host's BLAS gives equal rows equal results
+    def job():  # in a wider type, so that the host's BLAS gives equal rows equal results
         with np.errstate(all="ignore"):
-            np.matmul(*(x.astype(operand_type).astype(float) for x in (left, right)), out=product)
+            np.matmul(*(x.astype(operand_type).astype(wide) for x in (left, right)), out=product)
 
     submit(job)
 

@@ -6,9 +6,10 @@ import simulated as _machine
 cudaDevAttrMultiProcessorCount = 16
 cudaDevAttrMaxThreadsPerMultiProcessor = 39
 cudaDevAttrMaxSharedMemoryPerMultiprocessor = 81
+cudaDevAttrSingleToDoublePrecisionPerfRatio = 87
 cudaDevAttrMaxSharedMemoryPerBlockOptin = 97
 memoryTypeHost = 1
-CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF = 0, 2, 14
+CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_16BF = 0, 1, 2, 14
 
 
 class CUDARuntimeError(RuntimeError):
@@ -49,6 +50,7 @@ def deviceGetAttribute(attrib, device):
     return {
         cudaDevAttrMultiProcessorCount: card["multiprocessors"],
         cudaDevAttrMaxThreadsPerMultiProcessor: 2048,
+        cudaDevAttrSingleToDoublePrecisionPerfRatio: card["fp64_slowdown"],
         cudaDevAttrMaxSharedMemoryPerMultiprocessor: card["shared_per_block"] + 1024,
         cudaDevAttrMaxSharedMemoryPerBlockOptin: card["shared_per_block"],
     }[attrib]
