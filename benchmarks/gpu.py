@@ -23,8 +23,8 @@ from mpiinfer.devices.host import memory_bytes
 from tests.support.graphs import residual_graph
 from tests.support.samples import all_rows, sample_files
 
-# An estimate, with a quarter to spare: each contender's copy of a row, and its library's pool.
-BYTES_A_ROW = 12_288
+# An estimate, with a little to spare: each contender's copy of a row, and its library's pool.
+BYTES_A_ROW = 10_240
 FIXED_BYTES = 2**31  # the square matrices, the libraries' workspaces and a job's own context
 OTHER_SHAPES = {
     "fp32": (Shape(128, 128, 2), Shape(256, 256, 1), Shape(256, 128, 1)),

@@ -31,6 +31,7 @@ from mpiinfer.formatting import rate
 from tests.support import faults
 from tests.support import other_models as models
 from tests.support.commands import MPIRUN, calling, command, environment
+from tests.support.graphs import equation_of_state
 from tests.support.networks import exact_scores
 from tests.support.samples import ROOT, all_rows, sample_files
 
@@ -138,6 +139,18 @@ class Check:
             raise Failed("its labels differ from float64's")
         return judge(json.loads((self._folder / "results.timing.json").read_text()))
 
+    def float64_model(self):
+        graph, rows = equation_of_state()
+        graph.save(self._folder / "model.onnx")
+        np.save(self._folder / "rows.npy", rows)
+        words = "model.onnx", "rows.npy", "--device", "gpu", "-o", "results.npy"
+        self.run(command(*words), self._folder)
+        exact = graph.answers(rows)
+        error = np.abs(np.load(self._folder / "results.npy") - exact).max() / np.abs(exact).max()
+        if not error <= 1e-13:
+            raise Failed(f"its scores are off by {error:.1e} of the largest")
+        return f"within {error:.0e} of the largest score"
+
     def other_models(self):
         """A CNN, in which TF32 would show, and an embedding with an index that is out of range."""
         images = np.random.default_rng(0).random((4096, 256), np.float32)
@@ -231,6 +244,7 @@ def main():
         check.step("The machine", check.machine, 45)
         for precision in PRECISIONS:
             check.step(f"The main job in {precision}", partial(check.main_job, precision), 50)
+        check.step("A float64 model", check.float64_model, 30)
         check.step("The job with no arguments", check.default_job, 40)
         check.step("Inline assembly", partial(check.tests, "tests/cuda/test_fragments.py"), 50)
         check.step("ONNX Runtime's CUDA provider", check.other_models, 45)

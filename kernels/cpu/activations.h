@@ -24,9 +24,15 @@ INLINE Floats clamp(Floats x, Real low, Real high) {
   return smaller(larger(x, splat(low)), splat(high));
 }
 
-// The highest power comes first.
+// The highest power comes first. A long series runs as two chains, which halves the wait.
 template <int COUNT>
 INLINE Floats polynomial(Floats x, const Real (&terms)[COUNT]) {
+  if constexpr (COUNT > 7) {
+    Floats sums[2] = {splat(terms[0]), splat(terms[1])};
+    UNROLL for (int i = 2; i < COUNT; ++i)
+      sums[i % 2] = multiply_add(sums[i % 2], x * x, splat(terms[i]));
+    return multiply_add(sums[COUNT % 2], x, sums[1 - COUNT % 2]);
+  }
   Floats sum = splat(terms[0]);
   UNROLL for (int i = 1; i < COUNT; ++i) sum = multiply_add(sum, x, splat(terms[i]));
   return sum;
@@ -34,7 +40,9 @@ INLINE Floats polynomial(Floats x, const Real (&terms)[COUNT]) {
 
 INLINE Ints whole_part(Floats rounded) { return (Ints)rounded - (Ints)splat(ROUNDER); }
 INLINE Floats as_floats(Ints small) { return (Floats)(small + (Ints)splat(ROUNDER)) - ROUNDER; }
-INLINE Floats two_to_the(Ints power) { return (Floats)((power + EXPONENT_BIAS) << FRACTION_BITS); }
+INLINE Floats two_to_the(Ints power) {
+  return (Floats)((Words)(power + EXPONENT_BIAS) << FRACTION_BITS);
+}
 
 // e^x = 2^twos * (1 + rest * series)
 struct Power {
@@ -100,10 +108,16 @@ INLINE Floats sigmoid(Floats x) {
 // normal_tail is the normal distribution's mass above x, for 0 <= x <= TAIL_END.
 #if defined(IN_FP64)
 
+// With |x| = twos ln(2) / 2 + rest, this is the formula for the tanh of a sum: one division in all.
 INLINE Floats hyperbolic_tangent(Floats x) {
-  const Floats twice = magnitude(x + x);
-  const Floats gain = Power(twice < SATURATED ? twice : splat(SATURATED)).minus_one();
-  return with_sign_of(x, gain / (gain + 2.0));
+  const Floats size = smaller(magnitude(x), splat(SATURATED / 2));
+  const Floats rounded = multiply_add(size, splat(2 * M_LOG2E), splat(ROUNDER));
+  const Floats rest = multiply_add(rounded - ROUNDER, splat(-M_LN2 / 2), size);
+  const Floats top = rest * polynomial(rest * rest, TANH_TOP);
+  const Floats bottom = polynomial(rest * rest, TANH_BOTTOM);
+  const Floats scale = two_to_the(whole_part(rounded)), less = scale - 1.0, more = scale + 1.0;
+  const Floats above = multiply_add(less, bottom, more * top);
+  return with_sign_of(x, smaller(above / multiply_add(more, bottom, less * top), splat(1)));
 }
 
 INLINE Floats normal_tail(Floats x) {

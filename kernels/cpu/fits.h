@@ -40,6 +40,10 @@ constexpr Real ERF_SERIES[] = {
     0.1128379167095156,    -0.3761263890318375,    1.1283791670955126};
 constexpr Real GELU_TANH_SERIES[] = {7.135481627260025e-2, 1.5957691216057308};
 
+// Their ratio, in powers of x^2, is tanh(x) / x for |x| <= ln(2) / 4. It is Pade's approximant.
+constexpr Real TANH_TOP[] = {21, 1260, 10395};
+constexpr Real TANH_BOTTOM[] = {1, 210, 4725, 10395};
+
 // Their ratio, times e^(-x^2 / 2), is the normal distribution's mass above x, up to TAIL_END.
 constexpr Real TAIL_END = 40;
 constexpr Real TAIL_TOP[] = {

@@ -99,7 +99,8 @@ class CpuBackend(Backend):
     def predict_directly(self, rows: NDArray[Any], wanted: ResultSpec, out: Results | None) -> Any:
         if rows.ndim != 2 or rows.size > _BATCH_VALUES or rows.shape[1] != self.network.inputs:
             return None
-        out = wanted.empty(len(rows)) if out is None else out
+        if out is None:  # as `wanted.empty`, whose call would show in a call of one row
+            out = np.empty((len(rows),) + wanted.shape, wanted.dtype)  # noqa: RUF005
         skipped = self._runner.predict(rows, not wanted.is_label, out, self._threads)
         return out if skipped >= 0 else None
 

@@ -188,7 +188,7 @@ class Block:
             return self._set(target, self._get(sources[0], np.dtype("f2")).astype("f4"))
         values = [self._get(word, _TYPES[kind]) for word in sources]
         if not to.endswith("x2"):
-            assert how in ([], ["rzi"], ["rn"])  # as NumPy rounds
+            assert set(how) <= {"rzi", "rn", "ftz"}  # as NumPy rounds, but for subnormals
             return self._set(target, values[0].astype(_TYPES[to]))
         assert how[0] == "rn"
         upper, lower = (np.maximum(value, 0) if "relu" in how else value for value in values)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mpiinfer.backends.cuda.source import read_source, rounded_layered_source
+from mpiinfer.backends.cuda.source import layered_source, read_source, rounded_layered_source
 from tests.cuda.check_kernels import TITLES, lines_for
 from tests.cuda.compiled import TARGETS, compile_all, source_for
 from tests.support.graphs import every_step_network, residual_graph
@@ -22,6 +22,12 @@ def test_the_fp32_kernels_compile_for_every_target_without_a_warning():
     assert "fused" in compiled(deep, "fp32", [90])[0]
     for kernels in compile_all([(read_source("layered.cu"), target) for target in (75, 120)]):
         assert set(kernels) == {"gather", "run_step", "finish"}  # it has every step
+
+
+@pytest.mark.exhaustive
+def test_the_kernels_around_cublas_compile_in_fp64():
+    for kernels in compile_all([(layered_source("fp64"), target) for target in (75, 90, 120)]):
+        assert kernels["run_step"].mix["DFMA"] > 0
 
 
 @pytest.mark.exhaustive

@@ -65,9 +65,11 @@ EXPORTS = {
 
 @pytest.fixture(params=EXPORTS)
 def exported(request, tmp_path):
-    def export(model):
+    def export(model, dtype=torch.float32):
         batch, options = EXPORTS[request.param]
-        torch.onnx.export(model.eval(), (torch.randn(batch, 6),), tmp_path / "m.onnx", **options)
+        torch.onnx.export(
+            model.eval(), (torch.randn(batch, 6, dtype=dtype),), tmp_path / "m.onnx", **options
+        )
         return mpiinfer.load(tmp_path / "m.onnx", runtime="fused")
 
     torch.manual_seed(0)
@@ -82,6 +84,13 @@ def test_it_gives_pytorchs_answers(exported, name):
     outputs = outputs if isinstance(outputs := model(rows), tuple) else [outputs]
     floats = [y.detach().reshape(20, -1) for y in outputs if y.is_floating_point()]
     assert_close(scores, np.hstack(floats))
+
+
+def test_a_float64_model_keeps_twelve_digits(exported):
+    model = stack(nn.Tanh(), nn.GELU(), nn.SiLU(), nn.BatchNorm1d(6), nn.Softplus()).double()
+    rows = 9 * torch.randn(200, 6, dtype=torch.float64)
+    scores = mpiinfer.Engine(exported(model, torch.float64), "cpu").scores(rows)
+    assert_close(scores, model(rows).detach().numpy(), 1e-12)
 
 
 @pytest.mark.parametrize("operator", REFUSED)

@@ -18,7 +18,13 @@ from mpiinfer.network import Network, fingerprint, reference_buffers
 from mpiinfer.steps import Activate, Combine, Dense, Pick
 from tests.support.backends import compute
 from tests.support.bf16 import emulating, emulating_library
-from tests.support.graphs import Graph, assert_close, every_step_network, random_graph
+from tests.support.graphs import (
+    Graph,
+    assert_close,
+    equation_of_state,
+    every_step_network,
+    random_graph,
+)
 from tests.support.library import SOURCES, Failure, Model, exported, lib, resealed
 from tests.support.networks import assert_right, random_network, random_rows
 
@@ -79,6 +85,31 @@ def test_format_1_still_opens():
     assert lib.mpiinfer_label(model, 2).decode() == network.labels[2] == "névé"
     assert (network.tensor_sizes, network.notes) == ({"t": 2, "q": 3}, ("a note",))
     assert (network.output_names[1], network.output_sizes) == ("y_1", {"y": exact.shape[1]})
+
+
+def test_a_float64_model_is_exported_and_loaded_in_fp64(job):
+    graph, rows = equation_of_state()
+    graph.save(job.folder / "model.onnx")
+    assert "in fp64" in job.run("export", "model.onnx", "-o", "wide.mpiinfer")
+    job.run("export", "model.onnx", "-o", "narrow.mpiinfer", "--precision", "fp32")
+    wide, narrow = job.folder / "wide.mpiinfer", job.folder / "narrow.mpiinfer"
+    assert (wide.read_bytes()[8], narrow.read_bytes()[8]) == (2, 1)  # their formats
+    scores = Model.load(wide, "auto").doubles(rows)
+    assert_close(scores, graph.answers(rows), 1e-13)
+    assert scores.tobytes() == mpiinfer.Engine(mpiinfer.load(wide), "cpu").scores(rows).tobytes()
+    in_fp32 = (Model.load(*each).doubles(rows) for each in ((wide, "fp32"), (narrow, "auto")))
+    assert len({each.tobytes() for each in in_fp32}) == 1
+    assert lib.mpiinfer_precision(Model.load(narrow, "fp64")) == b"fp64"
+
+
+def test_values_beyond_float32(tmp_path):
+    g = Graph(2)
+    path = exported(g.gives(g.Mul("x", [1e60, 1.0])).network("fp64"), tmp_path)
+    model = Model.load(path, "auto")
+    assert model.doubles(np.ones((1, 2))).tolist() == [[1e60, 1]]
+    np.testing.assert_array_equal(model.scores([[1, 1], [0, 2]]), [[np.nan, np.nan], [0, 2]])
+    with pytest.raises(Failure, match="beyond the range of fp32; load it in 'fp64'"):
+        Model.load(path, "fp32")
 
 
 def test_every_cut_and_every_changed_byte_is_refused(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mpiinfer
-from tests.support.graphs import every_step_network
+from tests.support.graphs import assert_close, equation_of_state, every_step_network
 from tests.support.library import (
     C_FLAGS,
     FORTRAN_FLAGS,
@@ -68,6 +68,19 @@ def test_arrays_and_sections_in_fortran(flags, tmp_path):
         "layout is 0",
         "classes has size 100, but there are 50 columns",
     ]
+
+
+@pytest.mark.parametrize("flag", ["-freal-4-real-8", "-fdefault-real-8"])
+def test_a_float64_model_from_fortran_whose_reals_are_promoted(flag, tmp_path):
+    graph, rows = equation_of_state()
+    exported(graph.network("fp64"), tmp_path)
+    rows.tofile(tmp_path / "rows.bin")
+    module, *libraries = config("fortran-source", "libs")
+    compiler = program_named("gfortran"), *FORTRAN_FLAGS, flag
+    run(*compiler, module, SOURCES / "default_reals.f90", *libraries, cwd=tmp_path)
+    assert run("./a.out", cwd=tmp_path) == "fp64\n"
+    scores = np.fromfile(tmp_path / "rows.bin")[rows.size :]
+    assert_close(scores.reshape(-1, 2), graph.answers(rows), 1e-13)
 
 
 def test_no_flag_makes_threads_share_the_module_s_variables(tmp_path):

@@ -1,6 +1,7 @@
 """ONNX graphs for tests, and their answers from the `onnx` package's own float64 evaluator."""
 
 import itertools
+import math
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 import mpiinfer
 from mpiinfer import steps
@@ -19,6 +21,28 @@ from mpiinfer.network import Network
 _ML = {"Scaler", "Normalizer", "Binarizer", "ZipMap", "ArrayFeatureExtractor", "Imputer"}
 _ML |= {"LinearClassifier", "LinearRegressor", "LabelEncoder", "OneHotEncoder"}
 _ML |= {"TreeEnsembleClassifier"}
+
+
+# The evaluator's own versions of these three round to float32.
+
+
+class Erf(OpRun):
+    def _run(self, x):
+        return (np.vectorize(math.erf)(x).astype(x.dtype),)
+
+
+class Gelu(OpRun):
+    def _run(self, x, approximate):
+        smooth = np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))
+        curve = smooth if approximate == "tanh" else np.vectorize(math.erf)(x / 2**0.5)
+        return ((x * (1 + curve) / 2).astype(x.dtype),)
+
+
+class LayerNormalization(OpRun):
+    def _run(self, x, gain, bias=0, *, axis, epsilon, stash_type):
+        axes = tuple(range(axis % x.ndim, x.ndim))
+        mean, inverse = x.mean(axes, keepdims=True), (x.var(axes, keepdims=True) + epsilon) ** -0.5
+        return ((x - mean) * inverse * gain + bias, mean, inverse)[: len(self.output)]
 
 
 class Graph:
@@ -91,7 +115,7 @@ class Graph:
 
     def answers(self, rows):
         """The outputs side by side."""
-        evaluator = ReferenceEvaluator(self.model())
+        evaluator = ReferenceEvaluator(self.model(), new_ops=[Erf, Gelu, LayerNormalization])
         size = self.shape[0] if isinstance(self.shape[0], int) else len(rows)
         batches = np.split(rows.astype(self.dtype), len(rows) // size)
         with np.errstate(all="ignore"):
@@ -111,9 +135,18 @@ def residual_graph(inputs, width, blocks, outputs, **options):
     g = Graph(inputs, **options)
     x = g.dense(g.Div(g.Sub("x", g.normal(inputs)), g.positive(inputs)), inputs, width)
     for _ in range(blocks):
-        normed = g.LayerNormalization(x, g.positive(width), g.normal(width, scale=0.1))
+        normed = g.LayerNormalization(
+            x, g.positive(width), g.normal(width, scale=0.1), epsilon=2.0**-17
+        )
         x = g.Add(x, g.dense(g.Gelu(g.dense(normed, width, width, 2)), width, width))
     return g.gives(g.dense(x, width, outputs))
+
+
+def equation_of_state():
+    """A float64 graph and its rows: pressures of 101325 +- 0.05 Pa, which it standardises."""
+    g, centre, spread = Graph(3), np.array([101325, 293.15, 0]), np.array([0.05, 0.001, 1])
+    hidden = g.Tanh(g.dense(g.Div(g.Sub("x", centre), spread), 3, 16))
+    return g.gives(y=g.dense(hidden, 16, 2)), centre + spread * g.normal(120, 3)
 
 
 def plain_graph(widths, activation, **options):
@@ -188,9 +221,8 @@ def random_graph(seed, size, widest):
         elif move < 5:
             x = _CURVES[rng.integers(len(_CURVES))](g, x)
         elif move == 5:
-            x = g.BatchNormalization(
-                x, g.positive(width), g.normal(width), g.normal(width), g.positive(width)
-            )
+            norm = g.positive(width), g.normal(width), g.normal(width), g.positive(width)
+            x = g.BatchNormalization(x, *norm, epsilon=2.0**-17)
         elif move == 6:  # a large epsilon keeps a nearly constant row well-conditioned
             x = g.LayerNormalization(x, g.positive(width), g.normal(width), epsilon=0.125)
         elif move == 7:

@@ -59,6 +59,11 @@ class Model(c_void_p):
         call("scores", self, np.ascontiguousarray(rows, np.float32), len(rows), scores)
         return scores
 
+    def doubles(self, rows):
+        scores = np.empty((len(rows), lib.mpiinfer_outputs(self)))
+        call("scores_double", self, BY_ROW, rows, rows.shape[1], len(rows), scores, scores.shape[1])
+        return scores
+
     def classify(self, rows):
         classes = np.empty(len(rows), np.int32)
         call("classify", self, np.ascontiguousarray(rows, np.float32), len(rows), classes)
