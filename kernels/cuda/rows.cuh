@@ -60,7 +60,7 @@ __device__ __forceinline__ Real gelu_tanh_argument(Real x) {
 // Adding a power of two that is so much larger pushes out the bits that float16 lacks.
 __device__ __forceinline__ Real to_float16(Real x) {
   const Real power = __uint_as_float(__float_as_uint(float(x)) & 0x7F800000u);
-  const Real rounder = MATH(fmax)(power, 0x1p-14f) * Real(sizeof(Real) == 4 ? 0x1p13 : 0x1p42);
+  const Real rounder = MATH(fmax)(power, Real(0x1p-14)) * Real(sizeof(Real) == 4 ? 0x1p13 : 0x1p42);
   const Real size = (MATH(fabs)(x) + rounder) - rounder;
   return MATH(copysign)(size <= 65504.0f ? size : __uint_as_float(0x7F800000u), x);
 }
@@ -72,7 +72,7 @@ __device__ __forceinline__ float to_bfloat16(float x) {
 
 __device__ __forceinline__ Real curve(Function function, Real x, Real a, Real b) {
   switch (function) {
-    case Function::relu: return MATH(fmax)(x, 0.0f);
+    case Function::relu: return MATH(fmax)(x, Real(0));
     case Function::leaky_relu: return x > 0.0f ? x : a * x;
     case Function::elu: return x > 0.0f ? x : a * MATH(expm1)(x);
     case Function::clip: return MATH(fmin)(MATH(fmax)(x, a), b);
@@ -81,7 +81,7 @@ __device__ __forceinline__ Real curve(Function function, Real x, Real a, Real b)
     case Function::gelu: return gelu(x);
     case Function::gelu_tanh: return x * sigmoid(gelu_tanh_argument(x));
     case Function::silu: return x * sigmoid(x);
-    case Function::softplus: return MATH(fmax)(x, 0.0f) + MATH(log1p)(MATH(exp)(-MATH(fabs)(x)));
+    case Function::softplus: return MATH(fmax)(x, Real(0)) + MATH(log1p)(MATH(exp)(-MATH(fabs)(x)));
     case Function::sin: return MATH(sin)(x);
     case Function::cos: return MATH(cos)(x);
     case Function::exp: return MATH(exp)(x);
@@ -100,7 +100,7 @@ __device__ __forceinline__ Real curve(Function function, Real x, Real a, Real b)
 
 __device__ __forceinline__ Real activate(const Step& step, Real x) {
   if (step.function == Function::none) return x;
-  return MATH(fma)(x, 0.0f, curve(step.function, x, Real(step.a), Real(step.b)));
+  return MATH(fma)(x, Real(0), curve(step.function, x, Real(step.a), Real(step.b)));
 }
 
 __device__ __forceinline__ Real scale(const Step& step, const Real* constants, int j, Real x) {
@@ -154,7 +154,7 @@ __device__ __forceinline__ Real largest(const Row<Index>& in, int width, int& la
 #pragma unroll 8
   for (int j = 0; j < width; ++j) {
     const Real value = in[j];
-    bad = MATH(fma)(value, 0.0f, bad);
+    bad = MATH(fma)(value, Real(0), bad);
     if (value > best) best = value, label = j;
   }
   if (bad != 0.0f) label = -1;

@@ -233,10 +233,18 @@ def _within_range(network: Network, buffers: list[Array]) -> Array:
 def _rough_buffers(network: Network, rows: Floats, trial: int) -> list[Array]:
     """The buffers in their own type, with each curve a little off; after trial 0, every step."""
     rng, limits = np.random.default_rng(trial), _ROUNDINGS[network.precision]
+
+    def nudged(values: Array) -> Array:
+        return np.asarray(values + values * rng.normal(0, limits.step_error, values.shape))
+
     buffers = [rows.astype(float_type(network.precision))]
     with np.errstate(all="ignore"):
         for step in network.steps:
-            values = step.evaluate(buffers)
+            operands = {source: buffers[source] for source in step.sources}
+            if network.precision == "fp64":  # or it would round just as the reference does
+                operands = {source: nudged(values) for source, values in operands.items()}
+                step = replace(step, bias=nudged(step.bias)) if isinstance(step, Dense) else step
+            values = step.evaluate(operands)
             curve = ACTIVATIONS.get(getattr(step, "activation", ""))
             kind, size = (curve.error, curve.error_size) if curve else (None, 0)
             if trial or kind:

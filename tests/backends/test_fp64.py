@@ -16,6 +16,7 @@ from mpiinfer.network import Network, reference_buffers
 from mpiinfer.steps import Activate
 from tests.support.backends import compute, scores_of, spoil_rows_and_check
 from tests.support.graphs import (
+    Graph,
     assert_close,
     every_step_network,
     plain_graph,
@@ -78,6 +79,13 @@ def test_a_row_has_the_same_bits_in_any_batch_type_and_order(variant):
             for count, order in ((1, "C"), (2, "F"), (5, "C"), (17, "F"), (67, "C"), (67, "F")):
                 part = rows[3 : 3 + count].astype(dtype, order)
                 assert scores_of(backend, part).tobytes() == whole[3 : 3 + count].tobytes()
+
+
+@pytest.mark.parametrize(("gain", "offset"), [(3000, 0), (1, 1e6)])
+def test_the_startup_check_allows_for_the_rounding_of_large_sums(gain, offset):
+    g = Graph(1)
+    angles = g.Gemm("x", gain * g.normal(1, 32), offset + g.normal(32))
+    startup_check(CpuBackend(g.gives(g.dense(g.Sin(angles), 32, 1)).network("fp64"), 1))
 
 
 @pytest.mark.parametrize("rounded", ["rows", "weights"])

@@ -29,7 +29,7 @@ def words_for(folder):
 
 def assert_expected(scores, folder):
     expected = np.load(folder / "expected.npy")
-    tolerance = {"float16": 3e-3, "float32": 2e-5, "float64": 1e-4}[expected.dtype.name]
+    tolerance = {"float16": 3e-3, "float32": 2e-5, "float64": 1e-12}[expected.dtype.name]
     assert_close(scores, expected.astype(float), tolerance)
 
 
@@ -38,8 +38,8 @@ def assert_expected(scores, folder):
 def test_a_job_gives_the_frameworks_answers(job, folder):
     report = job.run(*words_for(folder), "--emit", "scores", "-o", "scores.npy", ranks=2)
     assert_expected(np.load(job.folder / "scores.npy"), folder)
-    if (stored := np.load(folder / "expected.npy").dtype.name) != "float32":
-        assert f"stored in {stored}, and converted to fp32" in report
+    if np.load(folder / "expected.npy").dtype == np.float16:
+        assert "stored in float16, and converted to fp32" in report
     if labels := CASES[folder]["labels"]:
         job.run(*words_for(folder))
         lines = job.read().decode().splitlines()
@@ -61,7 +61,9 @@ def test_the_fused_cuda_kernel_gives_them_too(pytestconfig, folder):
         pytest.skip("each model costs the shim a build, so the rest need a card")
     network = mpiinfer.load(folder / case["model"], activation=(case["args"] or [None])[-1])
     engine, rows = mpiinfer.Engine(network, "gpu"), np.load(folder / "inputs.npy")
-    assert engine._backend.kernel == "fused CUDA"
+    assert engine._backend.kernel == (
+        "cuBLAS, layer by layer" if network.is_float64 else "fused CUDA"
+    )
     assert_expected(engine.scores(rows), folder)
     if case["labels"]:
         assert [network.labels[index] for index in engine.classify(rows)] == case["labels"]
@@ -77,4 +79,4 @@ def test_the_tensor_cores_come_near_them(pytestconfig, folder):
     network = mpiinfer.load(folder / case["model"], activation=(case["args"] or [None])[-1])
     backend = cuda_backend(network, "fp16")
     startup_check(backend)
-    assert_near_float64(backend, as_kernel_rows(np.load(folder / "inputs.npy")))
+    assert_near_float64(backend, as_kernel_rows(np.load(folder / "inputs.npy"), backend.dtype))
