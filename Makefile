@@ -37,10 +37,11 @@ AS_ROOT_TOO = OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 PYTEST = $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal
 comma := ,
 PIP = $(PYTHON) -m pip --quiet
-# The GPU build of ONNX Runtime is for CUDA 13. It has the CPU build's files, so that one must go.
-GPU_RUNTIME = $(PIP) install "onnxruntime-gpu[cuda,cudnn]>=1.24" && $(PIP) uninstall --yes onnxruntime \
-	&& $(PIP) install --force-reinstall --no-deps onnxruntime-gpu
-INSTALL_RUNTIME = $(if $(filter cuda13,$(CUDA)),$(GPU_RUNTIME),$(PIP) install "onnxruntime>=1.24")
+# ONNX Runtime's GPU build is for CUDA 13 from 1.27 on. It has the CPU build's files, so that must go.
+GPU_RELEASES = $(if $(filter cuda13,$(CUDA)),>=1.27,>=1.24$(comma)<1.27)
+GPU_RUNTIME = $(PIP) install "onnxruntime-gpu[cuda,cudnn]$(GPU_RELEASES)" && $(PIP) uninstall --yes onnxruntime \
+	&& $(PIP) install --force-reinstall --no-deps "onnxruntime-gpu$(GPU_RELEASES)"
+INSTALL_RUNTIME = $(if $(CUDA),$(GPU_RUNTIME),$(PIP) install "onnxruntime>=1.24")
 
 .PHONY: run scaling test test-fast test-exhaustive test-openmpi gpu-check test-gpu test-exporters bench bench-gpu check-kernels lint clean ready-python
 
@@ -73,7 +74,7 @@ test-openmpi: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 		tests/job tests/cli tests/cluster tests/test_api.py $(ARGS)
 
 gpu-check: $(call environment,dev $(or $(CUDA),dev-nvrtc))
-	-@$(if $(OWN_VENV),$(if $(filter cuda13,$(CUDA)),! $(PIP) show onnxruntime || { $(GPU_RUNTIME); }))
+	-@$(if $(OWN_VENV),$(if $(CUDA),! $(PIP) show onnxruntime || { $(GPU_RUNTIME); }))
 	$(PYTHON) -m tests.gpu_check "$(LOG)" $(ARGS)
 
 test-gpu: $(call environment,dev $(CUDA))

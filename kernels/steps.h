@@ -3,7 +3,8 @@
 //
 // Every step turns a NaN or an infinity in its input into one in its output, so that one check
 // at the end finds a bad input or an overflow. Where a function could hide one, `x - x` or
-// `0 * x` is added: that is 0 for a finite x, and NaN for any other.
+// `0 * x` is added: that is 0 for a finite x, and NaN for any other. `saturate` alone takes in an
+// infinity, as the model that has it does.
 #ifndef MPIINFER_STEPS_H
 #define MPIINFER_STEPS_H
 
@@ -17,7 +18,7 @@ enum class Operation : int {
 enum class Function : int {
   none, relu, leaky_relu, elu, clip, tanh, sigmoid, gelu, gelu_tanh, silu, softplus,
   sin, cos, exp, log, erf, sqrt, abs, reciprocal, positive, to_float16, to_bfloat16,
-  to_float32,
+  to_float32, saturate,
 };
 
 // `source`, `other` and `target` are offsets into a tile, counted in features.

@@ -50,6 +50,10 @@ def _elu(x: Array, alpha: float, _: float) -> Array:
     return np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
 
 
+def _clip(x: Array, low: float, high: float) -> Array:
+    return np.asarray(np.minimum(np.maximum(x, low), high))
+
+
 def _to_float16(x: Array, *_: float) -> Array:
     with np.errstate(over="ignore"):
         return x.astype(np.float16).astype(x.dtype)
@@ -71,7 +75,7 @@ ACTIVATIONS = {
     "relu": Activation(lambda x, *_: np.maximum(x, 0), names=("relu",), error=None),
     "leaky_relu": Activation(_leaky_relu, 1, default=0.01, names=("leaky_relu",), error=None),
     "elu": Activation(_elu, 1, default=1.0, names=("elu",)),
-    "clip": Activation(lambda x, low, high: np.minimum(np.maximum(x, low), high), 2, error=None),
+    "clip": Activation(_clip, 2, error=None),
     "tanh": Activation(lambda x, *_: np.tanh(x), names=("tanh",)),
     "sigmoid": Activation(_sigmoid, names=("sigmoid", "logistic")),
     "gelu": Activation(_gelu, names=("gelu",), error="absolute"),
@@ -91,4 +95,6 @@ ACTIVATIONS = {
     "to_float16": Activation(_to_float16, error_size=2**-13),
     "to_bfloat16": Activation(_to_bfloat16, error_size=2**-10),
     "to_float32": Activation(_to_float32, error_size=2**-26),  # only in fp64
+    # A clip whose bounds may be infinite, and that takes an infinity as any other value.
+    "saturate": Activation(_clip, 2, error=None),
 }

@@ -21,7 +21,7 @@ from mpiinfer.graph import Graph, Model, require_classes
 from mpiinfer.models import AnyWidth
 from mpiinfer.models.precision import held_for, own_precision
 from mpiinfer.mpi.world import local_rank_in
-from mpiinfer.named_rows import graph_rows, network_rows, row_shape_of
+from mpiinfer.named_rows import network_rows, row_shape_of, typed_rows_for
 from mpiinfer.network import Network
 from mpiinfer.timing import Stopwatch
 from mpiinfer.typed_rows import Rows, TypedRows
@@ -135,7 +135,7 @@ class Engine:
         if out is not None and is_on_gpu(out) != on_gpu:
             raise InputError("only one of rows and out is on a GPU; put both in one place")
         if isinstance(model, Graph) and not on_gpu:
-            rows = graph_rows(model, rows)
+            rows = typed_rows_for(model, rows)
             self._warn_if_far_off(backend, rows, wanted)
             return _run_graph(backend, rows, wanted, out)
         if isinstance(model, Network) and not on_gpu:
@@ -145,7 +145,7 @@ class Engine:
         if on_gpu:
             return backend.predict_on_gpu(rows, wanted, out)
         self._warn_if_far_off(backend, rows, wanted)
-        if not self._any_width and not (self._is_unmeasured and can_lose(backend)):
+        if not (self._any_width or model.fields or (self._is_unmeasured and can_lose(backend))):
             self._direct[emit] = backend, wanted
         return _run_from_host(backend, rows, wanted, out)
 

@@ -15,6 +15,7 @@ ON_TENSOR_CORES = ("fp16", "bf16", "fp16x3")
 PRECISIONS = ("fp64", "fp32", *ON_TENSOR_CORES)
 IN_FP16 = ("fp16", "fp16x3")  # these have its narrow range
 RUNTIMES = ("auto", "fused", "onnxruntime")
+FOR_EXPORT = "export"  # in place of one of those: fused, for the C library
 FOLDER = "/"  # in place of a suffix: the results are a folder of Parquet parts
 EXPORTED_SUFFIX = ".mpiinfer"
 MAX_NAMED_ROWS = 10  # of those that ONNX Runtime rejects

@@ -1,55 +1,22 @@
 """A model for ONNX Runtime, as plain data. `Model` is either that or a network."""
 
 import hashlib
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.errors import InputError
+from mpiinfer.fields import Field
 from mpiinfer.network import Network, fingerprint
-
-
-@dataclass(frozen=True, eq=False)
-class Field:
-    """One input of a graph. Its values in a row are numbered in C order."""
-
-    name: str
-    dtype: np.dtype[Any]  # object, for text
-    shape: tuple[int, ...]  # of one row
-    axis: int | None  # of the batch; one that takes a single row may have none
-    # By value: what the model takes for a missing one, and the categories that it knows.
-    placeholders: Mapping[int, Any] = field(default_factory=dict)
-    categories: Mapping[int, tuple[Any, ...]] = field(default_factory=dict)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_text(self) -> bool:
-        return self.dtype.kind == "O"
-
-    @property
-    def type_name(self) -> str:
-        return "text" if self.is_text else self.dtype.name
 
 
 class Output(NamedTuple):
     name: str
     axis: int  # along which the rows lie
     width: int
-
-
-class Lookup(NamedTuple):
-    """A Gather whose indices come from the rows."""
-
-    indices: str
-    entries: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +34,7 @@ class Graph:
     fixed_batch: int = field(repr=False)  # the only batch size that it may get, or 0
     row_bytes: int = field(repr=False)  # of its largest tensor, which sets the batch size
     tolerance: float = field(repr=False)  # for rounding, as a share of an output's largest value
-    lookups: tuple[Lookup, ...] = field(repr=False)
+    keeps_ties: bool = field(repr=False)  # whether no factor may be folded into a product
     trial_rows: tuple[NDArray[Any], ...] = field(repr=False)  # made-up ones, by field
     operators: Mapping[str, int] = field(repr=False)
     parameters: int = field(repr=False)
@@ -75,6 +42,7 @@ class Graph:
     precision: str = "fp32"  # or "fp64": of its scores. Within, it keeps its own types.
     is_float64: bool = field(default=False, repr=False)  # whether the model itself is
     why_not_fp64: str = field(default="", repr=False)  # if it had to be converted to load
+    feature_names: tuple[str, ...] = field(default=(), repr=False)  # of a lone input's values
     notes: tuple[str, ...] = field(default=(), repr=False)
     other_files: tuple[Path, ...] = field(default=(), repr=False)
 
@@ -99,11 +67,6 @@ class RowShape(NamedTuple):
 
     shape: tuple[int, ...]
     lists: Mapping[str, int] = {}  # the length of each named column of lists
-
-
-def value_names(tensor: str, size: int) -> list[str]:
-    """The names of a table's columns that hold an input's or an output's values."""
-    return [tensor] if size == 1 else [f"{tensor}_{place}" for place in range(size)]
 
 
 def runtime_of(model: Model) -> str:

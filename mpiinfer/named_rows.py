@@ -1,9 +1,10 @@
-"""Rows that a caller passes `Engine` by name, as a dict or a DataFrame has them."""
+"""Rows that a caller passes `Engine` by name, as a dict or a table has them."""
 
+import functools
 import math
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -12,21 +13,26 @@ from numpy.typing import NDArray
 
 from mpiinfer.arrays import host_rows, shape_problem, torch_of
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import exported_name, some_of
-from mpiinfer.graph import Graph, RowShape, value_names
-from mpiinfer.network import Network
-from mpiinfer.typed_rows import Misfit, TypedRows, find_gaps, from_parts, from_side_by_side
+from mpiinfer.formatting import some_of
+from mpiinfer.graph import Model, RowShape
+from mpiinfer.matching import NoMatch, match_columns
+from mpiinfer.network import Network, float_type
+from mpiinfer.typed_rows import (
+    Misfit,
+    TypedRows,
+    as_array,
+    find_gaps,
+    from_parts,
+    from_side_by_side,
+)
 
 
 def network_rows(network: Network, rows: Any) -> NDArray[Any]:
-    """By name if every input has its columns there, and else as they lie."""
+    if network.fields:
+        return as_array(typed_rows_for(network, rows), float_type(network.precision))
     if type(rows) is np.ndarray and rows.dtype.kind in "biuf":
         return host_rows(rows)
-    parts = list(_parts(network.tensor_sizes, rows).values())
-    if not parts or len(parts) < len(network.tensor_sizes):
-        if isinstance(rows, Mapping) and network.tensor_sizes:
-            names = some_of(list(network.tensor_sizes), 8)
-            raise InputError(f"rows lack an input of the model; pass a dict of {names}")
+    if not (parts := _parts(network.tensor_sizes, network.feature_names, rows)):
         return _unnamed_rows(rows)
     shapes = [network.row_shape] * len(parts)  # it is empty where there are several
     flat = _flattened(network.tensor_sizes, shapes, parts)
@@ -45,69 +51,69 @@ def _unnamed_rows(rows: Any) -> NDArray[Any]:
     return host_rows(_as_floats(_as_array(rows)))
 
 
-def graph_rows(graph: Graph, rows: Any) -> TypedRows:
-    sizes, columns = graph.tensor_sizes, _columns_of(rows)
-    parts = _parts(sizes, rows)
+def typed_rows_for(model: Model, rows: Any) -> TypedRows:
+    sizes, fields = model.tensor_sizes, model.fields
     try:
-        if len(parts) == len(sizes):
-            shapes = [field.shape for field in graph.fields]
-            return from_parts(graph.fields, _flattened(sizes, shapes, list(parts.values())))
-        if columns and (len(sizes) > 1 or isinstance(rows, Mapping)):
-            lacking = next(name for name in sizes if name not in parts)
-            raise InputError(
-                f"rows have no column for the model's input {lacking[:60]!r}; add it to "
-                f"{some_of([str(name) for name in dict.fromkeys(columns.values())], 8)}"
-            )
+        if parts := _parts(sizes, model.feature_names, rows):
+            return from_parts(fields, _flattened(sizes, [each.shape for each in fields], parts))
         array = _as_array(rows)
-        if problem := shape_problem(array.shape, graph.inputs, graph.row_shape):
+        if problem := shape_problem(array.shape, model.inputs, model.row_shape):
             raise InputError(f"rows have {problem}")
-        return from_side_by_side(graph.fields, array)
+        return from_side_by_side(fields, array)
     except Misfit as misfit:
         raise InputError(f"row {misfit.row:,}: {misfit}") from None
 
 
 def row_shape_of(sizes: dict[str, int], rows: Any) -> RowShape:
     """For a model in which some of these inputs have a size of 0, which means any."""
-    parts = _parts(sizes, rows)
-    if len(parts) < len(sizes):
+    if not (parts := _parts(sizes, (), rows)):
         return RowShape(tuple(rows.shape if hasattr(rows, "shape") else _as_array(rows).shape)[1:])
-    widths = {name: math.prod(part.shape[1:]) for name, part in parts.items()}
-    first, *others = parts.values()
-    return RowShape((sum(widths.values()),) if others else first.shape[1:], widths)
+    widths = {name: math.prod(part.shape[1:]) for name, part in zip(sizes, parts, strict=True)}
+    return RowShape((sum(widths.values()),) if len(parts) > 1 else parts[0].shape[1:], widths)
 
 
-def _columns_of(rows: Any) -> dict[str, Any]:
-    """Their keys, under their own names and as an exporter would spell those."""
+def _column_keys(rows: Any) -> list[Any]:
+    """Of a dict, a structured array, or a table of Arrow, pandas, polars or their like."""
+    if isinstance(rows, Mapping):
+        return list(rows)
     names = getattr(rows, "column_names", None) or getattr(getattr(rows, "dtype", 0), "names", ())
-    if hasattr(rows, "keys") and getattr(rows, "ndim", 2) > 1:  # a Series' keys name its rows
-        names = list(rows.keys())
-    return {exported_name(str(name)): name for name in names or ()} | {
-        str(name): name for name in names or ()
-    }
+    return list(names or getattr(rows, "columns", ()))
 
 
-def _parts(sizes: dict[str, int], rows: Any) -> dict[str, NDArray[Any]]:
-    """For each input that has them: the column of its name, or those of its values' names."""
+def _parts(sizes: dict[str, int], feature_names: Sequence[str], rows: Any) -> list[NDArray[Any]]:
+    """Each input's values, if the rows go by name."""
     if isinstance(rows, tuple) and len(sizes) > 1 and len(rows) and np.ndim(rows[0]) > 1:
         raise InputError(f"rows are a tuple of arrays; pass a dict of {some_of(list(sizes), 8)}")
-    if not (columns := _columns_of(rows)):
-        return {}
+    if not (sizes and (keys := _column_keys(rows))):
+        return []
+    is_dict = isinstance(rows, Mapping)
 
-    def column(name: str) -> NDArray[Any] | None:
-        key = columns.get(name, columns.get(exported_name(name)))
-        return None if key is None else _as_array(rows[key])
+    @functools.cache
+    def column(place: int) -> NDArray[Any]:
+        return _as_array(rows[keys[place]])
 
-    parts = {}
-    for name, size in sizes.items():
-        whole = column(name)
-        # Among a table's x, y and z, the x is not the whole of a wide input that is called so.
-        if whole is not None and (whole.ndim > 1 or size == 1 or isinstance(rows, Mapping)):
-            parts[name] = whole
-        elif 1 < size <= len(columns):
-            values = [each for n in value_names(name, size) if (each := column(n)) is not None]
-            if len(values) == size:
-                parts[name] = np.column_stack(values)
-    return parts
+    try:
+        found = match_columns(
+            sizes, feature_names, list(map(str, keys)), lambda at: is_dict or column(at).ndim > 1
+        )
+    except NoMatch as error:
+        raise InputError(f"in the rows, {error}; rename the columns, or pass an array") from None
+    if is_dict and not found:
+        names = some_of(feature_names or list(sizes), 8)
+        raise InputError(f"rows lack an input of the model; pass a dict of {names}")
+    return [
+        column(places[0]) if len(places) == 1 else _side_by_side(list(map(column, places)))
+        for places in found or ()
+    ]
+
+
+def _side_by_side(columns: list[NDArray[Any]]) -> NDArray[Any]:
+    if len(counts := sorted(set(map(len, columns)))) > 1:
+        raise InputError(
+            f"the columns have {counts[0]:,} and {counts[-1]:,} rows; give all as many"
+        )
+    is_masked = any(hasattr(each, "mask") for each in columns)
+    return (np.ma if is_masked else np).column_stack(columns)  # type: ignore[no-any-return]
 
 
 def _flattened(

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mpiinfer.fields import Field
 from mpiinfer.steps import Dense, Softmax, Step
 
 Floats = NDArray[np.floating[Any]]  # float32, or float64 for fp64
@@ -33,6 +34,9 @@ class Network:
     notes: tuple[str, ...] = field(default=(), repr=False)
     other_files: tuple[Path, ...] = field(default=(), repr=False)  # that hold its weights
     output_sizes: dict[str, int] = field(default_factory=dict, repr=False)  # of a graph's outputs
+    feature_names: tuple[str, ...] = field(default=(), repr=False)  # of a lone input's values
+    # A graph's inputs, if any takes whole numbers. Rows are checked, and then held as floats.
+    fields: tuple[Field, ...] = field(default=(), repr=False)
     precision: str = "fp32"  # or "fp64": of its constants, and so of its rows and scores
     is_float64: bool = field(default=False, repr=False)  # whether the model itself is
     # In fp32: the steps from before their constants were rounded, if any were.

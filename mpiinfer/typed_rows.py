@@ -1,14 +1,16 @@
-"""Rows for a graph: each input's values in that input's own type."""
+"""Rows for a model whose inputs have types: each input's values in that input's own type."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.graph import Field
+from mpiinfer.fields import Field, value_names
 
 Mask = NDArray[np.bool_]
 
@@ -47,6 +49,27 @@ def joined_rows(parts: Sequence[TypedRows]) -> TypedRows:
     return TypedRows(values, is_valid, np.concatenate([part.numbers for part in parts]))
 
 
+def as_array(rows: TypedRows, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Numbers side by side for the fused kernels, with NaN throughout a row that is invalid."""
+    if len(rows.values) == 1 and rows.is_valid.all():
+        return rows.values[0]
+    array = np.concatenate(rows.values, axis=1, dtype=dtype, casting="unsafe")
+    array[~rows.is_valid] = np.nan
+    return array
+
+
+def count_unknown(fields: Sequence[Field], rows: TypedRows) -> Counter[str]:
+    """By column: the values that are not missing, and are none of the model's categories."""
+    counts: Counter[str] = Counter()
+    for field, values in zip(fields, rows.values, strict=True):
+        for place in field.encoded:
+            known = {*field.categories[place], field.placeholders.get(place)}
+            found = Counter(values[rows.is_valid, place].tolist()).items()
+            if count := sum(n for value, n in found if value not in known and value == value):
+                counts[value_names(field.name, field.size)[place]] = count
+    return counts
+
+
 def from_side_by_side(fields: Sequence[Field], rows: NDArray[Any]) -> TypedRows:
     edges = np.cumsum([field.size for field in fields[:-1]], dtype=int)
     width = sum(field.size for field in fields)
@@ -81,7 +104,7 @@ def from_parts(
 
 
 def finite_rows(fields: Sequence[Field], rows: TypedRows) -> Mask:
-    """The valid rows that have no infinity, and NaN only where the model takes it.
+    """The valid rows that have NaN or an infinity only where the model takes it.
 
     Call it on a batch just before that runs, so that its rows are fetched from memory only once.
     """
@@ -90,6 +113,8 @@ def finite_rows(fields: Sequence[Field], rows: TypedRows) -> Mask:
         if field.dtype.kind == "f" and not _is_plainly_finite(values):
             is_bad, lenient = ~np.isfinite(values), list(field.placeholders)
             is_bad[:, lenient] = np.isinf(values[:, lenient])
+            for infinity, places in zip((-np.inf, np.inf), field.infinities, strict=True):
+                is_bad[:, places] &= values[:, places] != infinity
             is_valid = is_valid & ~is_bad.any(axis=1) if is_bad.any() else is_valid
     return is_valid
 
@@ -141,6 +166,9 @@ def _texts(field: Field, part: NDArray[Any], is_masked: Mask | None) -> _Convert
     is_missing |= False if is_masked is None else is_masked
     is_text = np.asarray(np.frompyfunc(lambda value: isinstance(value, str), 1, 1)(values), bool)
     _require(field, values, is_text | is_missing, "is not text; save that column as text in UTF-8")
+    for place in field.categories:
+        spell = np.frompyfunc(cache(partial(field.spelled, place)), 1, 1)
+        spell(values[:, place], out=values[:, place], where=~is_missing[:, place])
     return values, is_missing
 
 

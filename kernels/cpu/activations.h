@@ -97,7 +97,7 @@ INLINE Floats logarithm(Floats x) {
   const Floats near_one = (Floats)((Words)bits - ((Words)twos << FRACTION_BITS));
   const Floats whole = as_floats(twos - (is_subnormal & FRACTION_BITS));
   const Floats result = multiply_add(whole, splat(M_LN2), log_one_plus(near_one - 1.0f));
-  return x > 0.0f ? result : splat(NOT_A_NUMBER);
+  return x > 0.0f ? result : x == 0.0f ? splat(-INFINITE) : splat(NOT_A_NUMBER);
 }
 
 INLINE Floats sigmoid(Floats x) {
@@ -193,12 +193,13 @@ INLINE Floats to_float32(Floats x) {
 INLINE Floats relu(Floats x) { return (Floats)((Ints)x & ((Ints)x >= (SIGN_BIT | EXPONENT_BITS))); }
 
 // A tile's vectors are independent, and the loop hides one's latency behind the others.
-template <class Map>
+template <bool KEEPS_INFINITY = true, class Map>
 void map_features(const Feature* in, int width, Feature* out, Map map) {
   for (int j = 0; j < width; ++j) {
     Feature x;
     UNROLL for (int v = 0; v < VECTORS; ++v) x[v] = in[j][v];
-    UNROLL for (int v = 0; v < VECTORS; ++v) out[j][v] = map(x[v]) + poison(x[v]);
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      out[j][v] = KEEPS_INFINITY ? map(x[v]) + poison(x[v]) : map(x[v]);
   }
 }
 
@@ -231,6 +232,11 @@ void activate(const Step& step, const Feature* in, Feature* out) {
     CASE(to_float16, to_float16(x));
     CASE(to_bfloat16, to_bfloat16(x));
     CASE(to_float32, to_float32(x));
+    case Function::saturate:
+      return map_features<false>(in, step.outputs, out, [=](Floats x) {
+        x = x < a ? splat(a) : x;
+        return x > b ? splat(b) : x;
+      });
   }
 #undef CASE
 }

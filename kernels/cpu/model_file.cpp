@@ -13,9 +13,9 @@ namespace mpiinfer {
 namespace {
 
 constexpr std::string_view MAGIC = "\x89MPIINF\n";
-constexpr uint32_t VERSION = 2;  // an fp64 model's; any other is in format 1
+constexpr uint32_t VERSION = 2;  // for fp64 and the later functions
 
-constexpr uint64_t MAX_FILE_MIB = 512;  // and twice that in fp64
+constexpr uint64_t MAX_FILE_MIB = 512;  // and twice that in format 2
 constexpr int MAX_WIDTH = 1 << 16, MAX_STEPS = 1 << 13, MAX_LAYERS = 256, MAX_PROBES = 64;
 constexpr int64_t MAX_WEIGHTS = 1 << 26, MAX_VALUES = 1 << 23;
 
@@ -109,9 +109,8 @@ bool is_below_float(double value) { return value != 0 && std::fabs(value) < FLT_
 class Parser {
  public:
   explicit Parser(std::string_view bytes) : cursor_(bytes, MODEL_HEADER_BYTES) {
-    file_.is_fp64 = Cursor(bytes, MAGIC.size()).take<uint32_t>() == 2;
+    is_format_1_ = Cursor(bytes, MAGIC.size()).take<uint32_t>() == 1;
     file_.fits_fp32 = true;
-    file_.constants.reserve(bytes.size() / (file_.is_fp64 ? sizeof(double) : sizeof(float)));
   }
 
   ModelFile parse() {
@@ -119,6 +118,7 @@ class Parser {
     const int step_count = cursor_.take_count(MAX_STEPS, "steps");
     const int class_buffer = cursor_.take_int(0, step_count, "its classes come from no step");
     const int probe_count = cursor_.take_int(0, MAX_PROBES, "it has too many probe rows");
+    file_.is_fp64 = !is_format_1_ && cursor_.take_int(0, 1, "an unknown precision");
     file_.is_classifier = class_buffer != 0;
     file_.label_steps = class_buffer ? class_buffer : step_count;
     widths_ = {file_.inputs};
@@ -139,7 +139,7 @@ class Parser {
     step.operation = Operation(cursor_.take_int(0, int(Operation::normalise), "an unknown step"));
     const bool is_dense = step.operation == Operation::dense;
     const bool has_function = is_dense || step.operation == Operation::activate;
-    const Function last = file_.is_fp64 ? Function::to_float32 : Function::to_bfloat16;
+    const Function last = is_format_1_ ? Function::to_bfloat16 : Function::saturate;
     const int least = has_function && !is_dense, most = has_function * int(last);
     step.function = Function(cursor_.take_int(least, most, "an unknown function"));
     step.source = cursor_.take_int(0, last_buffer, "a step reads a later one");
@@ -166,7 +166,8 @@ class Parser {
       reads = read_picks(step.outputs);
       constants.resize(constants.size() + step.outputs);
     }
-    const double largest = file_.is_fp64 ? DBL_MAX : FLT_MAX;
+    double largest = file_.is_fp64 ? DBL_MAX : FLT_MAX;
+    if (step.function == Function::saturate) largest = HUGE_VAL;
     bool is_finite = std::fabs(step.a) <= largest && std::fabs(step.b) <= largest;
     for (size_t at = step.constants; at < constants.size(); ++at) {
       is_finite &= std::isfinite(constants[at]);
@@ -250,6 +251,7 @@ class Parser {
   }
 
   Cursor cursor_;
+  bool is_format_1_;
   ModelFile file_ = {};
   std::vector<int> widths_;  // by buffer: the row, and then each step's outputs
   std::vector<StepReads> reads_;

@@ -94,13 +94,15 @@ __device__ __forceinline__ Real curve(Function function, Real x, Real a, Real b)
     case Function::to_float16: return to_float16(x);
     case Function::to_bfloat16: return to_bfloat16(x);
     case Function::to_float32: return float(x);
+    case Function::saturate: return x < a ? MATH(fmin)(a, b) : x > b ? b : x;
     default: return x;
   }
 }
 
 __device__ __forceinline__ Real activate(const Step& step, Real x) {
   if (step.function == Function::none) return x;
-  return MATH(fma)(x, Real(0), curve(step.function, x, Real(step.a), Real(step.b)));
+  const Real y = curve(step.function, x, Real(step.a), Real(step.b));
+  return step.function == Function::saturate ? y : MATH(fma)(x, Real(0), y);
 }
 
 __device__ __forceinline__ Real scale(const Step& step, const Real* constants, int j, Real x) {

@@ -70,6 +70,9 @@ def startup_check(backend: Backend) -> int:
     groups = _test_rows(network, backend.precision)
     invalid = np.zeros((1, network.inputs))
     invalid[0, -1] = np.nan
+    buffers = reference_buffers(network, invalid)
+    if not all(np.isnan(buffers[each]).any() for each in (-1, deciding_buffer(network))):
+        invalid[:] = np.nan  # the model does not read that column
     rows = np.concatenate([*groups.values(), invalid], dtype=backend.dtype)
     resident = backend.upload(rows)
     scores, labels = (

@@ -172,7 +172,7 @@ def _build_parser() -> argparse.ArgumentParser:
     about = "what the file holds and computes in (default: the model's own)"
     _add(parser, "--precision", about, choices=("fp64", "fp32"))
     _add_model_options(parser, has_runtime=False)
-    parser.set_defaults(runtime="fused")
+    parser.set_defaults(runtime=config.FOR_EXPORT)
 
     about = "Print what it takes to build a C, C++ or Fortran program with libmpiinfer."
     add = partial(_add, command("config", description=about))

@@ -4,8 +4,9 @@ from mpiinfer.activations import ACTIVATIONS
 from mpiinfer.backends import preview_backend
 from mpiinfer.config import ModelFile
 from mpiinfer.devices.discovery import discover_gpus
+from mpiinfer.fields import Field
 from mpiinfer.formatting import counted, first_few, printable
-from mpiinfer.graph import Field, Graph, Model, runtime_of
+from mpiinfer.graph import Graph, Model, runtime_of
 from mpiinfer.models import AnyWidth, read_model
 from mpiinfer.models.precision import own_precision
 from mpiinfer.network import Network, multiply_adds
@@ -26,6 +27,7 @@ def inspect_model(file: ModelFile) -> str:
     heading = [
         ("Model", str(file.path)),
         ("Input", f"{counted(model.inputs, 'value')} a row{shape}"),
+        ("Columns", first_few(model.feature_names, _MAX_NAMES)),
         ("Scores", f"{model.outputs:,}: {first_few(model.output_names, _MAX_NAMES)}"),
         ("Labels", _labels(model)),
         ("Precision", own_precision(model)),

@@ -63,6 +63,7 @@ class Benchmark:
             clock.add(stats.by_phase("verify"))
         with clock.phase("verify"):
             expected = expected_checksum(results, share.count)
+            measured.count_unknown(job.model, rows[: share.reported_rows])
             if can_lose(backend) and share.reported_rows:
                 reported = rows[: share.reported_rows]
                 measured.precision_loss = measure_loss(backend, reported, job.result)
@@ -181,7 +182,7 @@ def _check_size(job: Job, iterations: int) -> None:
     row_bytes, held_bytes = inputs.dtype.itemsize * model.inputs, job.result.row_bytes
     if not inputs.can_be_mapped or len(share.row_ranges) > 1:
         held_bytes += row_bytes
-    if inputs.dtype != (computed := float_type(job.precision)) and not inputs.fields:
+    if inputs.dtype != (computed := float_type(job.precision)) and not inputs.is_typed:
         held_bytes += computed.itemsize * model.inputs
     needed = held_bytes * share.distinct_rows * len(world.cores_by_local_rank)
     if world.is_root and _is_read_by_the_root(job):
@@ -206,7 +207,7 @@ def _read_share(job: Job, share: Share) -> Chunk:
 
 def _is_read_by_the_root(job: Job) -> bool:
     """A file for each row is parsed only once. Several hosts' copies could hide a stale one."""
-    return job.inputs.numbers is not None and job.world.size > 1 and not job.inputs.fields
+    return job.inputs.numbers is not None and job.world.size > 1 and not job.inputs.is_typed
 
 
 def _broadcast_rows(job: Job, share: Share) -> Floats:

@@ -1,6 +1,7 @@
 """Fill in the timing record from what the ranks measured."""
 
 import platform
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -12,7 +13,7 @@ from mpiinfer.backends.precision import PrecisionLoss, combine_losses
 from mpiinfer.config import BUNDLED_ITERATIONS, TARGET_SECONDS, JobConfig
 from mpiinfer.devices.assignment import Binding, HostAssignment
 from mpiinfer.devices.host import processor_name
-from mpiinfer.graph import Graph, runtime_of
+from mpiinfer.graph import Graph, Model, runtime_of
 from mpiinfer.job.setup import Job
 from mpiinfer.network import Network, layer_widths, multiply_adds
 from mpiinfer.report.analysis import add_findings
@@ -30,6 +31,7 @@ from mpiinfer.resume.identity import digest_of
 from mpiinfer.resume.output import ResumableOutput
 from mpiinfer.steps import Softmax
 from mpiinfer.timing import Seconds, per_second
+from mpiinfer.typed_rows import Rows, TypedRows, count_unknown
 
 _ONE_OUTPUT = (
     "the model has one output, which softmax makes 1 for every row; "
@@ -54,6 +56,11 @@ class Measurement:
     seconds_from_barrier: float = 0.0
     stalled_seconds: Seconds = field(default_factory=lambda: {"read": 0.0, "write": 0.0})
     repeat_seconds: list[float] = field(default_factory=list)  # the whole job's, on the root
+    unknown_categories: Counter[str] = field(default_factory=Counter)  # by column
+
+    def count_unknown(self, model: Model, rows: Rows) -> None:
+        if isinstance(rows, TypedRows):
+            self.unknown_categories += count_unknown(model.fields, rows)
 
 
 def _why_fused(config: JobConfig) -> str | None:
@@ -104,6 +111,7 @@ def rank_record(
             RejectedRow(job.inputs.numbers[row] if job.inputs.numbers else row, reason)
             for row, reason in backend.rejections.items()
         ],
+        unknown_categories=dict(measured.unknown_categories),
         redone_inferences=measured.stats.redone,
         skipped_multiply_adds=measured.stats.skipped,
         gap_from_fp32=None if job.model.is_float64 else measured.precision_loss,
@@ -173,6 +181,7 @@ def job_record(
         hosts=hosts,
         ranks=ranks,
         invalid_rows=total.invalid,
+        unknown_categories=dict(sum((Counter(r.unknown_categories) for r in ranks), Counter())),
         resumed_rows=output.resumed_rows,
         truth=Truth(str(config.truth), total.labelled, total.correct) if config.truth else None,
         accuracy=total.correct / total.labelled if total.labelled else None,

@@ -166,6 +166,7 @@ class Scorer:
             pending.batch = self._job.make_batch(start, chunk, results, self._truth, submit)
             if can_lose(self._backend):
                 self._add_to_loss_sample(chunk.rows)
+            self.measured.count_unknown(self._job.model, chunk.rows)
             self._rows_seen += len(chunk.rows)
 
     def _finish(self, pending: _Pending) -> _Pending:
@@ -211,7 +212,7 @@ class Scorer:
         if self._loss_sample:
             with self.clock.phase("verify"):
                 parts = self._loss_sample
-                rows = joined_rows(parts) if self._job.inputs.fields else np.concatenate(parts)
+                rows = joined_rows(parts) if self._job.inputs.is_typed else np.concatenate(parts)
                 measured.precision_loss = measure_loss(self._backend, rows, self._job.result)
 
     def _pick_sample(self, count: int) -> slice:

@@ -268,10 +268,12 @@ def _open_inputs(
         dtype=float_type("fp64" if model.is_float64 else model.precision),
         row_shape=model.row_shape,
         tensor_sizes=model.tensor_sizes,
-        fields=model.fields if isinstance(model, Graph) else (),
+        feature_names=model.feature_names,
+        fields=model.fields,
+        keeps_types=isinstance(model, Graph),
     )
     share_out = partial(_share_out, world, clock)
-    inputs = Inputs(open_shards(rows, spec, share_out), notes, samples[0], spec.fields, spec.dtype)
+    inputs = Inputs(open_shards(rows, spec, share_out), notes, samples[0], spec)
     if not truth_files:
         return inputs, None
     return inputs, open_truth(

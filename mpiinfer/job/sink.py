@@ -14,6 +14,7 @@ from mpiinfer.console import Progress
 from mpiinfer.devices.assignment import HostAssignment
 from mpiinfer.errors import InputError, Mismatch, OutputError
 from mpiinfer.job.build_record import Measurement, job_record
+from mpiinfer.job.no_answer import no_answer
 from mpiinfer.job.setup import Job
 from mpiinfer.mpi.world import MESSAGE_BYTES
 from mpiinfer.readers.truth import UNLABELLED
@@ -229,6 +230,8 @@ class RootSink(Sink):
                 f"{job.inputs.name}: it changed during the job, so no results were written; "
                 "run the job again once the inputs are finished"
             )
+        if output.journal.total().invalid == job.inputs.count:
+            raise no_answer(job, ranks)
         with self._clock.phase("write"):
             output.join()
         ranks[0].seconds["write"] = self._clock.seconds["write"]

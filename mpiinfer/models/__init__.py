@@ -1,7 +1,6 @@
 """Model files in, models out."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,6 @@ from mpiinfer.config import EXPORTED_SUFFIX, RUNTIMES, ModelFile
 from mpiinfer.errors import InputError, MissingRuntime, unreadable
 from mpiinfer.graph import Model, RowShape
 from mpiinfer.models.limits import FreeWidth, NoRuntime, Refusal, require_small_file
-from mpiinfer.models.notes import ASSUMED
 from mpiinfer.models.text import read_text_model
 from mpiinfer.network import Network
 
@@ -79,9 +77,6 @@ def load(
     model = read_model(ModelFile(Path(path), activation, layers, layout, runtime, picked))
     if isinstance(model, AnyWidth):  # it is read again later, perhaps from another folder
         return replace(model, file=replace(model.file, path=model.file.path.absolute()))
-    for note in model.notes:
-        if note.startswith(ASSUMED):
-            warnings.warn(f"{path}: {note}", stacklevel=2)
     return model
 
 

@@ -4,31 +4,43 @@ A cell is a whole number that names one value of a row: its buffer and its colum
 joining and reshaping arrays of cells costs no step until a result is needed in one piece.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mpiinfer.activations import Array
-from mpiinfer.models.fusion import ExactScale, fuse, prune
+from mpiinfer.fields import Field
+from mpiinfer.models.fusion import ExactScale, merge, prune, respell
+from mpiinfer.models.infinities import HiddenInfinity, follow_infinities
 from mpiinfer.models.limits import MAX_STEPS, MAX_VALUES, MAX_WEIGHTS, require_within
 from mpiinfer.models.precision import finite_in_fp64, in_fp32
-from mpiinfer.network import MAX_LAYERS, MAX_WIDTH, Network
+from mpiinfer.network import MAX_LAYERS, MAX_WIDTH, Network, float_type
 from mpiinfer.steps import Activate, Combine, Dense, Pick, Reduce, Scale, Softmax, Step
 
 
 class Builder:
-    def __init__(self, inputs: int, is_float64: bool = False) -> None:
+    def __init__(self, inputs: int, is_float64: bool = False, fields: Sequence[Field] = ()) -> None:
+        """`fields` say which columns may hold NaN or an infinity. With none, no column may."""
         require_within(inputs, MAX_WIDTH, "values in a row")
         self.input, self.is_float64 = np.arange(inputs), is_float64
         self.is_exact = False  # set while the arithmetic that leads to a comparison is built
+        self.hidden_infinities: list[HiddenInfinity] = []  # `finish` finds them
+        self._takes = takes = _odd_columns(inputs, fields)
+        self._takes_nan, self._takes_infinity = takes[0], takes[1] | takes[2]
+        self._is_past_a_layer = [False]  # by buffer
         self._steps: list[Step] = []
         self._widths = [inputs]
         self._picked: dict[bytes, int] = {}
         self._layers = self._weights = self._values = 0
 
     def activate(self, cells: Array, name: str, a: float = 0.0, b: float = 0.0) -> Array:
-        step = Activate(self._buffer(cells), cells.size, name, (a, b))
+        source = self._buffer(cells)
+        is_replaced = (self._takes_infinity & ~self._takes_nan).any()  # and not just unread
+        if name == "clip" and is_replaced and not self._is_past_a_layer[source]:
+            name = "saturate"
+        step = Activate(source, cells.size, name, (a, b))
         return self._add(step).reshape(cells.shape)
 
     def scale(
@@ -43,7 +55,11 @@ class Builder:
         return self._add(kind(source, centre, factor, shift)).reshape(cells.shape)
 
     def constant(self, values: Array) -> Array:
-        return self.scale(self.input[0], factor=0, shift=values)
+        """From a column that is finite in any valid row."""
+        column = np.argmin(2 * self._takes_nan + self._takes_infinity)
+        cell = np.asarray(self.input[column])
+        cell = self.activate(cell, "saturate") if self._takes_infinity[column] else cell
+        return self.scale(cell, factor=0, shift=values)
 
     def combine(self, operation: str, left: Array, right: Array) -> Array:
         shape = np.broadcast_shapes(left.shape, right.shape)
@@ -68,10 +84,13 @@ class Builder:
     def finish(self, output: Array, classes: Array | None = None) -> Network:
         """`classes` are the cells whose largest gives the label. Columns get numbers for names."""
         results = [self._buffer(output)] + ([] if classes is None else [self._buffer(classes)])
-        steps, results = fuse(self._steps, results, self.is_float64)
+        steps, results = respell(self._steps, results, self.is_float64)
+        dtype = float_type("fp64" if self.is_float64 else "fp32")
+        steps, self.hidden_infinities = follow_infinities(steps, dtype)
+        steps, results = merge(steps, results)
         inputs = len(self.input)
-        if not _shows_every_input(steps, inputs, results):
-            steps, results = _with_input_check(steps, inputs, results)
+        if not _shows_bad_inputs(steps, self._takes, results):
+            steps, results = _with_input_check(steps, self._takes, results)
         steps, results = _in_running_order(steps, inputs, results)
 
         last = steps[-1]
@@ -110,6 +129,8 @@ class Builder:
         self._values += step.outputs
         self._steps.append(step)
         self._widths.append(step.outputs)
+        is_past = any(self._is_past_a_layer[source] for source in step.sources)
+        self._is_past_a_layer.append(is_past or isinstance(step, Dense))
         require_within(self._layers, MAX_LAYERS, "dense layers")
         require_within(self._weights, MAX_WEIGHTS, "weights")
         require_within(len(self._steps), MAX_STEPS, "steps")
@@ -117,9 +138,26 @@ class Builder:
         return len(self._steps) * MAX_WIDTH + np.arange(step.outputs)
 
 
-def _shows_every_input(steps: list[Step], inputs: int, results: list[int]) -> bool:
-    """Whether a NaN in any input column is sure to reach each result."""
-    widths = [inputs, *(step.outputs for step in steps)]
+def _odd_columns(inputs: int, fields: Sequence[Field]) -> Array:
+    """For NaN, minus infinity and infinity: whether each column may hold it."""
+    takes, first = np.zeros((3, inputs), bool), 0
+    for field in fields:
+        for kind, places in enumerate((field.placeholders, *field.infinities)):
+            takes[kind, first:][list(places)] = True
+        first += field.size
+    return takes
+
+
+def _shows_bad_inputs(steps: list[Step], takes: Array, results: list[int]) -> bool:
+    """Whether a value that its column may not hold is sure to spoil each result."""
+    is_strict = ~(takes[0] | takes[1] | takes[2])
+    return _reach_all(steps, ~takes[0], results, stop_at="") and _reach_all(
+        steps, is_strict, results, stop_at="saturate"
+    )
+
+
+def _reach_all(steps: list[Step], columns: Array, results: list[int], stop_at: str) -> bool:
+    widths = [len(columns), *(step.outputs for step in steps)]
     for result in results:
         shown = [np.full(width, buffer == result) for buffer, width in enumerate(widths)]
         for buffer, step in reversed(list(enumerate(steps, 1))):
@@ -127,25 +165,36 @@ def _shows_every_input(steps: list[Step], inputs: int, results: list[int]) -> bo
                 for choice, source in enumerate(step.sources):
                     shown[source][step.columns[shown[buffer] & (step.choices == choice)]] = True
                 continue
+            if getattr(step, "activation", None) == stop_at:
+                continue
             is_mask = isinstance(step, Combine) and step.operation == "mask"
             for source in step.sources[: 1 if is_mask else 2]:
                 by_column = isinstance(step, Activate | Scale | Combine) and widths[source] > 1
                 shown[source] |= shown[buffer] if by_column else shown[buffer].any()
-        if not shown[0].all():
+        if not shown[0][columns].all():
             return False
     return True
 
 
 def _with_input_check(
-    steps: list[Step], inputs: int, results: list[int]
+    steps: list[Step], takes: Array, results: list[int]
 ) -> tuple[list[Step], list[int]]:
-    """Adds 0 times every input to each input, so that one bad column spoils them all."""
-    zeros = np.zeros(inputs)
-    check: list[Step] = [
-        Scale(0, zeros, zeros, zeros),
-        Reduce(1, "sum"),
-        Combine((0, 2), inputs, "add"),
-    ]
+    """Adds 0 times each input to every input, so that one bad column spoils them all."""
+    check: list[Step] = []
+    spoilt, width = 0, takes.shape[1]
+    for low, high in itertools.product((False, True), repeat=2):  # the infinities that may pass
+        columns = np.flatnonzero(~takes[0] & (takes[1] == low) & (takes[2] == high))
+        if not columns.size:
+            continue
+        if columns.size < width:
+            check.append(Pick((0,), np.zeros_like(columns), columns))
+        if low or high:
+            bounds = 0 if low else -np.inf, 0 if high else np.inf
+            check.append(Activate(len(check), columns.size, "saturate", bounds))
+        check.append(Scale(len(check), *np.zeros((3, columns.size))))
+        check.append(Reduce(len(check), "sum"))
+        check.append(Combine((spoilt, len(check)), width, "add"))
+        spoilt = len(check)
     numbers = {buffer: buffer + len(check) for buffer in range(len(steps) + 1)}
     return [*check, *(step.renumbered(numbers) for step in steps)], [numbers[r] for r in results]
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from mpiinfer.activations import Array
+from mpiinfer.fields import Field
 from mpiinfer.models.limits import Refusal
 from mpiinfer.network import Network, float_type
 from mpiinfer.resources import native
@@ -34,16 +35,17 @@ from mpiinfer.steps import (
 )
 
 _MAGIC = b"\x89MPIINF\n"
-_VERSIONS = {"fp32": 1, "fp64": 2}  # the formats differ in their constants' type, and their probes
+_FORMAT_1_FUNCTIONS = FUNCTIONS[: FUNCTIONS.index("to_bfloat16") + 1]
 _START = struct.Struct("<8sII")  # the magic, the version, and the checksum of all that follows
 _COUNTS = struct.Struct("<Q4i")  # the file's size, inputs, steps, the class buffer, and probes
 _STEP = struct.Struct("<5i2d")  # operation, function, source, other, outputs, and two parameters
+_PRECISION = struct.Struct("<i")  # from format 2 on: whether it is fp64
 _TEXT_SIZE = struct.Struct("<I")
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A row with its float64 scores. The lists are for fp32, bf16 and, in format 2, fp64."""
+    """A row with its float64 scores. The lists are for fp32, bf16 and, in an fp64 file, fp64."""
 
     row: Array
     scores: Array
@@ -54,6 +56,12 @@ class Probe:
 def encode_exported(network: Network, probes: Sequence[Probe]) -> bytes:
     real = float_type(network.precision).str
     parts = [part for step in network.steps for part in _step_parts(step, real)]
+    is_fp64 = network.precision == "fp64"
+    functions = {getattr(step, "activation", None) for step in network.steps}
+    # The older format where it will do, so that a program with an older library can load it.
+    version = 2 if is_fp64 or not functions.issubset(_FORMAT_1_FUNCTIONS) else 1
+    if version > 1:
+        parts.insert(0, _PRECISION.pack(is_fp64))
     for probe in probes:
         parts += [_bytes(probe.row, "<f4"), _bytes(probe.scores, "<f8")]
         for errors, label in zip(probe.allowed_errors, probe.labels, strict=True):
@@ -64,13 +72,15 @@ def encode_exported(network: Network, probes: Sequence[Probe]) -> bytes:
         "input_sizes": network.tensor_sizes,
         "output_sizes": network.output_sizes,
         "notes": network.notes,
+        "feature_names": network.feature_names,
+        "input_types": [each.dtype.name for each in network.fields],
     }
     for text in (*network.labels, json.dumps(about)):
         parts += [_TEXT_SIZE.pack(len(text.encode())), text.encode()]
     size = _START.size + _COUNTS.size + sum(map(len, parts))
     counts = network.inputs, len(network.steps), network.class_buffer or 0, len(probes)
     body = b"".join([_COUNTS.pack(size, *counts), *parts])
-    return _START.pack(_MAGIC, _VERSIONS[network.precision], zlib.crc32(body)) + body
+    return _START.pack(_MAGIC, version, zlib.crc32(body)) + body
 
 
 def require_loadable(content: bytes) -> None:
@@ -83,9 +93,10 @@ def read_exported(path: Path) -> Network:
     content = path.read_bytes()
     require_loadable(content)
     cursor = _Cursor(content)
-    is_float64 = cursor.record(_START)[1] == _VERSIONS["fp64"]
-    precision = "fp64" if is_float64 else "fp32"
+    _, version, _ = cursor.record(_START)
     _, inputs, step_count, class_buffer, probe_count = cursor.record(_COUNTS)
+    is_float64 = version > 1 and cursor.record(_PRECISION) == (1,)
+    precision = "fp64" if is_float64 else "fp32"
     steps: list[Step] = []
     widths = [inputs]
     for _ in range(step_count):
@@ -168,10 +179,23 @@ def _names(about: Any, inputs: int, outputs: int) -> dict[str, Any]:
 
     if len(about["output_names"]) != outputs:
         raise ValueError("output_names")
+    input_sizes, row_shape = sizes("input_sizes", inputs), tuple(map(int, about["row_shape"]))
+    # The first release wrote neither of these.
+    feature_names, types = (about.get(key, []) for key in ("feature_names", "input_types"))
+    if len(feature_names) not in (0, inputs):
+        raise ValueError("feature_names")
+    fields = tuple(
+        Field(name, np.dtype(kind), row_shape or (size,), 0)
+        for (name, size), kind in zip(input_sizes.items(), types, strict=bool(types))
+    )
+    if any(each.dtype.kind not in "biuf" for each in fields):
+        raise ValueError("input_types")
     return {
         "output_names": tuple(map(str, about["output_names"])),
-        "row_shape": tuple(map(int, about["row_shape"])),
-        "tensor_sizes": sizes("input_sizes", inputs),
+        "row_shape": row_shape,
+        "tensor_sizes": input_sizes,
+        "feature_names": tuple(map(str, feature_names)),
+        "fields": fields,
         "output_sizes": sizes("output_sizes", outputs),
         "notes": tuple(map(str, about["notes"])),
     }

@@ -11,15 +11,36 @@ from mpiinfer.steps import Activate, Dense, Pick, Scale, Step
 # Folded into weights, a larger shift would cancel in the sums, and cost digits.
 _MAX_FOLDED_SHIFT = 8
 _MAX_FOLDED_FACTOR = 1e12  # or its inverse: the products must stay well inside float32
+_THRESHOLDS = ("positive", "to_float16", "to_bfloat16", "to_float32")
 
 
 class ExactScale(Scale):
     """A step that must round as the file says, so it merges with no other."""
 
 
-def fuse(steps: list[Step], results: list[int], is_float64: bool) -> tuple[list[Step], list[int]]:
+def respell(
+    steps: list[Step], results: list[int], is_float64: bool
+) -> tuple[list[Step], list[int]]:
+    """One step for each function that the exporter spelled out."""
+    steps, results = prune(steps, results)
+    shorter = find_spelled_out(steps, is_float64)
+    rewritten: list[Step] = []
+    numbers = {0: 0}
+    for buffer, step in enumerate(steps, 1):
+        first, *later = shorter.get(buffer, [step])
+        rewritten.append(first.renumbered(numbers))
+        for follower in later:
+            rewritten.append(follower.renumbered({follower.sources[0]: len(rewritten)}))
+        numbers[buffer] = len(rewritten)
+    return prune(rewritten, [numbers[result] for result in results])
+
+
+def merge(steps: list[Step], results: list[int]) -> tuple[list[Step], list[int]]:
+    """Fold neighbours into each other."""
+    # A comparison may have been part of a function, as in PyTorch's softplus, and be gone now.
+    if not any(isinstance(step, Activate) and step.activation in _THRESHOLDS for step in steps):
+        steps = [Scale(**vars(each)) if isinstance(each, ExactScale) else each for each in steps]
     with np.errstate(all="ignore"):  # constants that are not finite are refused later
-        steps, results = prune(*_respell(*prune(steps, results), is_float64))
         return prune(_merge_neighbours(steps, results), results)
 
 
@@ -31,21 +52,6 @@ def prune(steps: list[Step], results: list[int]) -> tuple[list[Step], list[int]]
     numbers = {buffer: number for number, buffer in enumerate(sorted(needed | {0}))}
     kept = [steps[buffer - 1].renumbered(numbers) for buffer in numbers if buffer]
     return kept, [numbers[result] for result in results]
-
-
-def _respell(
-    steps: list[Step], results: list[int], is_float64: bool
-) -> tuple[list[Step], list[int]]:
-    shorter = find_spelled_out(steps, is_float64)
-    rewritten: list[Step] = []
-    numbers = {0: 0}
-    for buffer, step in enumerate(steps, 1):
-        first, *later = shorter.get(buffer, [step])
-        rewritten.append(first.renumbered(numbers))
-        for follower in later:
-            rewritten.append(follower.renumbered({follower.sources[0]: len(rewritten)}))
-        numbers[buffer] = len(rewritten)
-    return rewritten, [numbers[result] for result in results]
 
 
 def _merge_neighbours(steps: list[Step], results: list[int]) -> list[Step]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpiinfer.activations import Array
 from mpiinfer.errors import InputError
-from mpiinfer.graph import value_names
+from mpiinfer.fields import value_names
 from mpiinfer.textfiles import read_lines
 
 LETTERS = tuple(case for upper in string.ascii_uppercase for case in (upper, upper.lower()))

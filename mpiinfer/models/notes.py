@@ -4,8 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from mpiinfer.formatting import first_few
 
-ASSUMED = "assumed"  # starts a note on a choice that could be wrong; Python also warns of it
-
 
 def precision_notes(stored_types: Iterable[str]) -> list[str]:
     others = sorted(set(stored_types) - {"float32"})
@@ -19,5 +17,5 @@ def side_by_side_notes(inputs: Sequence[str]) -> list[str]:
 
 
 def left_out_notes(outputs: Sequence[str]) -> list[str]:
-    note = f"outputs that are not floats for each row are left out: {', '.join(outputs)}"
+    note = f"outputs that are no scores for each row are left out: {', '.join(outputs)}"
     return [note] if outputs else []

@@ -81,8 +81,9 @@ def _sharing_weights(exact: Step, rounded: Step) -> Step:
 def _with_parameters_in(step: Step, kind: type[np.float32 | np.float64]) -> Step:
     if not isinstance(step, Dense | Activate):
         return step
-    largest = float(np.finfo(kind).max)
-    a, b = np.clip(step.parameters, -largest, largest).astype(kind).tolist()
+    largest = np.inf if step.activation == "saturate" else float(np.finfo(kind).max)
+    with np.errstate(over="ignore"):
+        a, b = np.clip(step.parameters, -largest, largest).astype(kind).tolist()
     return replace(step, parameters=(a, b))
 
 

@@ -39,6 +39,11 @@ def read_text_model(path: Path) -> Network:
     for name in _running_order(sections):
         inputs = layers[-1][1].size if layers else None
         layers.append(_shape_layer(name, sections[name], inputs))
+    if layers[-1][1].size == 1:
+        raise InputError(
+            f"{path}: its last layer has one output, and text weights end in a softmax, which "
+            "would make that 1 for every row; save the model as .npz, safetensors or ONNX"
+        )
     return classifier(layers, default_labels(layers[-1][1].size))
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from mpiinfer.arrays import shape_problem
 from mpiinfer.errors import InputError
-from mpiinfer.graph import Field, RowShape
+from mpiinfer.fields import Field
+from mpiinfer.graph import RowShape
 from mpiinfer.grid import Grid
 from mpiinfer.network import Floats
 from mpiinfer.typed_rows import Rows
@@ -41,7 +42,9 @@ class ReadSpec:
     truth: str | None = None  # the column of true labels
     classes: frozenset[str] = frozenset()  # which tell such a column from its header
     tensor_sizes: dict[str, int] = field(default_factory=dict)  # of an ONNX model's inputs
-    fields: tuple[Field, ...] = ()  # a graph's inputs, whose types a table's reader must keep
+    feature_names: tuple[str, ...] = ()  # of the values of its one input
+    fields: tuple[Field, ...] = ()  # the model's inputs, if their types matter
+    keeps_types: bool = False  # whether it takes them so, or else as floats once they are checked
     dtype: np.dtype[Any] = FLOAT32  # for a network: the type for values that have to be converted
 
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,11 +16,10 @@ from mpiinfer.arrays import Ranges, joined_columns, rows_in, spans
 from mpiinfer.errors import InputError, ReadError, unreadable
 from mpiinfer.folders import files_below
 from mpiinfer.formatting import some_of
-from mpiinfer.graph import Field, RowShape
+from mpiinfer.graph import RowShape
 from mpiinfer.readers import TENSOR_FOLDER, ZARR
 from mpiinfer.readers.base import (
     ANY_WIDTH,
-    FLOAT32,
     Chunk,
     ChunkLimits,
     EmptyShard,
@@ -32,27 +30,24 @@ from mpiinfer.readers.base import (
     cut_short,
 )
 from mpiinfer.readers.locate import Location
-from mpiinfer.typed_rows import Misfit, TypedRows, from_side_by_side, joined_rows
+from mpiinfer.typed_rows import Misfit, TypedRows, as_array, from_side_by_side, joined_rows
 
 _SAMPLE_FILES, _SAMPLE_PLACES, _SAMPLE_BYTES = 16, 16, 2**12
 _SAMPLE_ZARR_FILES = 4
 _CHEAP_VALUES = 2**22  # decoded for nothing in a few milliseconds
 _VALUES_AT_ONCE = 2**20
 _MAX_NOTES = 8
+_PLAIN = ReadSpec(ANY_WIDTH)
 
 
 class Inputs:
     def __init__(
-        self,
-        shards: list[Shard],
-        notes: list[str],
-        sample: int,
-        fields: tuple[Field, ...] = (),
-        dtype: np.dtype[Any] = FLOAT32,
+        self, shards: list[Shard], notes: list[str], sample: int, spec: ReadSpec = _PLAIN
     ) -> None:
-        """`sample` is the files' `sample_digest`. With `fields`, it reads `TypedRows`."""
+        """`sample` is the files' `sample_digest`."""
         first, names = (_without_empty(shards) or shards)[0], [shard.name for shard in shards]
-        self.shards, self.sample, self.fields, self.dtype = shards, sample, fields, dtype
+        self.shards, self.sample, self.dtype = shards, sample, spec.dtype
+        self._fields, self.is_typed = spec.fields, spec.keeps_types  # then it reads `TypedRows`
         self.parts = [shard.part for shard in shards]
         self.name = some_of(names, 1)
         self._edges = [0, *accumulate(shard.count for shard in shards)]
@@ -61,7 +56,7 @@ class Inputs:
             raise InputError(f"{self.name}: holds no rows; save at least one")
         self.files = [path for shard in shards for path in shard.files]
         self.numbers, self.grid = first.numbers, first.grid
-        self.can_be_mapped = first.can_be_mapped and len(shards) == 1 and not fields
+        self.can_be_mapped = first.can_be_mapped and len(shards) == 1 and not spec.fields
         chosen = first.selection
         self.features = chosen.named(chosen.features) if chosen else []
         if self.grid:
@@ -82,7 +77,7 @@ class Inputs:
                     if not shard.path.is_dir() and shard.path.stat().st_size != shard.size:
                         raise cut_short(shard.path)
                     for chunk in shard.read(row - first, end - first, limits):
-                        chunk = self._typed(chunk, row) if self.fields else chunk
+                        chunk = self._typed(chunk, row) if self._fields else chunk
                         for span in spans(0, len(chunk.rows), limits.rows):
                             yield row + span[0], chunk.cut(*span)
                         row += len(chunk.rows)
@@ -100,7 +95,7 @@ class Inputs:
     def read_all(self, ranges: Ranges, width: int, check: Callable[[], None]) -> Chunk:
         """These rows in one piece, and an array as `dtype`. `check` may raise between chunks."""
         limits = ChunkLimits(max(1, _VALUES_AT_ONCE // width))
-        if self.fields and ranges:
+        if self.is_typed and ranges:
             chunks = []
             for _, chunk in self.read(ranges, limits):
                 check()
@@ -128,8 +123,9 @@ class Inputs:
 
     def _typed(self, chunk: Chunk, first: int) -> Chunk:
         rows = chunk.rows
-        rows = rows if isinstance(rows, TypedRows) else from_side_by_side(self.fields, rows)
-        return Chunk(rows.numbered_from(first), chunk.carried)
+        rows = rows if isinstance(rows, TypedRows) else from_side_by_side(self._fields, rows)
+        rows = rows.numbered_from(first) if self.is_typed else as_array(rows, self.dtype)
+        return Chunk(rows, chunk.carried)
 
     def _shard_of(self, row: int) -> tuple[Shard, int]:
         index = bisect_right(self._edges, row) - 1

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from mpiinfer.arrow import text_column
 from mpiinfer.errors import InputError
+from mpiinfer.textfiles import is_number
 
 Keys = dict[str, str | None]
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -27,6 +28,10 @@ def keys_of(path: Path) -> Keys:
             break
         pairs.append((unquote(name), None if text == _NULL else unquote(text)))
     return dict(reversed(pairs))
+
+
+def may_be_a_feature(text: str | None) -> bool:
+    return text is not None and (is_number(text) or text.lower() in ("true", "false"))
 
 
 def key_types(each_shard: Sequence[Keys]) -> dict[str, Any]:

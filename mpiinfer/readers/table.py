@@ -3,16 +3,19 @@
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import unquote
 
 import pyarrow as pa
 
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import exported_name, plural, some_of
-from mpiinfer.graph import Field, value_names
+from mpiinfer.fields import Field
+from mpiinfer.formatting import some_of
+from mpiinfer.matching import NoMatch, match_columns
 from mpiinfer.readers import partitions
 from mpiinfer.readers.base import ReadSpec, Shard, ShareOut
 
@@ -26,6 +29,7 @@ class Selection:
     features: tuple[int, ...]
     kept: tuple[int, ...]
     truth: tuple[int, ...]  # none or one
+    is_by_position: bool = False  # whether nothing named the features
 
     @property
     def carried(self) -> tuple[int, ...]:
@@ -59,40 +63,37 @@ def select(
     if not spec.width:
         return Selection(tuple(names), (), (), truth or (_likely_truth(path, names, usual),))
     kept = tuple(dict.fromkeys(finder.find("--keep", spec.keep)))
-    wanted = wanted_names(spec, lists)
-    features = finder.find("--columns", spec.columns or _by_name(path, names, wanted, spec))
+    features = finder.find("--columns", spec.columns)
     if len(set(features)) < len(features):
         twice = next(names[place] for place in features if features.count(place) > 1)
         raise InputError(f"{path}: --columns picks {twice!r} twice; name each feature once")
     if not features:
-        features = tuple(place for place in usual if place not in kept + truth)
-        _require_order(path, [names[place] for place in features], wanted, spec)
-    return Selection(tuple(names), features, kept, truth)
+        # A derived column gives way to one of the file's own.
+        taken = set(map(_plain, names[:own]))
+        among = [p for p, name in enumerate(names) if p < own or _plain(name) not in taken]
+        try:
+            features = _by_name(names, among, spec, lists)
+        except NoMatch as error:
+            raise InputError(
+                f"{path}: {error}; rename the columns, or list them in that order with --columns"
+            ) from None
+    elif any("*" in word for word in spec.columns):  # a pattern states no order
+        with suppress(NoMatch):
+            if len(ordered := _by_name(names, features, spec, lists)) == len(features):
+                features = ordered
+    by_position = tuple(place for place in usual if place not in kept + truth)
+    return Selection(tuple(names), features or by_position, kept, truth, not features)
 
 
-def wanted_names(spec: ReadSpec, lists: Collection[str] = ()) -> list[str]:
-    """The columns that would feed the model's inputs by name."""
-    whole, sizes = set(map(exported_name, lists)), spec.tensor_sizes
-    has_several = len(sizes) > 1 and all(sizes.values())  # with no free width
-    if not (spec.fields or has_several or whole & set(map(exported_name, sizes))):
-        return []
-    each_input = (
-        value_names(n, 1 if exported_name(n) in whole else size or 1) for n, size in sizes.items()
+def _by_name(
+    names: Sequence[str], among: Sequence[int], spec: ReadSpec, lists: Collection[str]
+) -> tuple[int, ...]:
+    """Those of the places that feed the model, in its order. None do if it names no column."""
+    columns = [names[place] for place in among]
+    found = match_columns(
+        spec.tensor_sizes, spec.feature_names, columns, lambda at: columns[at] in lists
     )
-    return [name for names in each_input for name in names]
-
-
-def _by_name(path: Path, names: Sequence[str], wanted: list[str], spec: ReadSpec) -> list[str]:
-    """The column of each input. If they are not all there, the columns go in their order."""
-    known = {exported_name(name): name for name in names} | {_plain(n): None for n in names}
-    keys = [_plain(name) if _plain(name) in known else exported_name(name) for name in wanted]
-    lacking = [name for name, key in zip(wanted, keys, strict=True) if key not in known]
-    if lacking and len(lacking) < len(wanted) and len(spec.fields) > 1:
-        raise InputError(
-            f"{path}: has no column for the model's input {lacking[0][:60]!r}; add it, or name "
-            f"the columns for {some_of(wanted, 8)} with --columns"
-        )
-    return [] if lacking else [known[key] or name for name, key in zip(wanted, keys, strict=True)]
+    return tuple(among[at] for places in found or () for at in places)
 
 
 def wrong_width(path: Path, selection: Selection, found: int, spec: ReadSpec) -> InputError:
@@ -109,16 +110,6 @@ def wrong_width(path: Path, selection: Selection, found: int, spec: ReadSpec) ->
         f"{path}: has {found:,} features a row{f' ({names})' if names else ''}, "
         f"but the model takes {spec.width:,}; {remedy}"
     )
-
-
-def _require_order(path: Path, features: list[str], inputs: list[str], spec: ReadSpec) -> None:
-    known = set(map(_plain, spec.tensor_sizes))  # not x_1, since a table may count from 1
-    for feature, name in zip(features, inputs, strict=False):
-        if _plain(feature) in known and _plain(feature) != _plain(name):
-            raise InputError(
-                f"{path}: column {feature!r} would go to the model's input {name!r}; "
-                f"name the columns for {some_of(inputs, 8)} with --columns"
-            )
 
 
 def _likely_truth(path: Path, names: Sequence[str], usual: list[int]) -> int:
@@ -195,13 +186,22 @@ class TableShard(Shard):
             self._keys = {key: text for key, text in keys.items() if _plain(key) not in taken}
         derived = [*struct_fields, *self._keys]
         self.selection = chosen = select(self.path, names, spare, spec, lists, derived)
-        used = set(chosen.named(chosen.features + chosen.carried)) if self._keys else set()
-        if spec.width and not spec.columns and (unused := [k for k in self._keys if k not in used]):
-            self.notes.append(
-                f"the partition {plural(len(unused), 'key')} {some_of(unused)} did not go to the "
-                f"model, which got {some_of(chosen.named(chosen.features), 8)}; "
-                "if that is wrong, name the features with --columns"
+        if chosen.is_by_position and (unclear := self._unclear_keys()):
+            raise InputError(
+                f"{self.path}: the partition key {unclear[0]!r} may be a feature or not, beside "
+                f"{some_of(chosen.named(chosen.features), 8)}; name the features in the model's "
+                f"order with --columns or, if it is none, give --keep {','.join(unclear)}"
             )
+
+    def _unclear_keys(self) -> list[str]:
+        """The keys that are numbers, lie within the path that the user gave, and have no use."""
+        used = self.selection.named(self.selection.carried)
+        named = {unquote(part.partition("=")[0]) for part in self.path.parent.parts}
+        return [
+            key
+            for key, text in self._keys.items()
+            if key in named and key not in used and partitions.may_be_a_feature(text)
+        ]
 
     def key_column(self, name: str, count: int, kind: Any = None) -> Any:
         """A partition key for so many rows: as a feature, or in the type that it is kept in."""

@@ -1,6 +1,6 @@
 """A table's columns as the inputs of a graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mpiinfer.arrow import as_floats, as_rows, as_values
-from mpiinfer.graph import Field
+from mpiinfer.fields import Field
 from mpiinfer.textfiles import MISSING
 from mpiinfer.typed_rows import TypedRows, from_parts
 
@@ -35,9 +35,8 @@ def typed_rows(
             if isinstance(column, pa.Array):
                 if pa.types.is_decimal(column.type) and field.dtype == np.float32:
                     column = as_floats(column, pa.float32())  # and not by way of float64
-                is_cell = field.is_text and is_csv
-                known = field.categories.get(first, ())
-                column = (_cells(column, known) if is_cell else as_values(column))[:, None]
+                cleaned = _cleaner(field, first, is_csv) if field.is_text else None
+                column = as_values(column, cleaned)[:, None]
             blocks.append(column)
             first += column.shape[1]
         parts.append(_side_by_side(blocks))
@@ -68,13 +67,16 @@ def _side_by_side(blocks: list[NDArray[Any]]) -> NDArray[Any]:
     return np.ma.array(values, mask=np.hstack([np.ma.getmaskarray(block) for block in blocks]))
 
 
-def _cells(column: Any, categories: Sequence[str]) -> NDArray[Any]:
-    """A cell stays as it is, unless the model's categories show that it means another, or none."""
-    known = set(categories)
+def _cleaner(field: Field, place: int, is_csv: bool) -> Callable[[str], str | None]:
+    """A text stays as it is, unless the model's categories show that it means another, or none."""
+    known = set(field.categories.get(place, ()))
 
-    def cleaned(cell: str) -> str | None:
-        if cell in known or cell.strip() in known:
-            return cell if cell in known else cell.strip()
-        return None if cell.strip() in (MISSING if known else [""]) else cell
+    def cleaned(text: str | None) -> str | None:
+        if text is None or text in known:
+            return text
+        bare = text.strip() if is_csv else text
+        if (category := field.spelled(place, bare)) in known:
+            return category
+        return None if is_csv and bare in (MISSING if known else [""]) else text
 
-    return as_values(column, cleaned)
+    return cleaned

@@ -99,6 +99,7 @@ class RankRecord:
     verified_inferences: int
     invalid_rows: int
     rejected_rows: list[RejectedRow]  # the first few that ONNX Runtime would not take
+    unknown_categories: dict[str, int]  # how many values, by column
     redone_inferences: int
     skipped_multiply_adds: int | None
     gap_from_fp32: PrecisionLoss | None
@@ -171,6 +172,7 @@ class JobRecord:
     hosts: list[HostRecord]
     ranks: list[RankRecord]
     invalid_rows: int
+    unknown_categories: dict[str, int]
     resumed_rows: int
     truth: Truth | None
     accuracy: float | None

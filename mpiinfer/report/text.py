@@ -4,7 +4,16 @@ from collections.abc import Callable
 
 from mpiinfer.backends.base import describe_slower_kernel
 from mpiinfer.config import MAX_NAMED_ROWS, TARGET_SECONDS
-from mpiinfer.formatting import counted, duration, figure, named_ranks, percent, rate, some_of
+from mpiinfer.formatting import (
+    and_more,
+    counted,
+    duration,
+    figure,
+    named_ranks,
+    percent,
+    rate,
+    some_of,
+)
 from mpiinfer.report import analysis
 from mpiinfer.report.gpus import gpu_remarks, gpu_tables
 from mpiinfer.report.layout import Remark, grouped, labelled_all
@@ -90,6 +99,7 @@ def _totals(record: JobRecord) -> list[Remark]:
     slowest = max(record.ranks, key=lambda rank: rank.seconds["inference"]).rank
     cause = "with NaN or infinity" if record.runtime == "fused" else "with a missing or bad value"
     invalid = f"{counted(record.invalid_rows, 'row')} {cause} got no answer"
+    unknown = and_more([f"{n:,} in {name}" for name, n in record.unknown_categories.items()], 40)
     gaps = {"fp32": record.gap_from_fp32, "fp64": record.gap_from_fp64}
     asked, emit = record.precision_asked, record.emit or "labels"
     return [
@@ -102,6 +112,7 @@ def _totals(record: JobRecord) -> list[Remark]:
         ("Checksum", _checksum(record)),
         ("Invalid", invalid if record.invalid_rows else ""),
         *_rejected(record),
+        ("Unknown", f"values in none of the model's categories: {unknown}" if unknown else ""),
         ("Accuracy", _accuracy(record.truth, record.inputs) if record.truth else ""),
         ("Redone", _redone(record) if record.redone_inferences else ""),
         *((f"From {own}", gap.describe(asked, emit, own)) for own, gap in gaps.items() if gap),

@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 import pyarrow as pa
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 import mpiinfer
+from mpiinfer.backends.runtime.batches import batch_size
 from mpiinfer.typed_rows import from_side_by_side
 from tests.support import other_models as models
 from tests.support.graphs import Graph, assert_close
@@ -84,7 +85,7 @@ def test_rows_by_name_in_every_form(load):
         ({"age": ["old"]}, "'age' takes float32, and 'old' is text"),
         ({"age": [1, 2]}, "have 1 and 2 rows"),
         ({"age": [[1, 2]]}, "input 'age' has shape"),
-        ({"age": None}, "no column for the model's input 'age'"),
+        ({"age": None}, "no column is named 'age'"),
     ],
 )
 def test_rows_that_do_not_fit(load, change, complaint):
@@ -128,11 +129,29 @@ def test_on_a_gpu_it_takes_the_ranks_device_with_no_tf32(load, standin, monkeypa
     assert_close(np.delete(found, 4, 0), np.delete(exact, 4, 0))
 
 
+def test_on_a_gpu_no_index_goes_unchecked(load, standin, monkeypatch):
+    pretend_cuda(monkeypatch.setattr)
+    g, ids = Graph(1, dtype=np.float32), {"x": (TensorProto.INT64, 1)}
+    model = load(models.model_of(g.gives(g.GatherElements(g.normal(9, 1), "x")), **ids))
+    assert batch_size(model, is_gpu=True) < 65_536  # from which cuDNN's BatchNormalization fails
+    with pytest.warns(UserWarning, match="row 1 was rejected"):
+        found = mpiinfer.Engine(model, "gpu").scores([[8], [9], [-9]])
+    assert np.isnan(found[:, 0]).tolist() == [False, True, False]
+
+    g = Graph(1, dtype=np.float32)
+    lookup = helper.make_node("Gather", [g.constant(g.normal(9)), "x"], ["inner"])
+    body = helper.make_graph([lookup], "body", [], [helper.make_empty_tensor_value_info("inner")])
+    model = load(models.model_of(g.gives(g.If(True, then_branch=body, else_branch=body)), **ids))
+    with pytest.warns(UserWarning, match="runs on the CPU: Gather .* lies inside"):
+        assert mpiinfer.Engine(model).backend == "cpu"
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
         ("no provider", "built without CUDA; run `pip uninstall"),
-        ("no libraries", r"could not load CUDA or cuDNN \(no libcudnn"),
+        ("no libraries", r"could not start CUDA: lib\w+\.so.*: cannot open .*>=1\.27"),
+        ("other CUDA", "built for CUDA 12, and CuPy for 13"),
         ("tf32", "its answers differ"),
         ("crash", "launch failure"),
         ("no kernel", "no CUDA kernel for Imputer"),

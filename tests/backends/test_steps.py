@@ -34,7 +34,7 @@ def network_of_steps(inputs, *steps):
 def assert_graph_right(backend, graph, count):
     rows = graph.rows(count)
     exact = graph.answers(rows)
-    rows[-1, -1] = np.inf
+    rows[-1] = np.nan
     scores = compute(backend, rows, "scores")
     assert np.isnan(scores[-1]).all()
     scores[-1] = exact[-1]

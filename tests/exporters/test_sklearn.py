@@ -49,3 +49,29 @@ def test_it_gives_scikit_learns_answers(tmp_path, name, dtype):
     if targets.ndim == 1:
         labels = [network.labels[index] for index in engine.classify(rows)]
         assert labels == list(map(str, model.predict(rows)))
+
+
+def engine_for(model, example, folder):
+    onnx.save(skl2onnx.to_onnx(model, example), folder / "m.onnx")
+    return mpiinfer.Engine(mpiinfer.load(folder / "m.onnx"), "cpu")
+
+
+def test_trees_give_scikit_learns_answer_for_a_missing_value_or_none(tmp_path):
+    from sklearn import ensemble, tree
+
+    rows = ROWS.astype("float32")
+    rows[::3, 0] = np.nan
+    for kind in (tree.DecisionTreeRegressor, ensemble.RandomForestRegressor):
+        model = kind(max_depth=4, random_state=0).fit(rows, TARGETS[:, 0])
+        found = engine_for(model, rows[:1], tmp_path).scores(rows)[:, 0]
+        assert np.isnan(found).tolist() == np.isnan(rows[:, 0]).tolist()
+        assert_close(found[1::3], model.predict(rows[1::3]))
+
+
+def test_several_targets_give_their_probabilities(tmp_path):
+    from sklearn import linear_model, multioutput
+
+    rows = ROWS.astype("float32")
+    model = multioutput.MultiOutputClassifier(linear_model.LogisticRegression())
+    engine = engine_for(model.fit(rows, (TARGETS > 0).astype(int)), rows[:1], tmp_path)
+    assert_close(engine.scores(rows), np.hstack(model.predict_proba(rows)))

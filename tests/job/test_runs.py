@@ -96,8 +96,15 @@ def test_memory_does_not_grow_with_iterations(job):
     assert many - few < 5_000  # KiB; one byte an inference would be 100,000
 
 
-def test_a_model_with_one_output_is_pointed_out(job):
-    assert "has one output" in job.run(*job.files(random_network((4, 1)), random_rows(2, 4)))
+def test_a_job_in_which_no_row_gets_an_answer_fails(job):
+    model, rows = job.files(random_network((2, 3)), [[3e38, 3e38]] * 5)
+    (job.folder / "rows.csv").write_text("a,b\n1,\n2,\n")
+    for iterations in (1, 2):
+        message = job.fail(model, "rows.csv", iterations, status=2, ranks=2)
+        assert "rows.csv: no row got an answer" in message
+        assert "missing or infinite value in column 'b'" in message
+    (job.folder / model).write_text("fc.weight:\n2,2,2,2\nfc.bias:\n0,0\n")
+    assert "the model computes NaN or an infinity" in job.fail(model, rows, status=2)
 
 
 def test_help_and_version_come_once(job):

@@ -162,7 +162,7 @@ def test_a_model_that_names_each_input_finds_its_columns(job):
     job.run("model.onnx", "rows.csv")
     assert job.read().endswith(b"\n0,4\n")
     (job.folder / "rows.csv").write_text("y,x_metres\n1,5\n")
-    assert "'y' would go to the model's input 'x'" in job.fail("model.onnx", "rows.csv", status=2)
+    assert "no column is named 'x'" in job.fail("model.onnx", "rows.csv", status=2)
 
 
 @pytest.mark.exhaustive

@@ -16,7 +16,7 @@ SCALINGS = [
     lambda f, x: f.Mul(x, 0.1),
     lambda f, x: f.Div(f.Sub(x, 0.7), 3.0),
     lambda f, x: f.Add(f.Mul(f.Mul(x, 1.1), 0.3), 0.2),
-    lambda f, x: f.Div(7.0, x),
+    lambda f, x: f.Div(7.0, f.Add(f.Mul(x, x), 1.0)),
     lambda f, x: f.Mul(x, f.Mul(f.Add(0.1, 0.2), 3.0)),
 ]
 

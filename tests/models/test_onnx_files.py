@@ -55,12 +55,12 @@ def test_a_linear_regressor_on_picked_columns():
     assert_close(scores, np.array([[3.2, 6, 8.8], [1, 1, 1]]))
 
 
-def test_thresholded_outputs_are_left_out_with_a_note():
-    g = Graph(3, dtype=np.float32)
-    chances = g.Sigmoid("x")
-    network = g.gives(flags=g.Cast(g.Binarizer(chances, threshold=0.5), to=7), p=chances).network()
-    assert network.output_names == ("p_0", "p_1", "p_2")
-    assert network.notes == ("outputs that are not floats for each row are left out: flags",)
+def test_only_a_label_is_left_out_of_the_scores():
+    g = Graph(1, dtype=np.float32)
+    flags = g.Cast(g.Binarizer(chance := g.Sigmoid("x"), threshold=0.5), to=7)
+    network = g.gives(label=flags, flag=flags, p=chance).network()
+    assert network.output_names == ("flag", "p")
+    assert network.notes == ("outputs that are no scores for each row are left out: label",)
 
 
 def test_an_output_that_is_the_same_for_each_row_keeps_its_columns():

@@ -55,7 +55,7 @@ ON_SIX_VALUES = {
     "hard curves": lambda g: g.Sum(g.HardSwish("x"), g.HardSigmoid("x"), g.Softsign("x")),
     "mish and sign": lambda g: g.Mean(g.Mish("x"), g.Sign("x"), g.Neg("x")),
     "one bound": lambda g: g.Add(g.Clip("x", "", 0.5), g.Clip("x", -0.25)),
-    "powers": lambda g: g.Sum(g.Pow("x", 3.0), g.Pow(10.0, "x"), g.Pow(g.Exp("x"), -1.5)),
+    "powers": lambda g: g.Sum(g.Pow("x", 3.0), g.Pow(10.0, "x"), g.Pow(g.Softplus("x"), -1.5)),
     "a cube root, also of 0": lambda g: g.Pow(g.Relu("x"), 1 / 3),
     "logic": lambda g: g.Where(
         g.And(g.LessOrEqual("x", 1.0), g.Not(g.Less("x", g.normal(6)))), "x", 7.0
@@ -238,7 +238,7 @@ def test_inputs_far_from_zero_keep_their_digits():
     assert_close(mpiinfer.Engine(g.network(), "cpu").scores(rows), g.answers(rows), 1e-6)
 
 
-def test_a_bad_value_in_an_unused_column_still_makes_the_row_invalid():
+def test_a_bad_value_in_an_unused_column_costs_no_answer():
     g = Graph(3)
     engine = mpiinfer.Engine(g.gives(g.Softmax(g.Gather("x", [2, 0], axis=1))).network(), "cpu")
-    assert engine.classify([[1, 0, 2], [3, np.nan, 2], [3, 1e38, 2]]).tolist() == [0, -1, 1]
+    assert engine.classify([[1, 0, 2], [3, np.nan, 2], [np.nan, 0, 2]]).tolist() == [0, 1, -1]

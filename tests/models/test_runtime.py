@@ -223,7 +223,7 @@ def test_outputs_come_in_the_order_asked_and_need_only_their_inputs(load, runtim
     g = fp32()
     g.gives(a=g.Neg("x"), b=g.Add("x", "z"), c=g.Greater("x", 0.0))
     inputs = {"x": (FLOAT, 1), "z": (FLOAT, 1)}
-    assert load(g, runtime, **inputs).output_names == ("a", "b")
+    assert load(g, runtime, **inputs).output_names == ("a", "b", "c")
     model = load(g, runtime, "c, a", **inputs)
     assert (model.inputs, model.output_names) == (1, ("c", "a"))
     assert scores(model, [[2], [-3]]).tolist() == [[1, -2], [0, 3]]

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import re
 import zipfile
 
 import ml_dtypes
@@ -161,20 +162,27 @@ def test_a_sequentials_numbers_place_its_batch_norm(load, dense, norm, between, 
     assert_gives(network, forward(layers_of(5, 5, 2), between, before))
 
 
-def test_a_named_batch_norm_is_assumed_to_come_first_unless_layers_says_otherwise(load):
+def choices_for(load, arrays, question):
+    """The two values of --layers that the refusal prints."""
+    with pytest.raises(mpiinfer.InputError, match=question) as refusal:
+        load(arrays)
+    return re.findall(r"--layers (\S+)", str(refusal.value))
+
+
+def test_the_place_of_a_named_batch_norm_is_not_guessed(load):
     arrays, layers = state_dict(["fc1", "fc2"], 3, 5, 2) | batch_norm("bn1", 5), layers_of(3, 5, 2)
-    with pytest.warns(UserWarning, match="assumed that the activation comes after bn1"):
-        assert_gives(load(arrays), forward(layers, lambda x: np.tanh(normed(x))))
-    network = load(arrays, None, layers=["fc1", "tanh", "bn1", "fc2"])
+    norm_first, norm_last = choices_for(load, arrays, "comes before bn1 or after")
+    assert_gives(load(arrays, layers=norm_first), forward(layers, lambda x: np.tanh(normed(x))))
+    network = load(arrays, None, layers=norm_last)
     assert_gives(network, forward(layers, lambda x: normed(np.tanh(x))))
 
 
 def test_an_encoder_may_end_in_no_activation(load):
     widths = (6, 4, 2, 4, 6)
     arrays, layers = state_dict(["enc.0", "enc.2", "dec.0", "dec.2"], *widths), layers_of(*widths)
-    with pytest.warns(UserWarning, match=r"assumed that an activation follows enc\.2"):
-        assert_gives(load(arrays), forward(layers))
-    network = load(arrays, None, layers="enc.0,tanh,enc.2,dec.0,tanh,dec.2")
+    with_one, with_none = choices_for(load, arrays, r"an activation follows enc\.2")
+    assert_gives(load(arrays, layers=with_one), forward(layers))
+    network = load(arrays, layers=with_none)
     assert_gives(network, forward(layers[2:], before=lambda _: forward(layers[:2])))
 
 

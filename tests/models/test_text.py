@@ -10,7 +10,7 @@ from mpiinfer.models.labels import read_labels
 from mpiinfer.network import dense_steps, fingerprint
 from tests.support.networks import model_text, random_network
 
-CLEAN = "fc1.weight:\n1,2,3,4,5,6\nfc1.bias:\n0.5,-1e-3\nfc2.weight:\n7,8\nfc2.bias:\n9\n"
+CLEAN = "fc1.weight:\n1,2,3,4,5,6\nfc1.bias:\n0.5,-1e-3\nfc2.weight:\n7,8,0,1\nfc2.bias:\n9,0\n"
 
 
 @pytest.fixture(scope="module")
@@ -28,13 +28,13 @@ def test_weights_are_row_major_with_relu_between_layers(load):
     first, second = dense_steps(load(CLEAN))
     assert first.weight.tolist() == [[1, 2, 3], [4, 5, 6]]
     assert first.bias.tolist() == [0.5, np.float32(-1e-3)]
-    assert (second.weight.tolist(), second.bias.tolist()) == ([[7, 8]], [9])
+    assert (second.weight.tolist(), second.bias.tolist()) == ([[7, 8], [0, 1]], [9, 0])
     assert (first.activation, second.activation) == ("relu", None)
 
 
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=13))
 def test_any_depth_and_widths_read_back_exactly(load, widths):
-    network = random_network(widths)
+    network = random_network((*widths, 2))
     assert fingerprint(load(model_text(network))) == fingerprint(network)
 
 
@@ -55,7 +55,8 @@ SAME = {
     "no last newline": CLEAN.rstrip(),
     "title and comments": "Letter model, run 3\n" + CLEAN.replace("fc2.w", "# head\nfc2.w"),
     "values beside names": CLEAN.replace(":\n", ": "),
-    "sorted keys": "fc10.bias:\n9\nfc10.weight:\n7,8\n" + CLEAN.split("fc2")[0].replace("1.", "2."),
+    "sorted keys": "fc10.bias:\n9,0\nfc10.weight:\n7,8,0,1\n"
+    + CLEAN.split("fc2")[0].replace("1.", "2."),
     "other names": CLEAN.replace("fc1", "z.net.0").replace("fc2", "head"),
 }
 
@@ -68,6 +69,7 @@ def test_how_it_was_saved_changes_nothing(load, text):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
+        ("fc.weight:\n1,2\nfc.bias:\n0\n", "one output, and text weights end in a softmax"),
         ("", "holds no 'name.weight:' line"),
         ("1,2,3\n" + CLEAN, "line 1: values come before"),
         (CLEAN.replace("3", "3x"), "line 2, value 3: '3x' is not a number"),
@@ -79,7 +81,10 @@ def test_how_it_was_saved_changes_nothing(load, text):
         (CLEAN.replace("9", "-inf"), "line 8, value 1: -inf in fc2.bias is not a finite"),
         (CLEAN.replace("8", "1e39"), "1e39 in fc2.weight is not a finite float32"),
         (CLEAN.replace(",6", ""), "line 1: fc1.weight has 5 values and fc1.bias has 2"),
-        (CLEAN.replace("7,8", "7,8,9"), "line 5: .* takes 3 inputs, but the one before it gives 2"),
+        (
+            CLEAN.replace("7,8", "7,8,9,9"),
+            "line 5: .* takes 3 inputs, but the one before it gives 2",
+        ),
         (CLEAN.replace("fc1", "fc3"), "line 5: fc2 stands after fc3, so the order is unclear"),
         (CLEAN.replace("fc1", "fc10") + "out.weight:\n1\nout.bias:\n1", "fc2 stands after fc10"),
         (CLEAN + CLEAN, "line 9: fc1.weight appears twice"),
@@ -110,7 +115,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
 
 
 def test_text_weights_take_no_other_activation(load):
-    assert load(CLEAN, activation="ReLU").outputs == 1
+    assert load(CLEAN, activation="ReLU").outputs == 2
     with pytest.raises(mpiinfer.InputError, match="use relu, not 'tanh'"):
         load(CLEAN, activation="tanh")
 

@@ -153,10 +153,10 @@ def test_a_partitioned_data_set(tmp_path, suffix):
     inputs = opened(tmp_path, columns=("C", "x*"), keep=("site", "c"))
     rows = [[2, 1, 2], [10, 3, 4], [None, 5, 6]]
     assert read(inputs) == (rows, ["007", "a/b", "5"], [2, 10, None])
-    assert not any("partition key" in note for note in inputs.notes)
     for name in (tmp_path, tmp_path / f"**/*.{suffix}"):
-        assert read(inputs := opened(name))[0][0] == [91, 1, 2]
-        assert "partition keys c, site did not go to the model, which got id, x0" in inputs.notes[0]
+        with pytest.raises(InputError, match=r"key 'c' may be a feature or not, .* --keep c,site"):
+            opened(name)
+        assert read(opened(name, keep=("c", "site")))[0][0] == [91, 1, 2]
     with pytest.raises(InputError, match="key 'site' is 'a/b', and not a number"):
         opened(tmp_path, columns=("site", "x*"))
     save(tmp_path / f"stray.{suffix}", ROWS)

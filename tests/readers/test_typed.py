@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mpiinfer.errors import InputError
-from mpiinfer.graph import Field
+from mpiinfer.fields import Field
 from mpiinfer.readers.base import ChunkLimits, ReadSpec
 from mpiinfer.readers.inputs import Inputs, open_shards
 from mpiinfer.readers.locate import locate
@@ -25,8 +25,10 @@ EXPECTED = [["007", BIG, 0.1], ["NA", -3, 2.5], None, None, ["a b", 0, 1e300]]
 def read(path, *fields, **options):
     """Each row's values, or None if a text or a whole number is missing."""
     sizes = {field.name: field.size for field in fields}
-    spec = ReadSpec(sum(sizes.values()), fields=fields, tensor_sizes=sizes, **options)
-    inputs, found = Inputs(open_shards(locate([path])[0], spec, in_turn), [], 0, fields), []
+    spec = ReadSpec(
+        sum(sizes.values()), fields=fields, keeps_types=True, tensor_sizes=sizes, **options
+    )
+    inputs, found = Inputs(open_shards(locate([path])[0], spec, in_turn), [], 0, spec), []
     for first, (rows, _) in inputs.read([(0, inputs.count)], ChunkLimits(2)):
         assert rows.numbers.tolist() == list(range(first, first + len(rows)))
         values = np.hstack([each.astype(object) for each in rows.values]).tolist()
@@ -72,8 +74,8 @@ def test_parquet_lists_go_to_the_inputs_of_their_names(tmp_path):
     assert read(path, TOKENS, mask) == [[BIG, 2, 1, 0, 1], None, None, [4, 5, 1, 0, 1]]
 
 
-def test_columns_that_count_from_1_go_by_position(tmp_path):
-    (path := tmp_path / "rows.csv").write_text("tokens_1,tokens_2\n4,5\n")
+def test_columns_that_count_from_1_go_by_name_too(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("tokens_2,tokens_1\n5,4\n")
     assert read(path, TOKENS) == [[4, 5]]
 
 

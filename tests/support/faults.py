@@ -111,6 +111,14 @@ def emulate_bf16(library, variant):
     emulating(library, variant).start()
 
 
+def cap_memory(trial_seconds):
+    """At 1 GB, and with so long for a model's trial."""
+    from mpiinfer.models.runtime import session
+
+    _set(session, "TRIAL_SECONDS", trial_seconds)
+    resource.setrlimit(resource.RLIMIT_DATA, (10**9, 10**9))
+
+
 def offer_no_bf16():
     from mpiinfer.resources import native
 

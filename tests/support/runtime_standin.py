@@ -6,13 +6,15 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from mpiinfer.models.onnx.nodes import attributes_of
+
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
 
 def pretend_cuda(patch, fault=None):
     """`patch` is a setattr. Returns a list of the options that each CUDA session was given.
 
-    `fault` is "no libraries" (it falls back silently), "tf32" or "crash".
+    `fault` is "no libraries" or "other CUDA" (it falls back silently), "tf32" or "crash".
     """
     from mpiinfer.models.runtime.session import library
 
@@ -20,7 +22,7 @@ def pretend_cuda(patch, fault=None):
 
     class Session(runtime.InferenceSession):
         def __init__(self, source, options, providers, **settings):
-            self.is_on_gpu = providers[0] != CPU and fault != "no libraries"
+            self.is_on_gpu = providers[0] != CPU and fault not in ("no libraries", "other CUDA")
             model = onnx.load_model_from_string(source)
             self.nodes = list(model.graph.node)
             if self.is_on_gpu:
@@ -45,7 +47,8 @@ def pretend_cuda(patch, fault=None):
 
     patch(runtime, "InferenceSession", Session)
     patch(runtime, "get_available_providers", lambda: [CUDA, CPU])
-    patch(runtime, "preload_dlls", lambda: fault == "no libraries" and print("no libcudnn.so.9"))
+    patch(runtime, "preload_dlls", lambda: None)  # which says nothing of what is missing
+    patch(runtime, "cuda_version", "12.8" if fault == "other CUDA" else "13.0")
     return given
 
 
@@ -53,9 +56,9 @@ def _forgive_indices(graph):
     """A Gather on CUDA raises no error for an index that is out of range."""
     tables = {tensor.name: tensor for tensor in graph.initializer}
     for node in list(graph.node):
-        if node.op_type == "Gather" and node.input[0] in tables:
+        if node.op_type in ("Gather", "GatherElements") and node.input[0] in tables:
             size, inside = f"{node.output[0]}/size", f"{node.output[0]}/inside"
-            entries = np.array(tables[node.input[0]].dims[0])
+            entries = np.array(tables[node.input[0]].dims[attributes_of(node).get("axis", 0)])
             graph.initializer.append(numpy_helper.from_array(entries, size))
             graph.node.append(helper.make_node("Mod", [node.input[1], size], [inside]))
             node.input[1] = inside

@@ -13,10 +13,11 @@ from mpiinfer.backends.cuda.feed import restoring_stream
 from mpiinfer.devices.discovery import Gpu, claim
 from mpiinfer.devices.kernel_cache import compiling
 from mpiinfer.errors import InputError
+from mpiinfer.network import Network, float_type
 
 
 def predict_on_gpu(
-    row_type: np.dtype[Any],
+    network: Network,
     gpu: Gpu,
     enqueue: Callable[[ResultSpec, Any, Any], None],
     rows: Any,
@@ -33,6 +34,13 @@ def predict_on_gpu(
     with _as_the_caller(rows, out, gpu.index):
         source = _as_cupy(rows)
         require_real(source.dtype)
+        for field in (each for each in network.fields if each.dtype.kind != "f"):
+            if not np.can_cast(source.dtype, field.dtype):  # to look at them would mean waiting
+                raise InputError(
+                    f"rows hold {source.dtype} values, but the model's input {field.name[:60]!r} "
+                    f"takes {field.dtype}; cast them to that, or copy them to the host"
+                )
+        row_type = float_type(network.precision)
         if out is None and torch:
             out = torch.empty(shape, dtype=getattr(torch, dtype.name), device=rows.device)
         elif out is None:

@@ -108,7 +108,7 @@ class CudaBackend(Backend):
         return RunStats(compute=seconds, redone=redone, checksum=checksum)
 
     def predict_on_gpu(self, rows: Any, wanted: ResultSpec, out: Any) -> Any:
-        return predict_on_gpu(self.dtype, self.gpu, self._enqueue, rows, wanted, out)
+        return predict_on_gpu(self.network, self.gpu, self._enqueue, rows, wanted, out)
 
     @property
     def cache_problem(self) -> str | None:

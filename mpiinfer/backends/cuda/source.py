@@ -1,6 +1,7 @@
 """The CUDA sources as NVRTC gets them."""
 
 import re
+import sys
 from pathlib import Path
 
 from mpiinfer.backends.program import Program
@@ -43,9 +44,14 @@ def step_list(program: Program) -> str:
     """The steps as C++ initialisers."""
     return ", ".join(
         f"{{Operation({operation}), Function({function}), {', '.join(map(str, numbers))}, "
-        f"{a!r}, {b!r}}}"
+        f"{_literal(a)}, {_literal(b)}}}"
         for operation, function, *numbers, a, b in program.steps.tolist()
     )
+
+
+def _literal(value: float) -> str:
+    """C++ has none for an infinity. The largest double becomes one as a float."""
+    return repr(min(max(value, -sys.float_info.max), sys.float_info.max))
 
 
 def _with_includes(path: Path) -> str:

@@ -15,6 +15,7 @@ from mpiinfer.arrays import Results, ResultSpec, spans
 from mpiinfer.backends.base import VERIFY_ONE_IN, Backend, RunStats
 from mpiinfer.backends.checksum import MODULUS, checksum_of
 from mpiinfer.backends.runtime.batches import Batches
+from mpiinfer.backends.runtime.cuda import explain_failure
 from mpiinfer.config import MAX_NAMED_ROWS
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError, InputError
@@ -65,7 +66,8 @@ class RuntimeBackend(Backend):
         except Failure as failure:
             with suppress(Failure):  # a graph may take real rows only
                 self._batches.run_on_cpu(values)
-                raise DeviceError(f"{self.device} failed in ONNX Runtime ({failure})") from None
+                cause = f"({failure}){explain_failure(self.gpu) if self.gpu else ''}"
+                raise DeviceError(f"{self.device} failed in ONNX Runtime {cause}") from None
             return
         self._compare_with_cpu(values, answers)
         self.startup_digest = zlib.crc32(b"".join(each.tobytes() for each in answers))

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from mpiinfer.arrays import spans
 from mpiinfer.backends.runtime.channels import BLOCKS, with_whole_blocks
+from mpiinfer.backends.runtime.cuda import open_on_gpu
+from mpiinfer.backends.runtime.lookups import Lookup
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError, InputError
-from mpiinfer.graph import Graph, Lookup
+from mpiinfer.graph import Graph
 from mpiinfer.models.runtime.session import Failure, Session, Values, rows_of
 from mpiinfer.models.runtime.trial import Answers
 from mpiinfer.resources import native
@@ -21,7 +23,7 @@ from mpiinfer.typed_rows import Mask, TypedRows, finite_rows
 
 # For the largest tensor: enough to hide the work around a batch, or to keep a GPU busy.
 _CPU_BYTES, _CPU_ROWS = 2**23, 8192
-_GPU_BYTES, _GPU_ROWS = 2**26, 65_536
+_GPU_BYTES, _GPU_ROWS = 2**26, 32_768  # cuDNN's BatchNormalization fails from 65,536 rows on
 _MANY_PARAMETERS, _HEAVY_CPU_BYTES = 2**20, 2**20  # more would make a batch take a second
 _MIN_ROWS = 2  # at 1, a graph that squeezes its tensors loses the batch axis
 
@@ -41,12 +43,11 @@ class Batches:
         source = graph.source
         if "Conv" in graph.operators and not gpu and (block := BLOCKS.get(native().variants()[0])):
             source = with_whole_blocks(source, block)
-        self._on_cpu = self._session = Session(source)
+        self._on_cpu = self._session = Session(source, keeps_ties=graph.keeps_ties)
         self.left_to_cpu: list[str] = []
+        self._lookups: list[Lookup] = []
         if gpu:
-            from mpiinfer.backends.runtime.cuda import open_on_gpu
-
-            self._session, self.left_to_cpu = open_on_gpu(graph, gpu)
+            self._session, self.left_to_cpu, self._lookups = open_on_gpu(graph, gpu)
         self._outputs = [*graph.scores, *filter(None, [graph.class_index])]
 
     def answer(self, rows: TypedRows) -> tuple[Answers, Mask, dict[int, str]]:
@@ -81,10 +82,10 @@ class Batches:
 
     def run(self, values: Values, first: int = 0) -> Answers:
         """Raises `Failure` if the library rejects any row."""
-        lookups, size, parts = self._graph.lookups if self._gpu else (), self.size, []
+        size, parts = self.size, []
         for start in range(0, len(values[0]), size):
             batch = [each[start : start + size] for each in values]
-            parts.append(self._run(self._session, batch, size, first, lookups))
+            parts.append(self._run(self._session, batch, size, first, self._lookups))
         return parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))
 
     def run_on_cpu(self, values: Values) -> Answers:
@@ -94,7 +95,8 @@ class Batches:
     def _run(
         self, session: Session, values: Values, size: int, first: int, lookups: Sequence[Lookup]
     ) -> Answers:
-        names = [*(output.name for output in self._outputs), *(each.indices for each in lookups)]
+        names = [output.name for output in self._outputs]
+        names += [name for each in lookups for name in (each.indices, each.table_shape)]
         tensors = session.run(self._graph.fields, values, names, size, first)
         answers, count = [], len(values[0])
         for tensor, output in zip(tensors, self._outputs, strict=False):
@@ -106,8 +108,9 @@ class Batches:
             wrapped = rows[: max(0, first + count - size)]
             rows = rows[first : first + count]
             answers.append(np.concatenate([rows, wrapped]) if len(wrapped) else rows)
-        for lookup, indices in zip(lookups, tensors[len(answers) :], strict=True):
-            if indices.min() < -lookup.entries or indices.max() >= lookup.entries:
+        shown = iter(tensors[len(answers) :])
+        for lookup in lookups:
+            if not lookup.is_in_range(next(shown), next(shown)):
                 raise Failure("an index is out of range")
         return answers
 

@@ -1,5 +1,6 @@
 """ONNX files: a network for the fused kernels where it is dense, and else a graph."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -7,11 +8,13 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from mpiinfer.config import FOR_EXPORT
 from mpiinfer.graph import Graph, Model, RowShape
 from mpiinfer.models.limits import OR_USE_THE_RUNTIME, FinalRefusal, FreeWidth, NoRuntime, Refusal
+from mpiinfer.models.onnx.expansion import require_bounded
 from mpiinfer.models.onnx.file import read_file
 from mpiinfer.models.onnx.fused import to_network
-from mpiinfer.models.onnx.inputs import describe_input, fit_inputs, graph_inputs
+from mpiinfer.models.onnx.inputs import GraphInput, describe_input, fit_inputs, graph_inputs
 from mpiinfer.models.onnx.values import MixesRows
 
 
@@ -21,13 +24,37 @@ def read_onnx_model(
     """Raises `FreeWidth` if it needs to know the shape of the `rows`."""
     model, other_files = read_file(path, outputs)
     inputs = graph_inputs(model.graph)
+    names = _feature_names(model, inputs)
     if not all(each.size for each in inputs):
+        rows = RowShape((len(names),)) if names else rows
         if rows is None:
             raise FreeWidth(
                 ", ".join(map(describe_input, inputs)), {each.name: each.size for each in inputs}
             )
         fit_inputs(model.graph, rows)
-    return replace(_convert(model, runtime, outputs is not None), other_files=other_files)
+        require_bounded(model)
+    converted = _convert(model, runtime, outputs is not None)
+    return replace(converted, other_files=other_files, feature_names=names)
+
+
+def _feature_names(model: ModelProto, inputs: list[GraphInput]) -> tuple[str, ...]:
+    texts = [entry.value for entry in model.metadata_props if entry.key == "feature_names"]
+    if not texts:
+        return ()
+    names = None
+    with suppress(ValueError, RecursionError):
+        names = json.loads(texts[-1])
+    if not (isinstance(names, list) and names and all(isinstance(n, str | int) for n in names)):
+        problem = "is no JSON list of names"
+    elif len(inputs) > 1:
+        problem = "is for a model with one input, and this has several"
+    elif inputs[0].size not in (0, len(names)):
+        problem = f"has {len(names):,} names, but its input has {inputs[0].size:,} values"
+    elif len(set(map(str, names))) < len(names):
+        problem = "has a name twice"
+    else:
+        return tuple(map(str, names))
+    raise Refusal(f"its feature_names {problem}; store json.dumps(list(table.columns)) there")
 
 
 def _convert(model: ModelProto, runtime: str, are_outputs_picked: bool) -> Model:
@@ -39,14 +66,14 @@ def _convert(model: ModelProto, runtime: str, are_outputs_picked: bool) -> Model
     if runtime == "onnxruntime":
         return to_graph("it was asked for")
     try:
-        return to_network(model, are_outputs_picked)
+        return to_network(model, are_outputs_picked, is_for_export=runtime == FOR_EXPORT)
     except FinalRefusal:
         raise
     except Refusal as error:
         refusal = error
     reason = str(refusal).rsplit("; ", 1)[0]
     reason = reason if "fused" in reason else f"it cannot be fused ({reason})"
-    if runtime == "fused":  # advise ONNX Runtime only if it would take the model
+    if runtime in ("fused", FOR_EXPORT):  # advise ONNX Runtime only if it would take the model
         with suppress(Refusal):
             with suppress(NoRuntime):
                 to_graph(reason)

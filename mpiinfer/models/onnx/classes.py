@@ -16,6 +16,7 @@ from mpiinfer.models.onnx.nodes import (
 
 _CLASSIFIERS = ("TreeEnsembleClassifier", "LinearClassifier", "SVMClassifier")
 _KEEP_VALUES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast")
+_PASS_A_CLASS = (*_KEEP_VALUES, "Concat", "Gather", "ArrayFeatureExtractor", "LabelEncoder")
 
 
 class Choice(NamedTuple):
@@ -59,6 +60,16 @@ def keep_class_names(graph: GraphProto, picked: Sequence[str]) -> None:
                 named.domain = "ai.onnx.ml"
                 graph.node.append(named)
                 return
+
+
+def label_outputs(graph: GraphProto) -> set[str]:
+    """The outputs that say which class a row has, and so are no scores."""
+    labels = {"label", "output_label"}  # skl2onnx's names, however it computes them
+    for node in graph.node:
+        chooses = node.op_type in ("ArgMax", "ArgMin", *_CLASSIFIERS)
+        if chooses or (node.op_type in _PASS_A_CLASS and labels.intersection(node.input)):
+            labels.add(node.output[0])
+    return labels
 
 
 def final_softmax(graph: GraphProto, name: str) -> str | None:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from mpiinfer.errors import describe
 from mpiinfer.formatting import some_of
 from mpiinfer.models.limits import Refusal, require_small_file, require_within
 from mpiinfer.models.onnx.classes import keep_class_names
+from mpiinfer.models.onnx.expansion import require_bounded
 from mpiinfer.models.onnx.nodes import (
     drop_unneeded,
     keep_only,
@@ -23,6 +24,7 @@ from mpiinfer.models.onnx.nodes import (
 from mpiinfer.models.onnx.shapes import inferred_types, without_weights
 
 MAX_NODES = 20_000
+MAX_INLINED_BYTES = 2**26  # beyond the file's own
 MAX_DATA_BYTES = 2**30  # with the file's own, that stays under protobuf's limit
 
 
@@ -38,6 +40,8 @@ def read_file(path: Path, outputs: Sequence[str] | None) -> tuple[ModelProto, tu
         _pick_outputs(graph, outputs)
     drop_unneeded(graph)
     _load_data(graph, path.parent)
+    _spread_sequences(graph)
+    require_bounded(model)
     _name_cast_types(model)
     return model, other_files
 
@@ -45,7 +49,7 @@ def read_file(path: Path, outputs: Sequence[str] | None) -> tuple[ModelProto, tu
 def _parse(path: Path) -> ModelProto:
     try:
         model = onnx.load_model_from_string(path.read_bytes())
-        require_within(_count_inlined_nodes(model), MAX_NODES, "nodes")
+        _require_small_when_inlined(model)
         if model.functions:
             from onnx.inliner import inline_local_functions
 
@@ -61,18 +65,51 @@ def _parse(path: Path) -> ModelProto:
     return model
 
 
-def _count_inlined_nodes(model: ModelProto) -> int:
-    """Without inlining: functions that call each other can double the count at each level."""
+def _require_small_when_inlined(model: ModelProto) -> None:
+    """Without inlining: functions that call each other can double the size at each level."""
     bodies = {(function.domain, function.name): function.node for function in model.functions}
+    passed = [0]  # the bytes of the attributes that calls pass, which any node may copy
 
     @functools.cache
-    def size(domain: str, name: str) -> int:
-        return count(bodies[domain, name]) if (domain, name) in bodies else 1
+    def body_size(domain: str, name: str) -> tuple[int, int]:
+        return size(bodies[domain, name], is_copied=True)
 
-    def count(nodes: Sequence[NodeProto]) -> int:
-        return sum(size(node.domain, node.op_type) for node in with_inner_nodes(nodes))
+    def size(nodes: Sequence[NodeProto], is_copied: bool) -> tuple[int, int]:
+        """In nodes, and in bytes that are copied."""
+        count, copied = 0, sum(node.ByteSize() for node in nodes) if is_copied else 0
+        for node in with_inner_nodes(nodes):
+            inner = (0, 0)
+            if (node.domain, node.op_type) in bodies:
+                if any(each.HasField("g") or each.graphs for each in node.attribute):
+                    raise Refusal("it passes a graph to a function; export it with none")
+                passed.extend(each.ByteSize() for each in node.attribute)
+                inner = body_size(node.domain, node.op_type)
+            count, copied = count + 1 + inner[0], copied + inner[1]
+        return count, copied
 
-    return count(model.graph.node)
+    count, copied = size(model.graph.node, is_copied=False)
+    require_within(count, MAX_NODES, "nodes")
+    if bodies:
+        passed.extend(each.ByteSize() for f in model.functions for each in f.attribute_proto)
+        extra = copied + count * max(passed) - model.ByteSize()
+        require_within(extra, MAX_INLINED_BYTES, "bytes of inlined functions")
+
+
+def _spread_sequences(graph: GraphProto) -> None:
+    """An output that lists tensors, as for a MultiOutputClassifier, becomes one for each."""
+    lists = {node.output[0]: node for node in graph.node if node.op_type == "SequenceConstruct"}
+    outputs = []
+    for output in list(graph.output):
+        if output.name not in lists:
+            outputs.append(output)
+            continue
+        for place, part in enumerate(lists[output.name].input):
+            outputs.append(ValueInfoProto(name=f"{output.name}_{place}"))
+            graph.node.append(helper.make_node("Identity", [part], [outputs[-1].name]))
+    if lists:
+        del graph.output[:]
+        graph.output.extend(outputs)
+        drop_unneeded(graph)
 
 
 def _texts(graph: GraphProto) -> Iterator[str]:

@@ -20,19 +20,18 @@ from mpiinfer.activations import Array
 from mpiinfer.errors import describe
 from mpiinfer.models.builder import Builder
 from mpiinfer.models.limits import (
-    EXACT_IN_FLOAT32,
     MAX_WEIGHTS,
     FinalRefusal,
     Refusal,
     require_within,
 )
 from mpiinfer.models.onnx import elementwise, layers, plumbing, sklearn
+from mpiinfer.models.onnx.exactness import feeding_thresholds
+from mpiinfer.models.onnx.expansion import most_values, require_no_larger
 from mpiinfer.models.onnx.nodes import (
     STANDARD_DOMAINS,
-    attributes_of,
     needed_nodes,
     opset_of,
-    stored_tensors,
     title,
 )
 from mpiinfer.models.onnx.values import Classes, Node, Rows, require_small
@@ -53,9 +52,6 @@ _REMEDIES = {
     "Einsum": "write it as a product with weights, or as a sum along the row",
     "": "write the model without it",
 }
-_COMPARISONS = ("Greater", "Less", "GreaterOrEqual", "LessOrEqual", "Equal")
-_THRESHOLDS = (*_COMPARISONS, "Sign", "Binarizer")  # where a value's last bit can change the answer
-_PRODUCTS = ("Gemm", "MatMul", "Conv", "LinearClassifier", "LinearRegressor")
 
 
 def require_supported(nodes: Sequence[NodeProto]) -> None:
@@ -72,49 +68,13 @@ def _is_supported(node: NodeProto) -> bool:
     return node.domain in STANDARD_DOMAINS and (node.op_type in _OPERATORS or node.op_type == "If")
 
 
-def _takes_differences(graph: GraphProto) -> bool:
-    """Whether it subtracts or compares two of its inputs' values, as they come."""
-    raw = {value.name for value in graph.input}
-    for node in graph.node:
-        if node.op_type in ("Sub", *_COMPARISONS) and raw.issuperset(node.input):
-            return True
-        if node.op_type in plumbing.OPERATORS and not raw.isdisjoint(node.input):
-            raw.update(node.output)
-    return False
-
-
-def _feeding_thresholds(nodes: Sequence[NodeProto]) -> set[str]:
-    """The values that a comparison or a rounding rests on, back to the last dense layer."""
-    sums = {node.output[0] for node in nodes if node.op_type in _PRODUCTS}
-    exact: set[str] = set()
-    for node in reversed(nodes):
-        is_layer = node.op_type in _PRODUCTS or (node.op_type == "Add" and sums & {*node.input})
-        is_rounding = node.op_type == "Cast" and attributes_of(node).get("to") not in (
-            TensorProto.FLOAT,
-            TensorProto.DOUBLE,
-        )
-        if is_layer:
-            exact.difference_update(node.output)
-        elif node.op_type in _THRESHOLDS or is_rounding or exact.intersection(node.output):
-            exact.update(node.input, node.output)
-    return exact
-
-
 class Walk:
     def __init__(self, builder: Builder, model: ModelProto, batch: int, singles: set[str]) -> None:
         """`singles` are the tensors of a float64 model that are float32."""
         self._singles = singles
         self._builder, self._opset, self._batch = builder, opset_of(model), batch
         self.float_types: set[str] = set()
-        kinds = {value.type.tensor_type.elem_type for value in model.graph.input}
-        self._whole_types = list(map(helper.tensor_dtype_to_np_dtype, kinds & plumbing.WHOLE_TYPES))
-        # A timestamp needs float64 where it is centred, or taken from another.
-        self._needs_float64 = bool(self._whole_types) and _takes_differences(model.graph)
-        self._needs_float64 |= bool(self._whole_types) and any(
-            np.abs(self._array(tensor)).max(initial=0) >= EXACT_IN_FLOAT32
-            for tensor in stored_tensors(model.graph)
-            if tensor.data_type == TensorProto.DOUBLE
-        )
+        self._most_values = most_values(model.graph)
         self._held = 0
         self.has_read_a_shape = False
 
@@ -134,7 +94,7 @@ class Walk:
 
         nodes = needed_nodes(graph)
         require_supported(nodes)
-        exact = _feeding_thresholds(nodes)
+        exact = feeding_thresholds(nodes)
         for node in nodes:
             self._builder.is_exact = is_exact = not exact.isdisjoint(node.output)
             try:
@@ -154,7 +114,9 @@ class Walk:
                     results = tuple(map(self._in_float32, results))
             elif is_exact and "float64" not in self.float_types:
                 results = tuple(map(_as_in_float32, results))
-            arrays = (each.cells if isinstance(each, Rows) else each for each in results)
+            arrays = [each.cells if isinstance(each, Rows) else each for each in results]
+            for array in arrays:  # a size may follow from values, which shapes do not show
+                require_no_larger(getattr(array, "size", 0), self._most_values, title(node))
             self._held += sum(
                 a.size for a in arrays if isinstance(a, np.ndarray) and all(a.strides)
             )
@@ -186,8 +148,6 @@ class Walk:
             raise Refusal("it computes with whole numbers; cast the rows to float first")
         if name == "Equal" and rows and proto.input[0] == proto.input[1]:
             raise Refusal("it tests for NaN, which makes a row invalid here; impute the rows first")
-        if rows and not any(value.is_float for value in rows):
-            self._require_exact(name, node)
         self.has_read_a_shape |= name in ("Shape", "Size")
         return _OPERATORS[name](node)
 
@@ -195,22 +155,6 @@ class Walk:
         if not isinstance(value, Rows):
             return _as_in_float32(value)
         return replace(value, cells=self._builder.activate(value.cells, "to_float32"))
-
-    def _require_exact(self, name: str, node: Node) -> None:
-        """The kernels hold whole numbers as float32, which rounds large ones and wraps none."""
-        may_be_large = (
-            isinstance(value, Rows) or np.abs(value).max() >= EXACT_IN_FLOAT32
-            for value in node.inputs
-        )
-        to, types = node.attributes.get("to", 0), self._whole_types
-        is_wide = any(kind.itemsize > 2 for kind in types)
-        rounds = name in _COMPARISONS and all(may_be_large)
-        rounds |= to == TensorProto.DOUBLE and self._needs_float64
-        wraps = to in plumbing.WHOLE_TYPES and to not in (TensorProto.INT32, TensorProto.INT64)
-        if (is_wide and rounds) or (
-            wraps and not all(np.can_cast(t, helper.tensor_dtype_to_np_dtype(to)) for t in types)
-        ):
-            raise Refusal("it needs exact whole numbers; cast the rows to float32 first")
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)

@@ -222,7 +222,10 @@ def to_unit_norm(node: Node, x: Tensor, norm: str, axis: int) -> Tensor:
     """A row of zeros stays one."""
     size = NORMS[norm](node, x, [axis])
     is_zero = combine(node, "subtract", 1, activate(node, size, "positive"))
-    return combine(node, "divide", x, combine(node, "add", size, is_zero))
+    # The floor changes no value. It shows that nothing is divided by 0.
+    tiny = float(np.finfo(float if node.builder.is_float64 else np.float32).tiny)
+    divisor = combine(node, "maximum", combine(node, "add", size, is_zero), tiny)
+    return combine(node, "divide", x, divisor)
 
 
 def _lp_norm(node: Node) -> Tensor:

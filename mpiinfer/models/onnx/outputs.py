@@ -14,8 +14,9 @@ from mpiinfer.network import Network
 
 
 def network_giving(
-    builder: Builder, outputs: dict[str, Any], batch: int, are_picked: bool
+    builder: Builder, outputs: dict[str, Any], batch: int, labels_only: set[str]
 ) -> Network:
+    """Outputs named in `labels_only` are scores only if they are floats, or all that there is."""
     classes = [value for value in outputs.values() if isinstance(value, Classes)]
     if len(classes) > 1:
         raise Refusal("it has several ArgMax outputs; export the scores instead")
@@ -28,7 +29,9 @@ def network_giving(
             value = Rows(builder.constant(one_row_of(value, 0, batch)), 0)
         if isinstance(value, Rows):
             rows[name] = value
-    scores = {name: value for name, value in rows.items() if value.is_float or are_picked} or rows
+    scores = {
+        n: value for n, value in rows.items() if value.is_float or n not in labels_only
+    } or rows
     scores = scores or {"score": Rows(classes[0].cells, None)}
     cells = [
         (value.cells if value.axis is None else np.moveaxis(value.cells, value.axis, 0)).ravel()

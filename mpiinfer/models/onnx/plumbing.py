@@ -168,6 +168,8 @@ def _slice(node: Node) -> Tensor:
     parts = [slice(None)] * len(shape)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if (start, step) != (0, 1) or not (end == shape[axis] or end >= _NO_END):
+            if step < 0:  # ONNX moves the start onto the axis, where Python would give nothing
+                start, end = max(start, -shape[axis]), None if end >= _NO_END else end
             parts[own_axes(tensor, [axis])[0]] = slice(start, end, step)
     return rearranged(tensor, array_of(tensor)[tuple(parts)])
 

@@ -5,6 +5,10 @@ from collections.abc import Iterator
 
 from onnx import GraphProto, ModelProto, TypeProto, helper, shape_inference
 
+from mpiinfer.models.onnx.inputs import GraphInput, set_shape
+
+Shapes = dict[str, tuple[int, ...]]
+
 _MAX_KEPT_VALUES = 256  # a larger tensor is no shape, axis or index
 
 
@@ -23,22 +27,33 @@ def without_weights(model: ModelProto) -> ModelProto:
     return light
 
 
-def inferred_types(light: ModelProto) -> dict[str, TypeProto.Tensor]:
+def inferred_types(light: ModelProto, follows_values: bool = True) -> dict[str, TypeProto.Tensor]:
     """Those that can be inferred. Whether the graph is sound is for a runtime to say."""
     try:
-        graph = shape_inference.infer_shapes(light, data_prop=True).graph
+        graph = shape_inference.infer_shapes(light, data_prop=follows_values).graph
     except Exception:  # its own, and several of Python's
         graph = light.graph
     return dict(_types_in(graph))
 
 
-def known_shapes(light: ModelProto) -> dict[str, tuple[int, ...]]:
+def known_shapes(light: ModelProto) -> Shapes:
     """Only those that are known in full."""
     return {
         name: tuple(axis.dim_value for axis in kind.shape.dim)
         for name, kind in inferred_types(light).items()
         if kind.HasField("shape") and all(axis.dim_value > 0 for axis in kind.shape.dim)
     }
+
+
+def shapes_at(model: ModelProto, inputs: list[GraphInput], batch: int) -> Shapes:
+    light = without_weights(model)
+    set_batch(light.graph, inputs, batch)
+    return known_shapes(light)
+
+
+def set_batch(graph: GraphProto, inputs: list[GraphInput], batch: int) -> None:
+    for value, each in zip(graph.input, inputs, strict=False):  # weights may follow
+        set_shape(value, each._replace(batch=batch))
 
 
 def _types_in(graph: GraphProto) -> Iterator[tuple[str, TypeProto.Tensor]]:

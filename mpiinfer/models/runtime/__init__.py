@@ -7,10 +7,12 @@ from onnx import ModelProto
 from mpiinfer.graph import Graph
 from mpiinfer.models.limits import NoRuntime, Refusal, require_within
 from mpiinfer.models.notes import side_by_side_notes
+from mpiinfer.models.onnx.columns import trace_columns
+from mpiinfer.models.onnx.exactness import compares_a_product
 from mpiinfer.models.onnx.inputs import graph_inputs
 from mpiinfer.models.onnx.precision import types_if_float64
+from mpiinfer.models.onnx.shapes import shapes_at
 from mpiinfer.models.runtime import analysis, loading
-from mpiinfer.models.runtime.columns import trace_fields
 from mpiinfer.models.runtime.outputs import OutputPicker
 from mpiinfer.models.runtime.settle import settle_batch, tolerance_of
 from mpiinfer.models.runtime.trial import ROWS
@@ -41,12 +43,15 @@ def _to_graph(original: ModelProto, reason: str, are_outputs_picked: bool) -> Gr
         raise
 
     inputs = graph_inputs(model.graph)  # their types may have changed
-    fields = trace_fields(model, inputs)
+    fields = trace_columns(model, inputs).fields
+    for each in fields:
+        if each.dtype.kind not in "biufO" or (each.dtype.itemsize, each.dtype.kind) == (1, "f"):
+            raise Refusal(f"input {each.name[:60]!r} takes {each.dtype}; export it for float32")
     names = picker.names_to_try(model.graph, session.output_types)
     model, trial, fixed_batch, batch_notes = settle_batch(model, session, inputs, fields, names)
     picked = picker.pick(model.graph, trial)
     batch = fixed_batch or ROWS
-    shapes = analysis.shapes_at(model, inputs, batch)
+    shapes = shapes_at(model, inputs, batch)
     width = sum(output.width for output in picked.scores)
     notes += [*side_by_side_notes([each.name for each in fields]), *batch_notes, *picked.notes]
     # Trees and other operators of scikit-learn take float64, and give float32 all the same.
@@ -66,7 +71,7 @@ def _to_graph(original: ModelProto, reason: str, are_outputs_picked: bool) -> Gr
         fixed_batch=fixed_batch,
         row_bytes=max(analysis.bytes_per_row(model.graph, shapes, batch), 4 * width),
         tolerance=tolerance_of(model),
-        lookups=tuple(lookup for _, lookup in analysis.lookups_of(model.graph, shapes)),
+        keeps_ties=compares_a_product(model.graph),
         trial_rows=trial.rows,
         operators=dict(Counter(node.op_type for node in original.graph.node).most_common()),
         parameters=analysis.count_parameters(original.graph),

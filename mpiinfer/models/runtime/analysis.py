@@ -6,9 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from mpiinfer.graph import Lookup
 from mpiinfer.models.limits import FinalRefusal
-from mpiinfer.models.onnx.inputs import GraphInput, set_shape
+from mpiinfer.models.onnx.inputs import GraphInput
 from mpiinfer.models.onnx.nodes import (
     attributes_of,
     constants_of,
@@ -20,9 +19,7 @@ from mpiinfer.models.onnx.nodes import (
     title,
     with_inner_nodes,
 )
-from mpiinfer.models.onnx.shapes import known_shapes, without_weights
-
-Shapes = dict[str, tuple[int, ...]]
+from mpiinfer.models.onnx.shapes import Shapes, shapes_at
 
 _SOME_BATCH, _OTHER_BATCH = 5, 7
 _RANDOM = ("RandomNormal", "RandomUniform", "Multinomial", "Bernoulli")
@@ -73,17 +70,6 @@ def dynamic_quantiser(graph: GraphProto) -> NodeProto | None:
     fed, nodes = fed_by_rows(graph), graph.node
     found = (n for n in nodes if n.op_type.startswith("DynamicQuantize") and n.input[0] in fed)
     return next(found, None)
-
-
-def shapes_at(model: ModelProto, inputs: list[GraphInput], batch: int) -> Shapes:
-    light = without_weights(model)
-    set_batch(light.graph, inputs, batch)
-    return known_shapes(light)
-
-
-def set_batch(graph: GraphProto, inputs: list[GraphInput], batch: int) -> None:
-    for value, each in zip(graph.input, inputs, strict=False):  # weights may follow
-        set_shape(value, each._replace(batch=batch))
 
 
 def require_separate_rows(model: ModelProto, inputs: list[GraphInput]) -> None:
@@ -145,10 +131,11 @@ def count_parameters(graph: GraphProto) -> int:
     return listed_floats + sum(math.prod(tensor.dims) for tensor in stored_tensors(graph))
 
 
-def lookups_of(graph: GraphProto, shapes: Shapes) -> list[tuple[NodeProto, Lookup]]:
+def _lookups_of(graph: GraphProto, shapes: Shapes) -> list[tuple[NodeProto, int]]:
+    """Each Gather from a table by the rows' values, with the table's entries."""
     fed = fed_by_rows(graph)
     return [
-        (node, Lookup(node.input[1], shapes[node.input[0]][attributes_of(node).get("axis", 0)]))
+        (node, shapes[node.input[0]][attributes_of(node).get("axis", 0)])
         for node in graph.node
         if node.op_type == "Gather" and node.input[1] in fed and node.input[0] in shapes
         if node.input[0] not in fed
@@ -157,10 +144,10 @@ def lookups_of(graph: GraphProto, shapes: Shapes) -> list[tuple[NodeProto, Looku
 
 def table_sizes(graph: GraphProto, shapes: Shapes) -> dict[str, int]:
     """For each input that indexes tables, the entries of the smallest."""
-    lookups, sizes = [lookup for _, lookup in lookups_of(graph, shapes)], {}
+    lookups, sizes = _lookups_of(graph, shapes), {}
     for value in graph.input if lookups else ():
         fed = fed_by(graph, [value.name], ("Shape", "Size"))
-        if own := [lookup.entries for lookup in lookups if lookup.indices in fed]:
+        if own := [entries for node, entries in lookups if node.input[1] in fed]:
             sizes[value.name] = min(own)
     return sizes
 
@@ -170,9 +157,9 @@ def made_lenient(model: ModelProto, shapes: Shapes) -> ModelProto:
     copy = ModelProto()
     copy.CopyFrom(model)
     graph = copy.graph
-    for node, lookup in lookups_of(graph, shapes):
-        node.input[1] = f"{node.output[0]}/lenient"
-        zero = helper.make_node("Sub", [lookup.indices] * 2, [node.input[1]])
+    for node, _ in _lookups_of(graph, shapes):
+        indices, node.input[1] = node.input[1], f"{node.output[0]}/lenient"
+        zero = helper.make_node("Sub", [indices] * 2, [node.input[1]])
         graph.node.append(zero)  # the library puts nodes in order
     for attribute in (each for node in graph.node for each in node.attribute):
         if attribute.name == "zeros":

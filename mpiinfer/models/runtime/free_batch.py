@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
-from mpiinfer.graph import Field
+from mpiinfer.fields import Field
 from mpiinfer.models.onnx.inputs import RECURRENT, GraphInput
 from mpiinfer.models.onnx.nodes import drop_unneeded
-from mpiinfer.models.runtime.analysis import Shapes, fed_by_rows, set_batch, shapes_at
-from mpiinfer.models.runtime.session import Session, Values
+from mpiinfer.models.onnx.shapes import Shapes, set_batch, shapes_at
+from mpiinfer.models.runtime.analysis import fed_by_rows
+from mpiinfer.models.runtime.session import TrialSession, Values
 
 _MAX_FOLDED_VALUES = 2**16  # more is a weight
 _GROWTH = 7  # the batch at which shapes are compared with the file's, as a multiple
@@ -39,7 +40,7 @@ def with_folded_shapes(
     names = [name for node in graph.node for name in node.output if name and name in read]
     graph.output.extend(ValueInfoProto(name=name) for name in names)
     rows = [each[:1] for each in rows]
-    values = Session(folded.SerializeToString()).run(fields, rows, names, batch) if names else []
+    values = TrialSession(folded).run(fields, rows, names, batch) if names else []
     small = {n: v for n, v in zip(names, values, strict=True) if np.size(v) <= _MAX_FOLDED_VALUES}
     for node in graph.node:
         node.input[:] = [f"{name}/folded" if name in small else name for name in node.input]

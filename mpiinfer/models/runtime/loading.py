@@ -20,7 +20,7 @@ from mpiinfer.models.onnx.nodes import (
 )
 from mpiinfer.models.onnx.plumbing import FLOAT_TYPES
 from mpiinfer.models.onnx.shapes import without_weights
-from mpiinfer.models.runtime.session import Failure, Session
+from mpiinfer.models.runtime.session import Failure, Session, TrialSession
 
 # The library refuses a newer file for its numbers alone, whatever it holds.
 _NEWEST_IR, _OPSETS = 10, range(9, 22)
@@ -69,16 +69,16 @@ def load(model: ModelProto) -> tuple[Session, list[str], str]:
             # Its default is en_US, which few containers have. This one changes case alike.
             node.attribute.append(helper.make_attribute("locale", "C.UTF-8"))
     try:
-        return Session(model.SerializeToString()), notes, reason
+        return TrialSession(model), notes, reason
     except Failure as error:
         failure = error
     with suppress(Exception):  # the converter has errors of many kinds, and the first matters most
         if (opset := opset_of(model)) not in _OPSETS:
             _convert_opset(model, _OPSETS[0 if opset < _OPSETS[0] else -1])
             with suppress(Failure):
-                return Session(model.SerializeToString()), notes, reason
+                return TrialSession(model), notes, reason
         if notes := _to_float32(model):
-            return Session(model.SerializeToString()), notes, str(failure)
+            return TrialSession(model), notes, str(failure)
     raise Refusal(f"ONNX Runtime cannot load it ({failure}); export it again")
 
 

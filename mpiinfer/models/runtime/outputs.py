@@ -10,7 +10,7 @@ from mpiinfer.graph import Output
 from mpiinfer.models.labels import column_names, is_label_mostly_top, name_outputs
 from mpiinfer.models.limits import FinalRefusal, require_within
 from mpiinfer.models.notes import left_out_notes
-from mpiinfer.models.onnx.classes import expose_choice, final_softmax, unzip_maps
+from mpiinfer.models.onnx.classes import expose_choice, final_softmax, label_outputs, unzip_maps
 from mpiinfer.models.onnx.nodes import drop_unneeded, keep_only
 from mpiinfer.models.runtime.analysis import fed_by_rows
 from mpiinfer.models.runtime.trial import Trial
@@ -34,7 +34,8 @@ class OutputPicker:
     """Its methods are called in order, and each changes the graph's outputs or narrows them."""
 
     def __init__(self, graph: GraphProto, are_picked: bool) -> None:
-        self._wanted, self._are_picked = [output.name for output in graph.output], are_picked
+        self._wanted = [output.name for output in graph.output]
+        self._labels = set() if are_picked else label_outputs(graph)
         self._own_names = unzip_maps(graph)
         self._choice = expose_choice(graph)
         self._scores: list[str] = []
@@ -46,7 +47,13 @@ class OutputPicker:
             [name for name, kind in kinds.items() if kind.startswith(wanted)]
             for wanted in (_FLOATS, _NUMBERS)
         )
-        self._scores = numbers if self._are_picked else floats or numbers
+        self._scores = [n for n in numbers if n in floats or n not in self._labels] or numbers
+        lists = [name for name, kind in kinds.items() if kind.startswith("seq")]
+        if lists and not (floats or self._choice):  # its labels would pass for its scores
+            raise FinalRefusal(
+                f"its output {lists[0][:60]!r} is a list; export it as one tensor, or pick other "
+                "outputs with --outputs"
+            )
         deciding = [self._choice.chosen, self._choice.among] if self._choice else []
         if not self._scores and not deciding:
             raise FinalRefusal("none of its outputs is numbers for each row; export its scores")

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from onnx import ModelProto, TensorProto
 
-from mpiinfer.graph import Field
+from mpiinfer.fields import Field
 from mpiinfer.models.limits import Refusal
 from mpiinfer.models.onnx.inputs import GraphInput
 from mpiinfer.models.onnx.nodes import stored_tensors, title
+from mpiinfer.models.onnx.shapes import shapes_at
 from mpiinfer.models.runtime import analysis
 from mpiinfer.models.runtime.free_batch import with_folded_shapes, with_free_batch
-from mpiinfer.models.runtime.session import Failure, Session, Values
+from mpiinfer.models.runtime.session import Failure, Session, TrialSession, Values
 from mpiinfer.models.runtime.trial import ROWS, Trial, are_close, made_up_rows
 
 _MAX_TRIAL_BYTES = 2**28  # one public file claims a batch of 789,444
@@ -43,10 +44,8 @@ def settle_batch(
                 if (trial := Trial(session, fields, rows, outputs, batch)).is_finite:
                     break
         if not trial:
-            lenient = analysis.made_lenient(
-                candidate, analysis.shapes_at(candidate, inputs, batch or ROWS)
-            )
-            trial = Trial(Session(lenient.SerializeToString()), fields, choices[0], outputs, batch)
+            lenient = analysis.made_lenient(candidate, shapes_at(candidate, inputs, batch or ROWS))
+            trial = Trial(TrialSession(lenient), fields, choices[0], outputs, batch)
         trial.require_separate_rows(tolerance)
         return trial
 
@@ -58,7 +57,7 @@ def settle_batch(
             raise Refusal(f"ONNX Runtime cannot run it ({failure}); {remedy}") from None
 
     batch, tolerance = inputs[0].batch, tolerance_of(model)
-    shapes = analysis.shapes_at(model, inputs, batch or ROWS)
+    shapes = shapes_at(model, inputs, batch or ROWS)
     choices = list(made_up_rows(fields, analysis.table_sizes(model.graph, shapes)))
     if (node := analysis.dynamic_quantiser(model.graph)) and batch < 2:
         note = f"it runs a row at a time, or {title(node)} would let rows affect each other"
@@ -72,9 +71,7 @@ def settle_batch(
         analysis.require_no_batch_statistics(freed, inputs)
         with suppress(Refusal, Failure):
             analysis.require_separate_rows(freed, inputs)
-            trial = tried(
-                freed, Session(freed.SerializeToString()), 0, [given.rows] if given else choices
-            )
+            trial = tried(freed, TrialSession(freed), 0, [given.rows] if given else choices)
             count = ROWS if batch == 1 else min(batch, ROWS)
             ours, theirs = ([rows[:count] for rows in t.answers] for t in (trial, given or trial))
             if are_close(ours, theirs, tolerance):

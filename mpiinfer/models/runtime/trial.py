@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.graph import Field, Output
+from mpiinfer.fields import Field
+from mpiinfer.graph import Output
 from mpiinfer.models.runtime.analysis import IsRandom, RowsAffectEachOther
 from mpiinfer.models.runtime.session import Failure, Session, Values, rows_of
 

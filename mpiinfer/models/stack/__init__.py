@@ -9,7 +9,7 @@ import numpy as np
 from mpiinfer.activations import Array
 from mpiinfer.models.builder import Builder
 from mpiinfer.models.limits import Refusal
-from mpiinfer.models.notes import ASSUMED, precision_notes
+from mpiinfer.models.notes import precision_notes
 from mpiinfer.models.stack.functions import NAMES, Function, parse_function
 from mpiinfer.models.stack.layers import BatchNorm, Layer, Layout, Linear, find_layers, listed
 from mpiinfer.models.stack.order import HERE, Order, arrange, leaves_a_sequential
@@ -35,14 +35,14 @@ def build_stack(
     is_spelled_out = bool(given) and _names_an_inner_function(order)
     items, guessed = _with_functions(order, function, is_spelled_out)
 
-    names_in_order = (str(item) if isinstance(item, Function) else item.name for item in items)
+    _require_no_guess(items, guessed, is_given=bool(given))
+
     stored_types = {array.dtype.name for array in arrays.values() if "float" in array.dtype.name}
     is_float64 = "float64" in stored_types
     notes = [
         *([] if is_float64 else precision_notes(stored_types)),
-        f"read as a plain stack: --layout {layout} --layers {','.join(names_in_order)}",
+        f"read as a plain stack: --layout {layout} --layers {_as_layers(items)}",
     ]
-    notes += _assumptions(order, guessed, is_given=bool(given))
     if epsilons := {layer.epsilon for layer in layers if isinstance(layer, BatchNorm)}:
         notes.append(f"BatchNorm uses the framework's default epsilon, {min(epsilons):g}")
     return replace(_build(items, layout, is_float64), notes=tuple(notes))
@@ -54,20 +54,35 @@ def _no_activation() -> Refusal:
     )
 
 
-def _assumptions(order: Order, guessed: list[BatchNorm], is_given: bool) -> list[str]:
-    names = listed(norm.name for norm in guessed)
-    if any(norm.is_from_keras for norm in guessed):  # there, both orders are common
-        raise Refusal(
-            f"whether the activation comes before {names} or after cannot be told from the file; "
-            "give --layers with each activation in its place, as in dense,relu,norm,dense_1"
-        )
-    claims = [f"the activation comes after {names}"] if guessed else []
-    dense = [item for item in order if isinstance(item, Linear)]
-    ends = [pair[0].name for pair in itertools.pairwise(dense) if leaves_a_sequential(*pair)]
-    if ends and not is_given:
-        claims.append(f"an activation follows {listed(ends)}")
-    remedy = "if not, give --layers with each activation in its place"
-    return [f"{ASSUMED} that {claim}, which the file does not say; {remedy}" for claim in claims]
+def _as_layers(items: list[Layer | Function]) -> str:
+    return ",".join(str(item) if isinstance(item, Function) else item.name for item in items)
+
+
+def _require_no_guess(
+    items: list[Layer | Function], guessed: list[BatchNorm], is_given: bool
+) -> None:
+    """`guessed` are the norms whose place beside an activation the file does not show."""
+    dense = [item for item in items if isinstance(item, Linear)]
+    pairs = [] if is_given else list(itertools.pairwise(dense))
+    ends = {first: second for first, second in pairs if leaves_a_sequential(first, second)}
+    other = list(items)
+    if guessed:
+        question = f"the activation comes before {listed(norm.name for norm in guessed)} or after"
+        for at in map(items.index, guessed):
+            other[at], other[at + 1] = items[at + 1], items[at]
+    elif ends:
+        question = f"an activation follows {listed(layer.name for layer in ends)}"
+        for first, second in ends.items():
+            for at in range(items.index(first), items.index(second)):
+                other[at] = (
+                    Function("identity", None) if isinstance(items[at], Function) else items[at]
+                )
+    else:
+        return
+    raise Refusal(
+        f"whether {question} cannot be told from the file; give --layers {_as_layers(items)} "
+        f"or --layers {_as_layers(other)}"
+    )
 
 
 def _named_order(names: Sequence[str], layers: list[Layer]) -> Order:

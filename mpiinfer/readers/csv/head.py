@@ -249,7 +249,7 @@ def has_asked_names(row: Row, spec: ReadSpec) -> bool:
     asked = {name.strip().casefold() for name in names} - {""}
     if asked and any(cell.casefold() in asked and not is_figure(cell) for cell in row.cells):
         return True
-    inputs = {exported_name(field.name) for field in spec.fields}
+    inputs = set(map(exported_name, spec.feature_names or [each.name for each in spec.fields]))
     return bool(inputs) and inputs <= set(map(exported_name, row.cells))
 
 

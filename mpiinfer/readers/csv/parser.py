@@ -15,8 +15,8 @@ import pyarrow.csv
 
 from mpiinfer.arrow import as_column
 from mpiinfer.errors import InputError
+from mpiinfer.fields import Field
 from mpiinfer.formatting import counted
-from mpiinfer.graph import Field
 from mpiinfer.readers.base import cut_short
 from mpiinfer.readers.csv.layout import FALSE, TRUE, CsvLayout
 from mpiinfer.readers.csv.rows import EMPTY, FILLED, cells_as_lines, split_rows, without_padding

@@ -115,7 +115,7 @@ class GridShard(Shard):
         """With no names given: the model's inputs by name, or the only variable."""
         names = data_names(dataset)
         by_input = {exported_name(name): name for name in dataset.variables}
-        inputs = list(map(exported_name, spec.tensor_sizes))
+        inputs = list(map(exported_name, spec.feature_names or spec.tensor_sizes))
         if len(inputs) > 1 and set(inputs) <= by_input.keys():
             return [by_input[name] for name in inputs]
         if len(names) == 1:
@@ -220,7 +220,8 @@ class GridShard(Shard):
 
     def _require_order(self, spec: ReadSpec, widths: list[int]) -> None:
         """With a variable for each of the model's inputs, their names and sizes must not clash."""
-        inputs, sizes = list(map(exported_name, spec.tensor_sizes)), spec.tensor_sizes.values()
+        named = dict.fromkeys(spec.feature_names, 1) or spec.tensor_sizes
+        inputs, sizes = list(map(exported_name, named)), named.values()
         if len(inputs) != len(widths) or len(inputs) < 2:
             return
         for each, width, name, size in zip(self._variables, widths, inputs, sizes, strict=True):
@@ -229,7 +230,7 @@ class GridShard(Shard):
                 raise InputError(
                     f"{self.name}: {each.name}, with {counted(width, 'value')}, would go to the "
                     f"model's input {name!r}, of {size:,}; name the variables in the order of its "
-                    f"inputs, {some_of(list(spec.tensor_sizes), 8)}"
+                    f"inputs, {some_of(list(named), 8)}"
                 )
 
     def _follow(self, first: "GridShard") -> None:
