@@ -55,7 +55,8 @@ def test_a_function_keeps_six_digits_over_the_whole_range(make_any_backend, name
         compute(make_any_backend(network), rows, "scores"),
         reference_buffers(network, rows)[-1],
     )
-    is_valid = np.isfinite(rows) & (np.abs(exact) <= np.finfo(np.float32).max)
+    is_taken = ~np.isnan(rows) if name == "saturate" else np.isfinite(rows)
+    is_valid = is_taken & (np.abs(exact) <= np.finfo(np.float32).max)
     assert (np.isnan(scores) == ~is_valid).all()
     floor = {"gelu": 3e-7, "gelu_tanh": 1e-7, "sin": 2e-7, "cos": 2e-7}.get(name, 2e-36)
     np.testing.assert_allclose(scores[is_valid], exact[is_valid], rtol=1e-6, atol=floor)

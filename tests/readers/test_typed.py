@@ -113,7 +113,7 @@ def test_arrays_keep_int64(tmp_path):
             "line 3, column 'id': '2.5' is not a whole number",
         ),
         ("a.csv", f"zip_code,id\nNA,{2**63}\n", "not a whole number in int64"),
-        ("a.csv", "zip_code,key\nNA,1\n", "no column for the model's input 'id'"),
+        ("a.csv", "zip_code,key\nNA,1\n", "no column is named 'id'"),
         ("a.parquet", {"zip_code": [7], "id": [1]}, "holds int64, but .* takes text"),
         ("a.parquet", {"zip_code": ["NA"] * 2, "id": [1, 1.5]}, r"row 1 \(counting.* not a whole"),
         ("a.npy", [[1, 2]], "takes text; save the rows as CSV or Parquet"),
