@@ -25,7 +25,8 @@ WIDTHS = (2 * LEVELS + 1, 128, 128)
 OUTPUTS = ("heating", "moistening")
 BATCHES = (256, 512, 1024, 4096)
 PEER = Path(__file__).with_name("grid_script.py")
-OURS = ("--feature-dims", "lev", "-o", "ours.nc", "--device", "cpu", "--threads", 1)
+OURS = ("--feature-dims", "lev", "--output-dims", "lev")
+OURS += ("-o", "ours.nc", "--device", "cpu", "--threads", 1)
 
 
 def save_model(path):
@@ -125,6 +126,26 @@ def memory(job, is_compressed):
     )
 
 
+def many_files(job):
+    """A time step to a file, each with the same 2-D latitudes and longitudes."""
+    side, peaks = 500, []
+    for count in (30, 300):
+        for step in range(count):
+            with netCDF4.Dataset(job.folder / f"step{step}.nc", "w") as file:
+                for dim, size in (("time", None), ("y", side), ("x", side)):
+                    file.createDimension(dim, size)
+                time = file.createVariable("time", "f8", ("time",))
+                time.units, time[0] = "days since 2000-01-01", step
+                for name in ("lat", "lon"):
+                    file.createVariable(name, "f8", ("y", "x"))[:] = np.arange(side)
+                field = file.createVariable("t", "f4", ("time", "y", "x"))
+                field.coordinates, field[0] = "lat lon", step
+        np.savez(job.folder / "one.npz", weight=np.ones((1, 1), "f4"), bias=np.ones(1, "f4"))
+        words = ("one.npz", "step*.nc:t", "--activation", "identity", "-o", "ours.nc")
+        peaks.append(job.peak_kilobytes(*words, ranks=2) * 1024e-6)
+    print(f"  peak memory of a rank: {peaks[0]:.0f} MB for 30 files, and {peaks[1]:.0f} MB for 300")
+
+
 def main(parts):
     print(f"Two ranks of one thread, start to exit, medians of {ROUNDS} interleaved rounds")
     for is_compressed in (False, True):
@@ -137,7 +158,11 @@ def main(parts):
                 compare(job, exact, is_compressed)
             if "memory" in parts:
                 memory(job, is_compressed)
+    if "files" in parts:
+        print("\nfiles of one time step, with 2-D coordinates")
+        with tempfile.TemporaryDirectory() as folder:
+            many_files(Job(Path(folder)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ("script", "memory"))
+    main(sys.argv[1:] or ("script", "memory", "files"))

@@ -160,6 +160,19 @@ def memory(job, rows):
         print(f"    {suffix} to {emit} in {Path(output).suffix or 'a folder'}: {figures}")
 
 
+def wide_scores(job):
+    rng, peaks = np.random.default_rng(0), []
+    weight = rng.standard_normal((20_000, 8), np.float32)
+    np.savez(job.folder / "wide.npz", weight=weight, bias=weight[:, 0])
+    for count in (1200, 12_000):
+        np.save(job.folder / "rows.npy", rng.standard_normal((count, 8), np.float32))
+        words = ("wide.npz", "rows.npy", "--activation", "identity", "-o", "ours.parquet")
+        peaks.append(job.peak_kilobytes(*words, ranks=2) * 1024e-6)
+    print(
+        f"  peak memory of a rank: {peaks[0]:.0f} MB for 1,200 rows, {peaks[1]:.0f} MB for 12,000"
+    )
+
+
 def main(parts):
     print(f"Two ranks of one thread, start to exit, medians of {ROUNDS} interleaved rounds")
     for title, network, rows in cases(ROWS):
@@ -183,7 +196,11 @@ def main(parts):
                 if "parquet" not in parts:
                     save_tables(job.folder, rows, ["parquet"])
                 memory(job, rows)
+    if "wide" in parts:
+        print("\n20,000 columns of scores in Parquet")
+        with tempfile.TemporaryDirectory() as folder:
+            wide_scores(Job(Path(folder)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ("script", "folder", "csv", "parquet", "memory"))
+    main(sys.argv[1:] or ("script", "folder", "csv", "parquet", "memory", "wide"))

@@ -16,6 +16,7 @@ from mpiinfer.network import Floats, float_type
 Results = NDArray[Any]  # by row, as a `ResultSpec` describes
 Ranges = list[tuple[int, int]]  # of rows, in order
 
+_CACHED_VALUES = 2**14
 _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 
 
@@ -125,6 +126,13 @@ def joined_columns(parts: Sequence[list[Any]]) -> list[Any]:
     import pyarrow
 
     return [pyarrow.concat_arrays(arrays) for arrays in zip(*parts, strict=True)]
+
+
+def transpose_into(target: NDArray[Any], rows: NDArray[Any]) -> None:
+    """Swap the last two axes, a cacheful at a time."""
+    step = max(16, _CACHED_VALUES // rows.shape[-1])
+    for at in range(0, rows.shape[-2], step):
+        target[..., at : at + step] = rows[..., at : at + step, :].swapaxes(-1, -2)
 
 
 def spans(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:

@@ -59,6 +59,7 @@ class JobConfig:
     inputs: tuple[Path, ...]
     labels: Path | None
     truth: Path | None  # a file, or a column of the inputs
+    attrs: Path | None
 
     iterations: int = _option(must_agree=_ARGUMENTS, affects_results="ITERATIONS")
     # Ranks compare the weights that these five lead to.
@@ -72,8 +73,11 @@ class JobConfig:
     keep: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--keep")
     header: str | None = _option(must_agree=_ARGUMENTS, affects_results="--header")
     empty_rows: str | None = _option(must_agree=_ARGUMENTS, affects_results="--empty-rows")
+    comments: str | None = _option(must_agree=_ARGUMENTS, affects_results="--comments")
+    quotes: str | None = _option(must_agree=_ARGUMENTS, affects_results="--quotes")
     encoding: str | None = _option(must_agree=_ARGUMENTS, affects_results="--encoding")
     feature_dims: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--feature-dims")
+    output_dims: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--output-dims")
     emit: Emit | None = _option(must_agree=_ARGUMENTS, affects_results="--emit")
     # Once the job is set up, it is never None, which means the model's own.
     precision: str | None = _option(must_agree=_ARGUMENTS, affects_results="--precision")
@@ -91,6 +95,7 @@ class JobConfig:
     device: str = _option()
     threads: int | None = _option()
     resume: bool = _option()
+    command: str = _option()  # as it was typed
 
     @property
     def is_streamed(self) -> bool:

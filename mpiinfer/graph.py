@@ -42,6 +42,7 @@ class Graph:
     precision: str = "fp32"  # or "fp64": of its scores. Within, it keeps its own types.
     is_float64: bool = field(default=False, repr=False)  # whether the model itself is
     why_not_fp64: str = field(default="", repr=False)  # if it had to be converted to load
+    output_axes: dict[str, str] = field(default_factory=dict, repr=False)  # where one has a name
     feature_names: tuple[str, ...] = field(default=(), repr=False)  # of a lone input's values
     notes: tuple[str, ...] = field(default=(), repr=False)
     other_files: tuple[Path, ...] = field(default=(), repr=False)

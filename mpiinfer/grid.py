@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -15,14 +16,25 @@ BOUNDS = ("bounds", "climatology")  # attributes that name a coordinate's cells
 _UNNEEDED = ("cupy", "dask", "pint", "pyarrow", "sparse")
 
 
+class MovingCoordinate(NamedTuple):
+    """A map for each time, as WRF has. It grows with the inputs, so it is copied in pieces."""
+
+    name: str
+    sizes: dict[str, int]
+    dtype: Any
+    attributes: dict[str, Any]
+    pieces: Callable[[], Iterator[tuple[Box, Any]]]
+
+
 class Grid(NamedTuple):
     sizes: dict[str, int]  # of the dimensions that number the rows, in that order
     feature_sizes: dict[str, int]  # of those within a row
-    levels: tuple[str, ...]  # those of them that --feature-dims named
     order: tuple[str, ...]  # of all of them, as the inputs have it
     variables: tuple[str, ...]
     rising: dict[str, bool | None]  # by row dimension: whether its coordinates rise, if known
-    coordinates: Callable[[], Any]  # reads them, as an xarray Dataset
+    unlimited: set[str]  # the inputs' record dimensions
+    coordinate_files: list[Path]  # in a Zarr store, where they lie apart from the variables
+    coordinates: Callable[[], tuple[Any, list[MovingCoordinate]]]  # the former an xarray Dataset
 
     @property
     def shape(self) -> tuple[int, ...]:

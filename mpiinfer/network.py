@@ -34,6 +34,7 @@ class Network:
     notes: tuple[str, ...] = field(default=(), repr=False)
     other_files: tuple[Path, ...] = field(default=(), repr=False)  # that hold its weights
     output_sizes: dict[str, int] = field(default_factory=dict, repr=False)  # of a graph's outputs
+    output_axes: dict[str, str] = field(default_factory=dict, repr=False)  # where one has a name
     feature_names: tuple[str, ...] = field(default=(), repr=False)  # of a lone input's values
     # A graph's inputs, if any takes whole numbers. Rows are checked, and then held as floats.
     fields: tuple[Field, ...] = field(default=(), repr=False)

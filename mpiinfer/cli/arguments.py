@@ -5,6 +5,7 @@ import codecs
 import csv
 import math
 import re
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -64,7 +65,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         raise ShowText(given.parser.format_help())
     if given.version:
         raise ShowText(f"mpiinfer {mpiinfer.__version__}\n")
-    return argparse.Namespace(command="run", config=_job_config(given))
+    return argparse.Namespace(command="run", config=_job_config(given, words))
 
 
 def _parse_subcommand(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
@@ -235,12 +236,20 @@ def _add_job_options(parser: _Parser) -> None:
     add("--header", "whether a CSV has one, where its names are numbers", choices=("yes", "no"))
     about = "what a CSV line of empty cells is: a gap, or a row of missing values"
     add("--empty-rows", about, choices=("skip", "invalid"))
+    about = "whether a CSV line that starts with # is a comment, where it could be a row"
+    add("--comments", about, choices=("yes", "no"))
+    about = 'a quote within a quoted CSV cell is "" (double) or \\" (backslash); or none are quoted'
+    add("--quotes", about, choices=("double", "backslash", "none"))
     about = "of text inputs, such as cp1252 or utf-16 (default UTF-8)"
     add("--encoding", about, "NAME", type=_parse_encoding)
 
-    add = partial(_add, parser.add_argument_group("for NetCDF and Zarr inputs"))
+    add = partial(_add, parser.add_argument_group("for NetCDF and Zarr"))
     about = "the dimensions within a row, such as lev; all others number the rows"
     add("--feature-dims", about, "LIST", type=parse_names, action="extend", default=[])
+    about = "which of those an output lies along, such as heating=lev; or lev, for all that fit it"
+    add("--output-dims", about, "LIST", type=parse_names, action="extend", default=[])
+    about = 'attributes for the results, such as {"heating": {"units": "K s-1"}}'
+    add("--attrs", about, "FILE.json", type=Path)
     _add_model_options(parser)
 
 
@@ -258,7 +267,7 @@ def _add_model_options(parser: _Parser, has_runtime: bool = True) -> None:
     add("--layout", about, choices=("out-in", "in-out"))
 
 
-def _job_config(given: argparse.Namespace) -> config.JobConfig:
+def _job_config(given: argparse.Namespace, words: Sequence[str]) -> config.JobConfig:
     """Check and convert the values. An option that needs neither goes through under its name."""
     seconds = None if given.seconds is None else parse_duration(given.seconds)
     model, inputs, iterations = _files_and_iterations(given)
@@ -278,6 +287,8 @@ def _job_config(given: argparse.Namespace) -> config.JobConfig:
         "columns": tuple(given.columns),
         "keep": tuple(given.keep),
         "feature_dims": tuple(name.strip() for name in given.feature_dims),
+        "output_dims": tuple(name.strip() for name in given.output_dims),
+        "command": shlex.join(["mpiinfer", *words]),
         "outputs": given.outputs and tuple(given.outputs),
         "top": None if given.top is None else parse_count("--top", given.top),
         "threads": threads,

@@ -186,6 +186,7 @@ def job_record(
         truth=Truth(str(config.truth), total.labelled, total.correct) if config.truth else None,
         accuracy=total.correct / total.labelled if total.labelled else None,
         finished_digest=output.digest,
+        results_stamp=output.stamp,
         repeat_seconds=measured.repeat_seconds or [seconds],
     )
     return add_findings(record)

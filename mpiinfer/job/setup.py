@@ -29,10 +29,11 @@ from mpiinfer.mpi.world import World
 from mpiinfer.network import Network, deciding_buffer, float_type, reference_buffers
 from mpiinfer.readers import CSV, TENSOR_FOLDER, ZARR
 from mpiinfer.readers.base import ANY_WIDTH, Chunk, ReadSpec
-from mpiinfer.readers.inputs import Inputs, open_shards, peek_row_shape, sample_digest
+from mpiinfer.readers.inputs import Inputs, open_inputs, peek_row_shape, sample_digest
 from mpiinfer.readers.locate import Location, locate, names_a_file, would_take
 from mpiinfer.readers.truth import TrueLabels, TruthColumn, TruthFile, open_truth
 from mpiinfer.results import OutputFormat, output_format
+from mpiinfer.results.attributes import read_attributes, with_history
 from mpiinfer.results.base import Batch, ResultColumns, Writer
 from mpiinfer.results.files import check_apart, check_outputs, check_report
 from mpiinfer.results.folders import check_folder
@@ -59,6 +60,7 @@ class Job:
     writer: Writer
     threads: int  # of the CPU, for this rank
     identity: Identity  # what --resume compares; only the root has it
+    files: list[Path]  # that it reads
 
     def true_labels(self, ranges: Ranges) -> TrueLabels | None:
         """A reader of --truth for these rows."""
@@ -84,6 +86,12 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
     results_format = output_format(
         config.output, config.output_suffix, bool(config.keep), bool(config.top)
     )
+    if (config.attrs or config.output_dims) and not results_format.needs_grid:
+        raise InputError(
+            f"{config.output}: --attrs and --output-dims are for results on a grid; "
+            "write .nc or .zarr, or leave them out"
+        )
+    attributes = read_attributes(config.attrs) if config.attrs and world.is_root else {}
     if world.is_root and results_format.is_folder:
         is_own = pkgutil.resolve_name(results_format.writer).is_own
         check_folder(config.output, config.report, is_own)
@@ -103,11 +111,14 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
     identity = {}
     with clock.phase("read"):
         inputs, truth = _open_inputs(config, model, classes, world, clock)
+        files = [config.model, *model.other_files, *inputs.files, *(truth.files if truth else ())]
+        files += [path for path in (config.labels, config.attrs) if path]
         if world.is_root:
-            files = [config.model, *model.other_files, *inputs.files, config.labels]
-            files += truth.files if truth else []
-            check_apart(config.output, config.report, [path for path in files if path])
-            identity = identify(config, model, labels + classes, inputs, truth)
+            check_apart(config.output, config.report, files)
+            identity = identify(config, model, labels + classes, inputs, truth, attributes)
+            attributes = with_history(
+                attributes, config.command, config.model, identity["the model"]
+            )
     if results_format.needs_grid and not inputs.grid:
         raise InputError(
             f"{config.output}: results go on the inputs' grid, and {inputs.name} has none; "
@@ -125,6 +136,9 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
             inputs.grid,
             tuple(model.output_sizes.items()) or (("scores", model.outputs),),
             bool(config.labels) or (model.is_classifier and len(model.output_sizes) < 2),
+            model.output_axes,
+            config.output_dims,
+            attributes,
         )
         writer = pkgutil.resolve_name(results_format.writer)(columns)
         if world.is_root:
@@ -144,6 +158,7 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
         writer,
         threads,
         identity,
+        files,
     )
 
 
@@ -153,7 +168,7 @@ def _load_model(config: JobConfig, world: World, clock: Stopwatch) -> Model:
     def read() -> Model:
         model = read_model(config.model_file)
         if isinstance(model, AnyWidth):
-            rows = locate(config.inputs)[0]
+            rows = _locate_rows(config)[0]
             spec = replace(_table_spec(config, rows[0]), tensor_sizes=model.tensor_sizes)
             return model.fitted(peek_row_shape(rows, spec))
         return model
@@ -219,6 +234,11 @@ def _read_names(config: JobConfig, model: Model) -> tuple[tuple[str, ...], tuple
     return written, written if are_classes else model.labels
 
 
+def _locate_rows(config: JobConfig) -> tuple[list[Location], list[str]]:
+    others = [path for path in (config.model, config.labels, config.truth) if path]
+    return locate(config.inputs, others=others)
+
+
 def _table_spec(config: JobConfig, first: Location) -> ReadSpec:
     """What the options say about the inputs, before the model has its say."""
     truth, is_table = config.truth, first.format.has_columns
@@ -229,6 +249,8 @@ def _table_spec(config: JobConfig, first: Location) -> ReadSpec:
         keep=config.keep,
         header=config.header,
         empty_rows=config.empty_rows,
+        comments=config.comments,
+        quotes=config.quotes,
         encoding=config.encoding,
         feature_dims=config.feature_dims,
         truth=str(truth) if is_column else None,
@@ -239,7 +261,7 @@ def _open_inputs(
     config: JobConfig, model: Model, classes: Sequence[str], world: World, clock: Stopwatch
 ) -> tuple[Inputs, Inputs | None]:
     """The rows, and the true labels if they have a file of their own."""
-    rows, notes = locate(config.inputs)
+    rows, notes = _locate_rows(config)
     truth, spec = config.truth, _table_spec(config, rows[0])
     written = [config.output]
     written += [config.output / "part-0.parquet"] if config.output_suffix == FOLDER else []
@@ -273,7 +295,7 @@ def _open_inputs(
         keeps_types=isinstance(model, Graph),
     )
     share_out = partial(_share_out, world, clock)
-    inputs = Inputs(open_shards(rows, spec, share_out), notes, samples[0], spec)
+    inputs = open_inputs(rows, spec, share_out, notes, samples[0])
     if not truth_files:
         return inputs, None
     return inputs, open_truth(

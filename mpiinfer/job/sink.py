@@ -13,6 +13,7 @@ from mpiinfer.config import FOLDER, RECORD_COPY
 from mpiinfer.console import Progress
 from mpiinfer.devices.assignment import HostAssignment
 from mpiinfer.errors import InputError, Mismatch, OutputError
+from mpiinfer.folders import stamp
 from mpiinfer.job.build_record import Measurement, job_record
 from mpiinfer.job.no_answer import no_answer
 from mpiinfer.job.setup import Job
@@ -175,6 +176,9 @@ class RootSink(Sink):
             job.config, job.identity, job.writer, job.inputs.count, job.results_format.is_folder
         )
         self._timeout = _LISTEN_SECONDS
+        self._copy = os.environ.get(RECORD_COPY)  # for a sweep, which must see if the files change
+        read = [*job.files, *filter(Path.is_dir, job.config.inputs)] if self._copy else []
+        self._stamps = {str(path.absolute()): stamp(path) for path in read}
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error:
@@ -236,10 +240,9 @@ class RootSink(Sink):
             output.join()
         ranks[0].seconds["write"] = self._clock.seconds["write"]
         record = job_record(job, measured, ranks, hosts, output)
-        text = to_json(record)
-        output.publish(text)
-        if copy := os.environ.get(RECORD_COPY):
-            write_whole(Path(copy), text)
+        output.publish(to_json(record))
+        if self._copy:
+            write_whole(Path(self._copy), to_json(vars(record) | {"files": self._stamps}))
         return record
 
     def _store(self, piece: Piece, payload: Payload | None = None) -> None:

@@ -20,6 +20,9 @@ CSV = InputFormat(
     (".tab", ".txt", ".dat", ".data"),
     has_columns=True,
 )
+PARQUET = InputFormat(
+    "mpiinfer.readers.parquet.reader:ParquetShard", (".parquet",), (".pq",), has_columns=True
+)
 ZARR = InputFormat(
     "mpiinfer.readers.grid.reader:GridShard", (".zarr",), has_datasets=True, is_grid=True
 )
@@ -28,9 +31,7 @@ TENSOR_FOLDER = InputFormat("mpiinfer.readers.tensor_folder:TensorFolder")
 INPUT_FORMATS = (
     InputFormat("mpiinfer.readers.npy:NpyShard", (".npy",)),
     CSV,
-    InputFormat(
-        "mpiinfer.readers.parquet.reader:ParquetShard", (".parquet",), (".pq",), has_columns=True
-    ),
+    PARQUET,
     InputFormat(
         "mpiinfer.readers.hdf5:Hdf5Shard", (".h5",), (".hdf5", ".hdf", ".he5"), has_datasets=True
     ),

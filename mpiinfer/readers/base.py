@@ -1,15 +1,17 @@
 """The interface of a reader: a `Shard` is one file, and yields its rows in chunks."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from mpiinfer.arrays import shape_problem
-from mpiinfer.errors import InputError
+from mpiinfer.errors import InputError, unreadable
 from mpiinfer.fields import Field
 from mpiinfer.graph import RowShape
 from mpiinfer.grid import Grid
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from mpiinfer.readers.table import Selection
 
 ANY_WIDTH = -1  # in place of a width: open the file only to learn the shape of its rows
+MAX_DECODED_BYTES = 2**30  # of a compressed chunk, or of a coordinate
+MAX_ARRAY_ROWS, MAX_ROW_VALUES = 10**12, 2**26  # a small file can declare any shape
 FLOAT32 = np.dtype(np.float32)
 
 ShareOut = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # runs tasks, spread over the ranks
@@ -31,13 +35,16 @@ class ReadSpec:
 
     width: int
     row_shape: tuple[int, ...] = ()
-    columns: tuple[str, ...] = ()  # this and the next five are the options of those names
+    columns: tuple[str, ...] = ()  # this and the next seven are the options of those names
     keep: tuple[str, ...] = ()
     header: str | None = None
     empty_rows: str | None = None
+    comments: str | None = None
+    quotes: str | None = None
     encoding: str | None = None  # of text, if it is not UTF-8
     feature_dims: tuple[str, ...] = ()
     inputs_grid: Grid | None = None  # which true labels must follow
+    is_nested: bool = False  # whether the file was found by searching a folder's folders
     dataset: str = ""  # what followed a colon in the file's name
     truth: str | None = None  # the column of true labels
     classes: frozenset[str] = frozenset()  # which tell such a column from its header
@@ -71,10 +78,10 @@ class Shard(ABC):
     can_be_mapped = False
     row_shape = RowShape(())  # a subclass sets it when it is asked for ANY_WIDTH
 
-    def __init__(self, path: Path, spec: ReadSpec) -> None:
+    def __init__(self, path: Path, spec: ReadSpec, size: int | None = None) -> None:
         self.path, self.dtype = path, spec.dtype
         self.name, self.part = str(path), ""
-        self.size = path.stat().st_size
+        self.size = path.stat().st_size if size is None else size
         self.files = [path]
         self.notes: list[str] = []
         self.carried_types: list[Any] = []
@@ -87,6 +94,25 @@ class Shard(ABC):
     def load_libraries(cls, path: Path) -> None:
         """Every rank calls this first, so that none imports only after another has."""
         return None
+
+    @classmethod
+    def open_all(
+        cls, files: Sequence[tuple[Path, ReadSpec]], share_out: ShareOut
+    ) -> tuple[list["Shard"], list[str]]:
+        """The shards in order, and any notes. Every rank calls this, but only one opens a file."""
+        shards = share_out([partial(cls.open, path, spec) for path, spec in files])
+        if readable := [shard for shard in shards if isinstance(shard, cls)]:
+            cls.finish_opening(readable, share_out)
+        return shards, []
+
+    @classmethod
+    def open(cls, path: Path, spec: ReadSpec) -> "Shard":
+        try:
+            return cls(path, spec)
+        except NoRows:
+            return EmptyShard(path, spec)
+        except OSError as error:
+            raise unreadable(path, error) from None
 
     @classmethod
     def finish_opening(cls, shards: list[Self], share_out: ShareOut) -> None:
@@ -111,6 +137,11 @@ class Shard(ABC):
             raise
 
     def _check_array(self, shape: tuple[int, ...], dtype: np.dtype[Any], spec: ReadSpec) -> None:
+        if shape and (shape[0] > MAX_ARRAY_ROWS or math.prod(shape[1:]) > MAX_ROW_VALUES):
+            raise InputError(
+                f"{self.name}: declares {shape[0]:,} rows of {math.prod(shape[1:]):,} values, past "
+                f"the limit of {MAX_ARRAY_ROWS:,} of {MAX_ROW_VALUES:,}; check its shape"
+            )
         if not spec.width:
             if not shape or any(size != 1 for size in shape[1:]) or dtype.kind not in "biufUSO":
                 raise InputError(
@@ -148,6 +179,10 @@ class EmptyShard(Shard):
 
     count = 0
 
+    def __init__(self, path: Path, spec: ReadSpec) -> None:
+        super().__init__(path, spec)
+        self.notes.append("holds no rows")
+
     def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
         return iter(())
 
@@ -157,3 +192,12 @@ def cut_short(path: Path) -> InputError:
         f"{path}: it changed during the job, or differs between hosts; "
         "run the job again once it is whole"
     )
+
+
+def require_decodable(place: str, shape: Sequence[int] | None, dtype: np.dtype[Any]) -> None:
+    """For what has to be in memory whole."""
+    if shape and (size := math.prod(shape) * dtype.itemsize) > MAX_DECODED_BYTES:
+        raise InputError(
+            f"{place}: {size / 2**30:,.1f} GiB of it must be read at once, past the limit of "
+            f"{MAX_DECODED_BYTES >> 30} GiB for a chunk or a coordinate; save it in smaller pieces"
+        )

@@ -4,8 +4,8 @@ xarray unpacks the values. It would leave out the valid range and NetCDF's defau
 miss a float64 marker in float32 data, so the masks are made here.
 """
 
+import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from mpiinfer.errors import InputError
 from mpiinfer.grid import import_library
+from mpiinfer.textfiles import is_number
 
 _PACKING = ("scale_factor", "add_offset")
 _MARKERS = ("_FillValue", "missing_value")
@@ -31,7 +32,7 @@ class Coding:
     ) -> None:
         self._name, self._stored = name, stored.newbyteorder("=")
         known = (*_PACKING, *_MARKERS, *_LIMITS) if stored.kind in "iuf" else ()
-        given = {key: _numbers(key, attributes[key]) for key in known if key in attributes}
+        given = {key: _numbers(name, key, attributes[key]) for key in known if key in attributes}
         flag = "".join(np.ravel(attributes.get("_Unsigned", "")).astype(str)).lower()
         kind = {"itrue": "u", "ufalse": "i"}.get(stored.kind + flag)
         self._meant = np.dtype(f"{kind}{stored.itemsize}") if kind else self._stored
@@ -46,6 +47,8 @@ class Coding:
             if not self.ignored
         }
         markers = [value for key in _MARKERS for value in given.get(key, ()) if not np.isnan(value)]
+        if self._stored == np.float64:  # -99.9 in float32 may stand for either number
+            markers += [np.float64(str(each)) for each in markers if each.dtype == np.float32]
         if is_netcdf and "_FillValue" not in given and stored.str[1:] in _DEFAULT_FILLS:
             markers.append(self._stored.type(_DEFAULT_FILLS[stored.str[1:]]))
         self._markers = set(map(self._as_meant, markers))
@@ -104,11 +107,22 @@ class Coding:
         return value.item() + 2 ** (8 * self._stored.itemsize) if is_signed else value.item()
 
 
-def _numbers(key: str, value: Any) -> NDArray[Any]:
+def _numbers(name: str, key: str, value: Any) -> NDArray[Any]:
     """An attribute's numbers. NaN if it has none, or too many: no value can equal or pass that."""
     numbers, count = np.ravel(value), 2 if key == "valid_range" else 1
-    with suppress(TypeError, ValueError):
-        numbers = numbers if numbers.dtype.kind in "iuf" else numbers.astype(float)
-        if len(numbers) == count or key in _MARKERS:
-            return numbers
-    return np.full(count, np.nan)
+    if numbers.dtype.kind not in "iuf":
+        texts = (
+            each.decode(errors="replace") if isinstance(each, bytes) else str(each)
+            for each in numbers
+        )
+        words = " ".join(texts).replace(", ", " ").split()
+        if not any(char.isdigit() for word in words for char in word):
+            return np.full(count, np.nan)
+        # As ncdump prints them, with a letter for the type.
+        bare = [re.sub(r"(?i)(?<=[\d.])(f|d|u?(b|s|ll?))$", "", word) for word in words]
+        if not all(map(is_number, bare)):
+            raise InputError(
+                f"{name}: its {key} is the text {' '.join(words)[:40]!r}; store it as a number"
+            )
+        numbers = np.array(bare, np.float32 if words[0][-1] in "fF" else np.float64)
+    return numbers if len(numbers) == count or key in _MARKERS else np.full(count, np.nan)

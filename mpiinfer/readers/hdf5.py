@@ -8,7 +8,7 @@ from typing import Any
 
 from mpiinfer.errors import InputError, ReadError
 from mpiinfer.formatting import some_of
-from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard
+from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard, require_decodable
 from mpiinfer.readers.conventions import Coding
 
 _MAX_BAND_BYTES = 2**27
@@ -31,6 +31,7 @@ class Hdf5Shard(Shard):
             self._coding = Coding(self.name, found.attrs, found.dtype, is_netcdf)
             self.notes += self._coding.notes(self.part)
             self.check_array(found.shape or (), self._coding.dtype, spec)
+            require_decodable(self.name, found.chunks if _filters_of(found) else None, found.dtype)
             _require_filters(self.name, found)
             if found.size and not found.id.get_storage_size():
                 raise InputError(f"{self.name}: nothing was ever written to it; save it again")

@@ -3,17 +3,17 @@
 import pkgutil
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, islice, starmap
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mpiinfer.arrays import Ranges, joined_columns, rows_in, spans
-from mpiinfer.errors import InputError, ReadError, unreadable
+from mpiinfer.errors import InputError, ReadError
 from mpiinfer.folders import files_below
 from mpiinfer.formatting import some_of
 from mpiinfer.graph import RowShape
@@ -23,7 +23,6 @@ from mpiinfer.readers.base import (
     Chunk,
     ChunkLimits,
     EmptyShard,
-    NoRows,
     ReadSpec,
     Shard,
     ShareOut,
@@ -37,14 +36,10 @@ _SAMPLE_ZARR_FILES = 4
 _CHEAP_VALUES = 2**22  # decoded for nothing in a few milliseconds
 _VALUES_AT_ONCE = 2**20
 _MAX_NOTES = 8
-_PLAIN = ReadSpec(ANY_WIDTH)
 
 
 class Inputs:
-    def __init__(
-        self, shards: list[Shard], notes: list[str], sample: int, spec: ReadSpec = _PLAIN
-    ) -> None:
-        """`sample` is the files' `sample_digest`."""
+    def __init__(self, shards: list[Shard], notes: list[str], sample: int, spec: ReadSpec) -> None:
         first, names = (_without_empty(shards) or shards)[0], [shard.name for shard in shards]
         self.shards, self.sample, self.dtype = shards, sample, spec.dtype
         self._fields, self.is_typed = spec.fields, spec.keeps_types  # then it reads `TypedRows`
@@ -132,18 +127,31 @@ class Inputs:
         return self.shards[index], self._edges[index]
 
 
-def open_shards(locations: list[Location], spec: ReadSpec, share_out: ShareOut) -> list[Shard]:
-    """Every rank calls this, and gets all the shards. Each file is opened by only one."""
-    pkgutil.resolve_name(locations[0].format.reader).load_libraries(locations[0].path)
-    shards: list[Shard] = share_out([partial(_open, location, spec) for location in locations])
-    if readable := _without_empty(shards):
-        readable[0].finish_opening(readable, share_out)
-    return shards
+def open_inputs(
+    locations: list[Location],
+    spec: ReadSpec,
+    share_out: ShareOut,
+    notes: Sequence[str] = (),
+    sample: int = 0,
+) -> Inputs:
+    """Every rank calls this. `sample` is the files' `sample_digest`."""
+    reader = _reader_of(locations[0])
+    reader.load_libraries(locations[0].path)
+    shards, more = reader.open_all([_checked(each, spec) for each in locations], share_out)
+    return Inputs(shards, [*notes, *more], sample, spec)
+
+
+def in_turn(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+    """A `ShareOut` for one process."""
+    return [task() for task in tasks]
 
 
 def peek_row_shape(locations: list[Location], spec: ReadSpec) -> RowShape:
-    for location in locations:
-        if _without_empty([shard := _open(location, replace(spec, width=ANY_WIDTH))]):
+    reader, spec = _reader_of(locations[0]), replace(spec, width=ANY_WIDTH)
+    files = [_checked(each, spec) for each in locations]
+    is_grid = locations[0].format.is_grid  # whose row may come from several files
+    for shard in reader.open_all(files, in_turn)[0] if is_grid else starmap(reader.open, files):
+        if _without_empty([shard]):
             return shard.row_shape
     raise InputError(f"{locations[0].path}: holds no rows; save at least one")
 
@@ -152,7 +160,7 @@ def sample_digest(locations: list[Location]) -> int:
     """A digest of some bytes of some files: enough to tell a stale copy on another host."""
     paths, digest = [location.path for location in locations], len(locations)
     if locations[0].format == TENSOR_FOLDER:
-        folder = _open(locations[0], ReadSpec(1))
+        folder = _reader_of(locations[0]).open(*_checked(locations[0], ReadSpec(1)))
         paths, digest = folder.files, zlib.crc32(repr(folder.numbers).encode())
     elif locations[0].format == ZARR:
         some = locations[:: -(-len(locations) // _SAMPLE_FILES)]
@@ -179,8 +187,13 @@ def _without_empty(shards: list[Shard]) -> list[Shard]:
     return [shard for shard in shards if not isinstance(shard, EmptyShard)]
 
 
-def _open(location: Location, spec: ReadSpec) -> Shard:
-    path, kind, part = location
+def _reader_of(location: Location) -> type[Shard]:
+    reader: type[Shard] = pkgutil.resolve_name(location.format.reader)
+    return reader
+
+
+def _checked(location: Location, spec: ReadSpec) -> tuple[Path, ReadSpec]:
+    path, kind, part, is_nested = location
     if part and spec.width and not kind.has_datasets:
         raise InputError(
             f"{path}: only HDF5 has datasets, and NetCDF and Zarr variables, to name after a "
@@ -197,15 +210,7 @@ def _open(location: Location, spec: ReadSpec) -> Shard:
             f"{path}: --feature-dims is for NetCDF and Zarr; leave it out or, if this is NetCDF, "
             "end its name in .nc"
         )
-    reader: type[Shard] = pkgutil.resolve_name(kind.reader)
-    try:
-        return reader(path, replace(spec, dataset=part))
-    except NoRows:
-        empty = EmptyShard(path, spec)
-        empty.notes.append("holds no rows")
-        return empty
-    except OSError as error:
-        raise unreadable(path, error) from None
+    return path, replace(spec, dataset=part, is_nested=is_nested)
 
 
 def _notes_of(shards: list[Shard]) -> list[str]:

@@ -33,7 +33,7 @@ class NpyShard(Shard):
                 f"{path}: not a whole .npy file of numbers ({error}); "
                 f"save {'a float array' if spec.width else 'labels.astype(str)'} with numpy.save"
             ) from None
-        self._check_end(array.offset + array.nbytes)
+        self._check_end(array.offset + array.nbytes, array.itemsize * math.prod(array.shape[1:]))
         self.check_array(array.shape, array.dtype, spec)
         self.count = len(array)
         self.can_be_mapped = array.dtype == spec.dtype and array.flags.c_contiguous
@@ -53,7 +53,7 @@ class NpyShard(Shard):
         rows.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
         return np.asarray(rows)
 
-    def _check_end(self, end: int) -> None:
+    def _check_end(self, end: int, row_bytes: int) -> None:
         """numpy.load takes the first array, and says nothing of any that follow."""
         if end == self.size:
             return
@@ -64,6 +64,11 @@ class NpyShard(Shard):
                     f"{self.path}: holds several arrays, the second from byte {end:,}, as from "
                     "several calls of numpy.save; save them as one array, or each as a shard"
                 )
+        if self.size - end >= row_bytes:
+            raise InputError(
+                f"{self.path}: {self.size - end:,} bytes follow the rows that its header counts, "
+                "and may be more rows; save all the rows again with numpy.save"
+            )
         self.notes.append(f"passed over {self.size - end:,} bytes after the array's end")
 
     def _chunk(self, descriptor: int, start: int, stop: int) -> Chunk:

@@ -230,7 +230,7 @@ class TableShard(Shard):
                 raise InputError(
                     f"{shard.name}: its columns ({some_of(own.names)}) are not those of "
                     f"{shards[0].name} ({some_of(first.names)}); "
-                    "give every shard the same header"
+                    "give every shard the same header or, if those are no names, give --header no"
                 )
             order = tuple(places[name] for name in names)
             shard.selection = replace(

@@ -12,7 +12,7 @@ from mpiinfer.errors import InputError
 from mpiinfer.formatting import some_of
 from mpiinfer.grid import Grid
 from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, ShareOut
-from mpiinfer.readers.inputs import Inputs, open_shards
+from mpiinfer.readers.inputs import Inputs, open_inputs
 from mpiinfer.readers.locate import Location
 from mpiinfer.textfiles import MISSING
 
@@ -42,7 +42,7 @@ def open_truth(
             truth=column,
             classes=frozenset(classes),
         )
-        return Inputs(open_shards(locations, spec, share_out), [], sample)
+        return open_inputs(locations, spec, share_out, sample=sample)
 
     file = opened(None)
     if file.count == rows + 1 and locations[0].format.has_columns:  # pandas names a lone column 0

@@ -177,6 +177,7 @@ class JobRecord:
     truth: Truth | None
     accuracy: float | None
     finished_digest: str | None
+    results_stamp: str | None
     repeat_seconds: list[float]
     # For scripts. Reports work these out anew, so that older records get them too.
     gflops: float | None = None

@@ -1,8 +1,8 @@
 """The interface of a writer: each rank encodes pieces, and the root joins them into one file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -27,6 +27,9 @@ class ResultColumns:
     grid: Grid | None = None  # of the inputs
     outputs: tuple[tuple[str, int], ...] = ()  # each one's name, and how many of the scores it has
     has_named_scores: bool = False  # by their classes, or by --labels
+    output_axes: Mapping[str, str] = field(default_factory=dict)  # the model's own names for them
+    output_dims: tuple[str, ...] = ()  # that option
+    attributes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by variable
 
     @property
     def names(self) -> list[str]:
@@ -66,7 +69,7 @@ class Extent(NamedTuple):
 
 class Writer(ABC):
     notes: Sequence[str] = ()  # for the report
-    places: tuple[int, ...] = ()  # that `lay_out` found; the other ranks get the root's
+    places: tuple[Any, ...] = ()  # that `lay_out` found; the other ranks get the root's
 
     @abstractmethod
     def __init__(self, columns: ResultColumns) -> None:

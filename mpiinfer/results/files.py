@@ -5,8 +5,9 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -117,11 +118,16 @@ def descriptor_of(path: Path) -> int | None:
     return int(link.name) if link and link.is_relative_to(os.path.realpath("/proc/self")) else None
 
 
-class Signature(NamedTuple):
+@dataclass(frozen=True)
+class Signature:
     """A pattern that one of our outputs matches within its first `size` bytes."""
 
     pattern: bytes
     size: int = 1024
+
+    def __call__(self, path: Path) -> bool:
+        with path.open("rb") as file:
+            return bool(re.match(self.pattern, file.read(self.size)))
 
 
 class ForeignFile(NamedTuple):
@@ -131,12 +137,12 @@ class ForeignFile(NamedTuple):
     spare_name: Path
 
     @classmethod
-    def at(cls, path: Path, ours: Signature) -> "ForeignFile | None":
+    def at(cls, path: Path, is_ours: Callable[[Path], bool]) -> "ForeignFile | None":
         """None if the name is free, or holds an earlier output."""
         if not path.is_file() or _link_to_open_file(path):
             return None
-        with suppress(OSError), path.open("rb") as file:
-            if not (beginning := file.read(ours.size)) or re.match(ours.pattern, beginning):
+        with suppress(OSError):
+            if not path.stat().st_size or is_ours(path):
                 return None
         path = path.resolve() if path.is_symlink() else path
         names = (Path(f"{path}.old{number if number > 1 else ''}") for number in count(1))
@@ -144,7 +150,7 @@ class ForeignFile(NamedTuple):
 
     @property
     def note(self) -> str:
-        return f"{self.path} did not look like mpiinfer's, so it is now {self.spare_name}"
+        return f"{self.path} was not as mpiinfer left it, so it is now {self.spare_name}"
 
     def move_aside(self) -> None:
         with writing(self.spare_name):

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-import mpiinfer
 from mpiinfer.arrays import Results
+from mpiinfer.errors import InputError
+from mpiinfer.formatting import some_of
 from mpiinfer.grid import BOUNDS, Box, linked_names, shape_of
 from mpiinfer.results.base import ResultColumns, Writer
 
@@ -55,13 +56,17 @@ class GridWriter(Writer):
         self.notes: list[str] = []
         self._dtype, self._fill = columns.result.dtype, columns.result.missing
         self._variables, first = [], 0
-        for name, width in [("label", 1)] if columns.result.is_label else columns.outputs:
-            self._variables.append(self._placed(name, slice(first, first + width)))
+        widths = {"label": 1} if columns.result.is_label else dict(columns.outputs)
+        levels = self._levels(widths)
+        for name, width in widths.items():
+            self._variables.append(
+                self._placed(name, slice(first, first + width), levels.get(name))
+            )
             first += width
 
     def prepare(self) -> None:
         """Name the variables, and keep the coordinates that they need."""
-        coords = self._grid.coordinates()
+        coords, self._moving = self._grid.coordinates()
         unused = self._grid.feature_sizes.keys() - {each.level for each in self._variables}
         coords = coords.drop_dims([dim for dim in unused if dim in coords.sizes])
         links = {"grid_mapping": coords.attrs.get("grid_mapping")}
@@ -69,7 +74,13 @@ class GridWriter(Writer):
         for each in coords.variables.values():
             described.update(linked_names(each.attrs, *BOUNDS))
         auxiliary = {n: set(v.dims) for n, v in coords.variables.items() if n not in described}
-        taken, self._declarations = {*coords.variables, *coords.sizes, *self._grid.order}, []
+        self._moving = [each for each in self._moving if unused.isdisjoint(each.sizes)]
+        auxiliary |= {each.name: set(each.sizes) for each in self._moving}
+        taken, self._declarations = (
+            {*auxiliary, *coords.variables, *coords.sizes, *self._grid.order},
+            [],
+        )
+        given = dict(self._columns.attributes)
         for each in self._variables:
             name = self._free_name(each.output, taken)
             own = each.level or self._free_name(f"{name}_index", taken)
@@ -82,23 +93,56 @@ class GridWriter(Writer):
             if self._columns.result.is_label:
                 attributes["flag_values"] = np.arange(len(names), dtype=self._dtype)
                 attributes["flag_meanings"] = " ".join(re.sub(r"\s|^$", "_", n) for n in names)
-            elif self._columns.has_named_scores and each.axis is not None:
+            elif self._columns.has_named_scores and each.axis is not None and not each.level:
                 coords = coords.assign_coords({own: np.array(names[each.columns], object)})
+            attributes |= given.pop(each.output if each.output in given else name, {})
             self._declarations.append(Declaration(name, sizes, attributes))
         # As plain variables, so that xarray lists no coordinates for the file as a whole.
         self._coords = coords.reset_coords()
-        self._coords.attrs = {"source": f"mpiinfer {mpiinfer.__version__}"}
+        self._coords.attrs = dict(given.pop("", {}))
+        for name, own_attributes in given.items():
+            if name not in self._coords.variables:
+                raise InputError(
+                    f"--attrs names {name[:60]!r}, which the results will not have; "
+                    f"choose among {some_of([each.name for each in self._declarations], 8)}"
+                )
+            self._coords.variables[name].attrs |= own_attributes
 
-    def _placed(self, name: str, columns: slice) -> OutputVariable:
+    def _levels(self, widths: dict[str, int]) -> dict[str, str]:
+        """The dimension that each output lies along, by the model's word or the user's."""
+        sizes = self._grid.feature_sizes
+        spelled = {dim.casefold(): dim for dim in sizes} | {dim: dim for dim in sizes}
+        axes = ((n, spelled.get(axis.casefold())) for n, axis in self._columns.output_axes.items())
+        levels = {name: dim for name, dim in axes if dim and sizes[dim] == widths.get(name)}
+        for word in sorted(self._columns.output_dims, key=lambda word: "=" in word):
+            name, _, given = map(str.strip, word.rpartition("="))
+            if not (dim := spelled.get(given, spelled.get(given.casefold()))):
+                raise InputError(
+                    f"--output-dims names {given[:60]!r}, which is no dimension within a row; "
+                    f"choose among {some_of(list(sizes) or ['those of --feature-dims'], 8)}"
+                )
+            fitting = [n for n, width in widths.items() if width == sizes[dim] and name in ("", n)]
+            if not fitting:
+                outputs = [f"{name} ({width:,})" for name, width in widths.items()]
+                raise InputError(
+                    f"--output-dims {word[:80]}: that is no output of {sizes[dim]:,} values, as "
+                    f"{dim} has; choose among {some_of(outputs, 8)}"
+                )
+            levels |= dict.fromkeys(fitting, dim)
+        return levels
+
+    def _placed(self, name: str, columns: slice, level: str | None) -> OutputVariable:
         grid, width = self._grid, columns.stop - columns.start
-        if width == 1:
-            return OutputVariable(name, columns, None)
-        alike = [dim for dim in grid.levels if grid.feature_sizes[dim] == width]
-        if len(alike) != 1 or self._columns.has_named_scores:
-            return OutputVariable(name, columns, len(grid.sizes))
-        self.notes.append(f"the {width:,} values of the output {name} were laid along {alike[0]}")
-        before = grid.order[: grid.order.index(alike[0])]
-        return OutputVariable(name, columns, len(grid.sizes.keys() & before), alike[0])
+        if level:
+            before = grid.order[: grid.order.index(level)]
+            return OutputVariable(name, columns, len(grid.sizes.keys() & before), level)
+        alike = [dim for dim, size in grid.feature_sizes.items() if size == width > 1]
+        if alike and not self._columns.has_named_scores:
+            self.notes.append(
+                f"{name} has a dimension of its own; if its {width:,} values lie along "
+                f"{alike[0]}, give --output-dims {name}={alike[0]}"
+            )
+        return OutputVariable(name, columns, len(grid.sizes) if width > 1 else None)
 
     def _free_name(self, wanted: str, taken: set[str]) -> str:
         name = re.sub(r"^\W|[^\w.@+-]", "_", wanted[:_MAX_NAME_LENGTH])

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results
-from mpiinfer.arrow import as_column, row_bytes, text_column
+from mpiinfer.arrays import Results, joined_columns, transpose_into
+from mpiinfer.arrow import as_column, as_rows, as_values, row_bytes, text_column
 from mpiinfer.errors import InputError
 from mpiinfer.results.base import Batch, ResultColumns, Writer
 from mpiinfer.results.top import top_classes
@@ -17,6 +17,9 @@ from mpiinfer.results.top import top_classes
 GROUP_BYTES = 2**25
 _TEXT_WEIGHT = 4  # texts and lists are copied several times on their way to the file
 _MAX_GROUP_ROWS = 2**18
+# pyarrow holds 600 bytes for each column of each group until the end, so a wide table has few.
+_MIN_COLUMN_BYTES, _MAX_GROUP_BYTES = 2**13, 160 * 2**20
+_MANY_COLUMNS = 2**12
 
 
 class ParquetWriter(Writer):
@@ -36,10 +39,16 @@ class ParquetWriter(Writer):
             for name, kind in zip(columns.names[-len(own) :], own, strict=True)
             if kind == pa.string()
         ]
+        # Until they are written, scores are one column of lists: many short ones cost far more.
+        self._scores = 0 if self._top or self._are_labels else len(own)
+        self._piece_schema = self._schema
+        if self._scores:
+            others = list(self._schema)[: -self._scores]
+            self._piece_schema = pa.schema([*others, ("", pa.list_(value, self._scores))])
 
     def encode(self, batch: Batch) -> memoryview:
         sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, self._schema) as stream:
+        with pa.ipc.new_stream(sink, self._piece_schema) as stream:
             stream.write_table(self.table_of(batch))
         return memoryview(sink.getvalue()).cast("B")
 
@@ -53,52 +62,88 @@ class ParquetWriter(Writer):
         elif self._are_labels:
             own = [self._named(results)]
         else:
-            own = list(map(as_column, results.T))
-        return pa.Table.from_arrays([keys, *kept, *own], schema=self._schema)
+            own = [_as_lists(results)]
+        return pa.Table.from_arrays([keys, *kept, *own], schema=self._piece_schema)
 
     def open(self, file: Any) -> "RowGroupWriter":
-        return RowGroupWriter(
-            pq.ParquetWriter(file, self._schema, use_dictionary=self._label_names)
+        has_statistics = self._scores < _MANY_COLUMNS or self._schema.names[: -self._scores]
+        parquet = pq.ParquetWriter(
+            file, self._schema, use_dictionary=self._label_names, write_statistics=has_statistics
         )
+        return RowGroupWriter(parquet, self._scores)
 
     def join(self, file: BinaryIO, pieces: Iterable[bytes]) -> None:
         groups = self.open(file)
         with groups.parquet:
             for piece in pieces:
-                groups.add(pa.ipc.open_stream(piece).read_all())
+                groups.add(self._read(piece))
             groups.flush()
+
+    def _read(self, piece: bytes) -> Any:
+        table = pa.ipc.open_stream(piece).read_all()
+        if table.schema == self._piece_schema:
+            return table
+        columns = [column.combine_chunks() for column in table.columns]
+        if self._scores and not columns[-1].type.num_fields:  # from 0.1.0, with one for each score
+            scores = as_rows(columns[-self._scores :], len(table), np.float32)
+            columns[-self._scores :] = [_as_lists(scores)]
+        # A stream does not give back every extension type.
+        return pa.table(columns, self._piece_schema.names).cast(self._piece_schema)
 
     def _named(self, labels: Results) -> Any:
         return self._labels.take(as_column(labels, labels >= 0))
 
 
+def _as_lists(scores: Results) -> Any:
+    return pa.FixedSizeListArray.from_arrays(as_column(scores.ravel()), scores.shape[1])
+
+
 class RowGroupWriter:
     """Cuts rows into groups by their own sizes, so that how pieces fell changes no byte."""
 
-    def __init__(self, parquet: Any) -> None:
+    def __init__(self, parquet: Any, scores: int) -> None:
+        """With `scores`, a table's last column has lists of so many, which become columns."""
         self.parquet = parquet  # pyarrow's writer, which the caller closes
-        self._tables: list[Any] = []
+        self._most = max(GROUP_BYTES, min(scores * _MIN_COLUMN_BYTES, _MAX_GROUP_BYTES))
+        dtype = np.dtype(parquet.schema.types[-1].to_pandas_dtype() if scores else "f4")
+        rows = min(self._most // max(1, scores * dtype.itemsize) + 1, _MAX_GROUP_ROWS)
+        self._scores = np.empty((scores, rows), dtype)  # by column
+        self._others: list[list[Any]] = []
         self._rows = self._bytes = 0
 
     def add(self, table: Any) -> None:
         """Write the groups that these rows fill, and hold the rest."""
-        ends, start = np.cumsum(_sizes_of_rows(table)), 0
+        sizes = _sizes_of_rows(
+            table.remove_column(table.num_columns - 1) if len(self._scores) else table
+        )
+        ends, start = np.cumsum(sizes + self._scores[:, 0].nbytes), 0
         while start < len(table):
             before = int(ends[start - 1]) if start else 0
-            filling = int(np.searchsorted(ends, before + GROUP_BYTES - self._bytes))
+            filling = int(np.searchsorted(ends, before + self._most - self._bytes))
             stop = min(filling + 1, start + _MAX_GROUP_ROWS - self._rows, len(table))
-            self._tables.append(table[start:stop])
-            self._rows += stop - start
+            self._hold(table[start:stop])
             self._bytes += int(ends[stop - 1]) - before
             start = stop
-            if self._bytes >= GROUP_BYTES or self._rows == _MAX_GROUP_ROWS:
+            if self._bytes >= self._most or self._rows == _MAX_GROUP_ROWS:
                 self.flush()
 
     def flush(self) -> None:
-        tables, self._tables, self._rows, self._bytes = self._tables, [], 0, 0
-        if tables:
-            group = pa.concat_tables(tables).combine_chunks()
-            self.parquet.write_table(group, len(group))
+        others, rows = self._others, self._rows
+        self._others, self._rows, self._bytes = [], 0, 0
+        if rows:
+            columns = [*joined_columns(others), *map(as_column, self._scores[:, :rows])]
+            self.parquet.write_table(
+                pa.Table.from_arrays(columns, schema=self.parquet.schema), rows
+            )
+
+    def _hold(self, table: Any) -> None:
+        """As copies, since any part of a piece would keep all of it in memory."""
+        columns = table.columns
+        if len(self._scores):
+            scores = as_values(columns.pop().chunk(0).flatten()).reshape(len(table), -1)
+            transpose_into(self._scores[:, self._rows : self._rows + len(table)], scores)
+        self._others.append([pa.concat_arrays(column.chunks) for column in columns])
+        self._rows += len(table)
 
 
 def _sizes_of_rows(table: Any) -> NDArray[np.int64]:

@@ -55,8 +55,21 @@ class ZarrWriter(GridWriter):
     def _create(self, folder: Path, chunk: tuple[int, ...]) -> list[Any]:
         self._coords.to_zarr(folder, zarr_format=3, consolidated=False)
         group, arrays = self._zarr.open_group(folder, mode="r+"), []
+        for each in self._moving:
+            shape, attributes = tuple(each.sizes.values()), _as_json(each.attributes)
+            array = group.create_array(
+                each.name,
+                shape=shape,
+                dtype=each.dtype,
+                chunks=(1, *shape[1:]),
+                fill_value=attributes.pop("_FillValue", None),
+                dimension_names=tuple(each.sizes),
+                attributes=attributes,
+            )
+            for box, values in each.pieces():
+                array[box] = values
         for variable, (name, sizes, own) in zip(self._variables, self._declarations, strict=True):
-            attributes = {key: np.asarray(value).tolist() for key, value in own.items()}
+            attributes = _as_json(own)
             arrays.append(
                 group.create_array(
                     name,
@@ -69,6 +82,10 @@ class ZarrWriter(GridWriter):
                 )
             )
         return arrays
+
+
+def _as_json(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {key: np.asarray(value).tolist() for key, value in attributes.items()}
 
 
 def _digest_of(store: Path) -> str:

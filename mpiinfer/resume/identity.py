@@ -2,27 +2,36 @@
 
 import hashlib
 import json
-import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from mpiinfer.config import FOLDER, JobConfig
 from mpiinfer.errors import unreadable
-from mpiinfer.folders import files_below
+from mpiinfer.folders import stamp
 from mpiinfer.formatting import some_of
 from mpiinfer.graph import Model, model_fingerprint
 from mpiinfer.readers.inputs import Inputs
 
 Identity = dict[str, Any]  # by the words that a message uses for each part
+_COORDINATES = "the inputs' coordinates"
 
 
 def identify(
-    config: JobConfig, model: Model, labels: Sequence[str], inputs: Inputs, truth: Inputs | None
+    config: JobConfig,
+    model: Model,
+    labels: Sequence[str],
+    inputs: Inputs,
+    truth: Inputs | None,
+    attributes: dict[str, Any],
 ) -> Identity:
+    is_copied = inputs.grid and config.output_suffix in (".nc", ".zarr")
+    coordinates = inputs.grid.coordinate_files if inputs.grid and is_copied else []
     identity = {
         "the model": _model_digest(config.model, model),
         "the inputs": inputs_digest(inputs),
+        _COORDINATES: coordinates and digest_of(list(map(stamp, coordinates))),
+        "the attributes": attributes and digest_of(attributes),
         "the labels": digest_of(labels),
         "--truth": inputs_digest(truth) if truth else config.truth and str(config.truth),
         **dict(config.marked("affects_results")),
@@ -41,6 +50,8 @@ def differences(earlier: Identity, now: Identity) -> list[str]:
         value = earlier.get(name, "not given")
         return f"{name} (then {some_of(value, 8) if isinstance(value, list) else value})"
 
+    if _COORDINATES not in earlier:  # 0.1.0 did not store them
+        now = {name: value for name, value in now.items() if name != _COORDINATES}
     return [described(name) for name in earlier | now if earlier.get(name) != now.get(name)]
 
 
@@ -56,17 +67,6 @@ def inputs_digest(inputs: Inputs) -> str:
     except OSError as error:
         raise unreadable(Path(error.filename), error) from None
     return digest_of([inputs.count, inputs.sample, inputs.parts, stamps])
-
-
-def stamp(path: Path) -> tuple[int, int]:
-    """A folder has the sums of its files' sizes and dates."""
-    facts = path.stat()
-    if stat.S_ISDIR(facts.st_mode):
-        size, date = 0, 0
-        for each in map(Path.stat, files_below(path)):
-            size, date = size + each.st_size, date + each.st_mtime_ns
-        return size, date
-    return facts.st_size, facts.st_mtime_ns
 
 
 def digest_of(value: Any) -> str:

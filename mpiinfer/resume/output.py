@@ -1,8 +1,8 @@
 """The root's results file: from the pieces that an interrupted job left, to the final rename."""
 
+import filecmp
 import json
 import os
-import re
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,9 +12,10 @@ from mpiinfer.arrays import Ranges
 from mpiinfer.config import FOLDER, PRECISIONS, JobConfig
 from mpiinfer.console import say
 from mpiinfer.errors import BAD_INPUT, InputError, OutputError, exit_status
+from mpiinfer.folders import stamp
 from mpiinfer.results import files, folders
 from mpiinfer.results.base import Writer
-from mpiinfer.resume.identity import Identity, device_kind, differences, digest_of, stamp
+from mpiinfer.resume.identity import Identity, device_kind, differences, digest_of
 from mpiinfer.resume.journal import (
     FORMAT,
     Journal,
@@ -28,7 +29,7 @@ from mpiinfer.resume.parts import PartFolder
 
 LOCK_TIMEOUT_SECONDS = 5.0  # the root of a job that was just killed may still be going
 _LITTLE_WORK_SECONDS = 30.0
-_CSV_BEGINNING, _RECORD_BEGINNING = rb"(row|image_number),", rb'\{\s*"schema":'
+_OUR_RECORD = files.Signature(rb'\{\s*"schema":')
 
 
 class ResumableOutput:
@@ -49,6 +50,7 @@ class ResumableOutput:
         self.resumed_rows = 0
         self.notes: list[str] = []
         self.digest = ""  # of the joined file, to tell it from any other job's
+        self.stamp = ""  # of its size and date alone, to tell later that it is unchanged
 
     @property
     def journal(self) -> Journal:
@@ -147,9 +149,10 @@ class ResumableOutput:
         else:
             with files.synced_file(path, name, keep=is_in_place) as file:
                 self._writer.join(file, payloads)
-        self.digest = self._finished_digest(path)
+        self.digest, self.stamp = self._finished_digest(path), digest_of(stamp(path))
         for name in self._config.default_outputs:
-            if foreign := files.ForeignFile.at(name, files.Signature(self._our_pattern(name))):
+            is_ours = _OUR_RECORD if name == self._config.report else self._is_replaceable
+            if foreign := files.ForeignFile.at(name, is_ours):
                 self._foreign_files.append(foreign)
                 self.notes.append(foreign.note)
 
@@ -203,15 +206,12 @@ class ResumableOutput:
         beside = self._results if self._is_report_a_stream else self._config.report
         return files.temporary_beside(beside, journal.token)
 
-    def _our_pattern(self, output: Path) -> bytes:
-        """How a file of that name begins if an earlier job wrote it."""
-        if output == self._config.report:
-            return _RECORD_BEGINNING
-        if output.with_suffix(".timing.json").exists():
-            return _CSV_BEGINNING
-        # Many tables begin with "row,", so with no record beside it ask for this job's header.
-        with files.writing(output), self._joined.open("rb") as file:
-            return re.escape(file.readline(256))
+    def _is_replaceable(self, results: Path) -> bool:
+        """Whether a job's record shows them to be untouched, or the new results are the same."""
+        records = {results.with_suffix(".timing.json")}
+        records |= set() if self._is_report_a_stream else {self._config.report}
+        stamps = [_field_in(record, "results_stamp") for record in records]
+        return digest_of(stamp(results)) in stamps or filecmp.cmp(results, self._joined, False)
 
     def _open_pieces(self, journal: Journal) -> PieceStore:
         if self._config.output_suffix == FOLDER:
@@ -268,10 +268,10 @@ class ResumableOutput:
         except OSError:
             return False
         for other in same:
-            if _digest_in(staged := self._staged_record(other)) == digest:
+            if _field_in(staged := self._staged_record(other), "finished_digest") == digest:
                 files.move_into_place(staged, report)
         is_done = not same or any(other.rows == self._count for other in same)
-        if not is_done or _digest_in(report) != digest:
+        if not is_done or _field_in(report, "finished_digest") != digest:
             return False
         for other in filter(_is_abandoned, same):
             self._remove(other)
@@ -304,7 +304,8 @@ class ResumableOutput:
         self._journal, self.resumed_rows = best, best.rows
 
     def _is_same(self, other: Journal) -> bool:
-        return other.head.get("format") == FORMAT and other.head.get("job") == self._identity
+        is_readable = other.head.get("format") == FORMAT
+        return is_readable and not differences(other.head.get("job", {}), self._identity)
 
     def _finished_digest(self, results: Path) -> str:
         return digest_of([self._identity, stamp(results)])
@@ -322,6 +323,6 @@ def _is_abandoned(other: Journal) -> bool:
     return other.is_locked and other.head.get("format", FORMAT) == FORMAT
 
 
-def _digest_in(record: Path) -> Any:
+def _field_in(record: Path, name: str) -> Any:
     with suppress(OSError, ValueError, AttributeError):
-        return json.loads(record.read_bytes()).get("finished_digest")
+        return json.loads(record.read_bytes()).get(name)

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import json
+import math
 import re
 import secrets
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from mpiinfer.console import Say
 from mpiinfer.errors import InputError
+from mpiinfer.folders import stamp
 from mpiinfer.report.record import JobRecord, to_json
 from mpiinfer.report.stored import MAX_MIB, read_run
 from mpiinfer.results.files import ForeignFile, Signature, write_whole, writing
@@ -32,11 +34,13 @@ class Files:
         self._mark = folder / f"{stem}.done"
 
     def finished(self) -> tuple[bool, JobRecord | None]:
-        """Whether it is done, and its record. Not if its command changed, or the record is gone."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
+        """Whether it is done, and its record. Not if its command or its job's files changed."""
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             mark = json.loads(self._mark.read_bytes())
             if (mark["format"], mark["command"]) == (FORMAT, self._experiment.words):
-                return True, read_run(self.record).record if mark["has_record"] else None
+                record = read_run(self.record).record if mark["has_record"] else None
+                if not (record and _has_changed(mark.get("files"), record)):
+                    return True, record
         return False, None
 
     def begin(self, say: Say) -> None:
@@ -53,14 +57,15 @@ class Files:
                 path.replace(old)
 
     def finish(self) -> JobRecord | None:
-        record, (_, label, words) = None, self._experiment
+        record, (_, label, words), files = None, self._experiment, None
         if self.new_record.exists():
-            write_whole(
-                self.record, to_json(json.loads(self.new_record.read_bytes()) | {"label": label})
-            )
+            stored = json.loads(self.new_record.read_bytes()) | {"label": label}
+            files = stored.pop("files", None)
+            write_whole(self.record, to_json(stored))
             self.new_record.unlink()
             record = read_run(self.record).record
         mark = {"format": FORMAT, "label": label, "command": words, "has_record": bool(record)}
+        mark["files"] = files
         write_whole(self._mark, to_json(mark))
         return record
 
@@ -92,6 +97,17 @@ def claimed(folder: Path) -> Iterator[None]:
             with suppress(OSError):
                 stray.unlink()
         yield
+
+
+def _has_changed(files: dict[str, list[int]] | None, record: JobRecord) -> bool:
+    """A file that is gone, or is on another host, has not changed: the row could not run again."""
+    if files is not None:
+        paths = (Path(name) for name in files)
+        return any(list(stamp(path)) != files[str(path)] for path in paths if path.exists())
+    # The marks of 0.1.0 list no files.
+    began = record.start_time.timestamp() if record.start_time else math.inf
+    paths = (Path(name) for name in (record.model, *record.input_paths))
+    return any(path.stat().st_mtime > began for path in paths if path.is_file())
 
 
 def _make_way(path: Path, ours: Signature, say: Say) -> None:

@@ -3,20 +3,22 @@
 import json
 import random
 
+import netCDF4
 import numpy as np
 import onnx
 import pytest
+import zarr
 
 from tests.support import faults
 from tests.support.commands import calling
 from tests.support.graphs import Graph
-from tests.support.grids import save_grid, stacked, state, xr
+from tests.support.grids import save_archive, save_grid, stacked, state, xr
 from tests.support.networks import assert_right, exact_scores, random_network
 from tests.support.samples import CONTEST
 
 HARD_CASES = sorted(CONTEST.parent.glob("hard-inputs/*/case.json")) if CONTEST else []
 WEIGHT = np.random.default_rng(0).normal(size=(7, 6)).astype("f4")
-WORDS = ("model.onnx", "state*.nc:t,q,z", "--feature-dims", "lev", "-o")
+WORDS = ("model.onnx", "state*.nc:t,q,z", "--feature-dims", "lev", "--output-dims", "lev", "-o")
 STATE = state(time=9)
 STATE["t"][1, 2, 3, 4] = np.nan
 STATE["t"].attrs["grid_mapping"], STATE["crs"] = "crs", 0
@@ -57,11 +59,53 @@ def assert_on_the_grid(path):
 
 @pytest.mark.parametrize("name", ["out.nc", "out.zarr"])
 def test_results_have_the_grid_and_its_coordinates(job, emulator, name):
-    report = job.run(*WORDS, name, ranks=3, program=calling(faults.small_pieces))
-    assert "output heating were laid along lev" in report
+    job.run(*WORDS, name, ranks=3, program=calling(faults.small_pieces))
     assert_on_the_grid(job.folder / name)
     job.run(*WORDS[:2], 2, *WORDS[2:], name, "--runtime", "onnxruntime", ranks=2)
     assert_on_the_grid(job.folder / name)
+
+
+@pytest.mark.parametrize("name", ["out.nc", "out.zarr"])
+def test_an_archive_gives_results_that_are_ready_to_publish(job, emulator, name):
+    moving = STATE.t.isel(lev=0, drop=True).variable  # a map for each time, as WRF has
+    cuts = {"t": [0, 4, 9], "q": [0, 2, 7, 9], "z": None}
+    save_archive(STATE.assign_coords(height=moving), job.folder / "run", cuts)
+    given = {"heating": {"units": "K s-1", "levels": [1, 2]}, "": {"title": "Température"}}
+    (job.folder / "attrs.json").write_text(json.dumps(given))
+    words = (WORDS[0], "run:t,q,z", *WORDS[2:], name, "--attrs", "attrs.json")
+    job.run(*words, ranks=2, program=calling(faults.small_netcdf_chunks))
+    results = xr.load_dataset(job.folder / name, decode_times=xr.coders.CFDatetimeCoder(True))
+    expected = stacked(STATE, "tqz", ["lev"]) @ WEIGHT[:, :3].astype("f8")
+    np.testing.assert_allclose(stacked(results, ["heating"], ["lev"]), expected, atol=1e-5)
+    assert (results.heating.units, results.title) == ("K s-1", "Température")
+    assert results.history.endswith(f": mpiinfer {' '.join(words)}")
+    assert results.heating.height.variable.equals(moving)
+    assert results.time.dt.year.values.tolist() == [*range(2260, 2269)]
+    if name == "out.nc":
+        with netCDF4.Dataset(job.folder / name) as file:
+            assert (file.dimensions["time"].isunlimited(), file["time"][:].count()) == (True, 9)
+        (job.folder / "attrs.json").write_text('{"heat": {}}')
+        assert "names 'heat', which the results will not have" in job.fail(*words, status=2)
+
+
+def test_only_a_name_lays_an_output_along_a_dimension(job, emulator):
+    words = (*WORDS[:4], "-o", "out.nc")
+    assert "give --output-dims heating=lev" in " ".join(job.run(*words).split())
+    assert xr.load_dataset(job.folder / "out.nc").heating.dims[-1] == "heating_index"
+    assert "no output of 3 values" in job.fail(*words, "--output-dims", "y=lev", status=2)
+    model = onnx.load(job.folder / "model.onnx")
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("heating", 1, ["n", "lev"]))
+    onnx.save(model, job.folder / "model.onnx")
+    job.run(*words)
+    assert_on_the_grid(job.folder / "out.nc")
+
+
+def test_a_job_is_not_resumed_on_other_coordinates(job, emulator):
+    save_grid(STATE, job.folder / "state.zarr")
+    words = (WORDS[0], "state.zarr:t,q,z", *WORDS[2:], "out.nc", "--resume")
+    job.finish(job.start(*words, program=calling(faults.kill_at_step, 8, rank=0)))
+    zarr.open_array(job.folder / "state.zarr/lat")[:] += 1
+    assert "the inputs' coordinates changed" in job.fail(*words, status=2)
 
 
 @pytest.mark.exhaustive

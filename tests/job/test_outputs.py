@@ -82,8 +82,7 @@ def test_a_file_of_the_user_s_under_a_default_name_is_moved_aside(job, files):
     for name, moved in zip(names, (".old2", ".old", ".old", ""), strict=True):
         assert job.read(name + moved) == f"my {name}".encode()
         assert (
-            not moved
-            or f"{name} did not look like mpiinfer's, so it is now {name}{moved}" in report
+            not moved or f"{name} was not as mpiinfer left it, so it is now {name}{moved}" in report
         )
 
     listing = set(job.folder.iterdir())
@@ -100,6 +99,14 @@ def test_a_table_that_only_begins_as_results_do_is_moved_aside(job, files):
         job.run(*files, "--report", "elsewhere.json")
     assert job.read("results.csv.old") == b"row,column,value\n0,0,1.5\n"
     assert not (job.folder / "results.csv.old2").exists()
+
+
+def test_results_that_were_edited_are_moved_aside(job, files):
+    job.run(*files)
+    edited = job.read() + b"10,checked\n"
+    (job.folder / "results.csv").write_bytes(edited)
+    job.run(*files)
+    assert job.read("results.csv.old2") == edited
 
 
 def test_a_sweep_keeps_the_user_s_files_in_its_folder(job):

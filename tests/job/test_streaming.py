@@ -2,9 +2,11 @@
 
 import csv
 import re
+from datetime import datetime
 
 import numpy as np
 import onnx
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -12,7 +14,7 @@ from tests.support import faults
 from tests.support.commands import calling
 from tests.support.graphs import Graph
 from tests.support.networks import assert_right, exact_scores, random_network, random_rows
-from tests.support.tables import save
+from tests.support.tables import save, table_of
 
 NETWORK, ROWS = random_network((5, 20, 3)), random_rows(301, 5)
 IDS = [f"=id{number}" for number in range(len(ROWS))]
@@ -186,3 +188,18 @@ def test_long_kept_text_below_empty_cells_takes_little_memory(job, model, output
         == notes[-1]
     )
     assert peak * 1024 < 500e6
+
+
+def test_kept_times_keep_their_values(job, model):
+    pd = pytest.importorskip("pandas")
+    months = pd.period_range("2024-01", periods=2, freq="M")
+    ends = [datetime(9999, 12, 31), datetime(1, 1, 1, microsecond=1)]
+    fine = pa.array([1, 2 * 10**18 + 1], pa.timestamp("ns"))
+    words = (model, "rows.parquet", "--keep", "at,month", "-o")
+    for times in (pa.array(ends), fine):
+        table = table_of(ROWS[:2], at=times, month=pa.array(months))
+        pq.write_table(table, job.folder / "rows.parquet", use_deprecated_int96_timestamps=True)
+        job.run(*words, "out.parquet", ranks=2)
+        assert pq.read_table(job.folder / "out.parquet")["at"].combine_chunks() == times
+        assert list(pd.read_parquet(job.folder / "out.parquet").month) == list(months)
+    assert "'month' holds extension<pandas.period" in job.fail(*words, "out.csv", status=2)

@@ -92,7 +92,7 @@ def test_columns_by_name_and_kept_text(load):
 def test_no_row_is_taken_for_a_header_and_no_header_for_a_row(load):
     holed = "0,1,2,3,4,5,6,7\n" + "0.5,0.5,,0.5,0.5,0.5,0.5,0.5\n" * 4
     assert len(load(holed, width=8)[0]) == 4
-    with pytest.raises(InputError, match="counts up from 400"):
+    with pytest.raises(InputError, match=r"400, 402, .* or the names"):
         load("400,402,404,406,408\n0.5,0.5,0.5,0.5,0.5\n", width=5)
     with pytest.raises(InputError, match="the header may be line 1 or line 2"):
         load("# features\n1.5,-2,3\n4,5.25,6\n", header="yes")
@@ -139,11 +139,11 @@ def test_options_settle_what_is_ambiguous(load):
         ("a;b;c\n1;2,5;3\n1;2.5;3\n", r"line 3, column 'b': '2.5'.*-1234,5"),
         ('a,b,c\n1,2,3\n1,2,3\n1,2,"3\n1,2,3\n', "line 4: a quote is never closed"),
         ("a,b,c\n1,2,3\n,,\n1,2,3\n", "line 3: all its cells are empty.*--empty-rows"),
-        ("0,1,2\n7,7,7\n", "line 1: it counts up from 0.*--header"),
+        ("0,1,2\n7,7,7\n", "line 1: its numbers .*--header"),
         ("a,b,c\n0.5,2,3,1\n0.7,5,6,0\n", "line 1: the header has 3 cells, but the rows have 4"),
         ("#DIV/0!,#REF!,#DIV/0!\n1,2,3\n1,2,3\n", "line 1, column 'column1': '#DIV/0!'"),
         (",v,v,w\nt,1,2,3\na,1.5,2.5,3.5\n", "line 1: it repeats a name"),
-        ("k,2023,2024,2025\na,1.5,2.0,3.0\n", "line 1: it counts up from 2023"),
+        ("k,2023,2024,2025\na,1.5,2.0,3.0\n", "line 1: its numbers .2023"),
         ("1,,\nerr,err,err\n1,2,3\n1,2,3\n", "line 2, column 'column1': 'err'"),
         pytest.param("1,2,3,\n" * 300 + "1,2,5,3\n", "line 301: '3' lies past", id="late value"),
         ("a,b,c\n1,2,3\r1,2,3\n1,2,3\n", "line 2: its line ends are mixed"),
@@ -152,7 +152,7 @@ def test_options_settle_what_is_ambiguous(load):
         ("1,2,3\n1,2,3\n#ÜBERLAUF!,2,3\n", "line 3, column 'column1': '#ÜBERLAUF!'"),
         ("1,2,3\n1,2,3\n#N/A Invalid,2,3\n", "line 3, column 'column1': '#N/A Invalid'"),
         ("<0.01,ND,BDL\n1,2,3\n1,2,3\n", "line 1: '<0.01' is not a number"),
-        ("  12.5-100.25-200.75\n  1.0  2.0  3.0\n 11.0  2.0  3.0\n", "line 1: has 1 cell"),
+        ("  12.5-100.25-200.75\n  1.0  2.0  7.0\n 11.0  2.0  3.0\n", "line 1: has 1 cell"),
         ("1,2,3\n1,2,3\n#####,2,3\n", "line 3, column 'column1': '#####'"),
         ('1,2,3\n1,2,3\n# a,"b\n1,2,3\n# c"\n1,2,3\n1,2,3\n', "line 3: has 2 cells"),
         ("  1.5  2.0  3.0\n 11.5       3.0\n  1.5  2.0  3.0\n  1.5  2.0  3.0\n", "line 2: has 2 c"),
@@ -233,15 +233,62 @@ def test_a_first_row_of_near_numbers_is_no_header(load, cell):
         load("<0.01,,\n1,2,3\n4,5,6\n")
 
 
-def test_an_id_that_starts_with_a_hash_is_no_comment(load):
+def test_a_line_that_starts_with_a_hash_and_could_be_a_row_needs_the_option(load):
     for header in ("id,a,b,c\n", "# run 7\nid,a,b,c\n", "#id,a,b,c\n"):
         text = f"{header}#12,1.5,-2,3\n# a comment\n13,4,5.25,6\n"
-        assert load(text, keep=("*id",)) == (CLEAN, ["#12", "13"])
+        assert load(text, keep=("*id",), comments="no") == (CLEAN, ["#12", "13"])
+        assert load(text, keep=("*id",), comments="yes") == (CLEAN[1:], ["13"])
+    for text in ("id a b c\nu 1.5 -2 3\n# 4 5.25 6\n", "id,a,b,c\nu,1.5,-2,3\n# v,4,5.25,6\n"):
+        with pytest.raises(InputError, match=r"line 3: it starts with #.*--comments yes"):
+            load(text, keep=("id",))
+        assert load(text, keep=("id",), comments="no")[0] == CLEAN
     assert load("A title\n#id,a,b,c\n#1,1.5,-2,3\n#2,4,5.25,6\n", keep=("#id",))[0] == CLEAN
-    assert load("# 1 2 3\nu 1.5 -2 3\nv 4 5.25 6\n", keep=("column1",)) == (CLEAN, ["u", "v"])
-    assert load("#f00,1.5,-2,3\nred,4,5.25,6\n", keep=("column1",)) == (CLEAN, ["#f00", "red"])
+    assert load("id a b c\nu 1.5 -2 3\n# just some words\nv 4 5.25 6\n", keep=("id",))[0] == CLEAN
+    found = load("#f00,1.5,-2,3\nred,4,5.25,6\n", keep=("column1",), comments="no")
+    assert found == (CLEAN, ["#f00", "red"])
     with pytest.raises(InputError, match="line 3: has 2 cells"):
         load("id,a,b,c\n#1,1,2,3\n#2,1\n#3,1,2,3\n#4,1,2,3\n", keep=("id",))
+
+
+@pytest.mark.parametrize(
+    ("first", "below"),
+    [
+        ("400.5,410.5,420.5", "0.5,0.25,0.875"),
+        ("2021,2019,2020", "5,90,3"),
+        ("7,2,30", "0.5,0.25,0.875"),
+        ("0.0,1.0,2.0", "0.5,0.25,0.875"),
+        ("0,1,2,3,4,5,6,7", "0,1,5,3,6,4,2,7"),
+        ("400.1,402.3,404.4,407,409,412.5,415,419", "0.5,0.1,0.7,0.2,0.4,0.3,0.9,0.6"),
+    ],
+)
+def test_numbers_that_may_be_names_need_the_option(load, first, below):
+    text, width = f"{first}\n{below}\n{below}\n", first.count(",") + 1
+    with pytest.raises(InputError, match=r"line 1: its numbers .*--header"):
+        load(text, width=width)
+    assert [len(load(text, width=width, header=word)[0]) for word in ("yes", "no")] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("quotes", "cells", "meant"),
+    [
+        ("none", ['"Big nail', "nut", 'pipe 12"'], None),
+        ("backslash", [r'"pipe 12\""', "nut", r'"3\", or 4"'], ['pipe 12"', "nut", '3", or 4']),
+        ("backslash", ["nut", r'"a \"b\" c"', "nut"], ["nut", 'a "b" c', "nut"]),
+    ],
+)
+@pytest.mark.parametrize("is_last", [False, True])
+def test_quotes_never_swallow_rows(load, quotes, cells, meant, is_last):
+    lines = [["note", *"abc"], *([cell, "1.5", "-2", "3"] for cell in cells)]
+    text = "".join(",".join(line[is_last:] + line[:is_last]) + "\n" for line in lines)
+    with pytest.raises(InputError, match=r"line [123]: .*--quotes"):
+        load(text, keep=("note",))
+    assert load(text, keep=("note",), quotes=quotes) == (CLEAN[:1] * 3, meant or cells)
+
+
+def test_quoted_text_with_commas_line_ends_and_backslashes_needs_no_option(load):
+    notes = ["a, b, c, d\ne, f, g, h", "C:\\", '{"a": "x\\"y"}']
+    csv.writer(text := io.StringIO()).writerows([["n", *"abc"], *([n, *CLEAN[0]] for n in notes)])
+    assert load(text.getvalue().replace("C:\\", '"C:\\"'), keep=("n",))[1] == notes
 
 
 def test_a_header_in_a_comment_names_the_columns(load):

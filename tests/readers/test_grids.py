@@ -125,7 +125,9 @@ def test_rows_with_no_option(tmp_path):
         ("f4", {"valid_range": [0, 5]}, [-1, 5, 6], [None, 5, None]),
         ("i2", {"scale_factor": 2.0, "valid_max": np.int16(3)}, [3, 4], [6, None]),
         ("i2", {"scale_factor": 2.0, "valid_max": 6.5}, [3, 4], [6, None]),
-        ("i2", {"valid_range": "0 to 5", "missing_value": "NA"}, [-1, 6], [-1, 6]),
+        ("i2", {"valid_range": "0s, 5s", "missing_value": "NA"}, [-1, 5], [None, 5]),
+        ("f4", {"missing_value": "-99.9f"}, [-99.9, 1], [None, 1]),
+        ("f8", {"missing_value": "-99.9f"}, [-99.9, np.float32(-99.9), 1], [None, None, 1]),
         ("i2", {"scale_factor": np.int16(10)}, [10_000], [100_000]),
         ("i1", {"_Unsigned": "true", "_FillValue": -1}, [-2, -1], [254, None]),
     ],
@@ -162,7 +164,7 @@ def test_plain_hdf5_has_no_default_fill_value(tmp_path):
 def joined_coordinates(folder, *shards):
     for number, shard in enumerate(shards):
         save_grid(shard, folder / f"{number}.nc")
-    return xr.decode_cf(opened(f"{folder}:z", width=1).grid.coordinates())
+    return xr.decode_cf(opened(f"{folder}:z", width=1).grid.coordinates()[0])
 
 
 def test_shards_times_are_compared_and_joined_as_dates(tmp_path):
@@ -186,7 +188,7 @@ def test_time_steps_are_not_stacked_along_a_dimension_of_space(tmp_path):
 
 def test_coordinates_are_copied_as_they_are_stored(tmp_path):
     z = xr.Dataset({"z": ("cell", [1.0])}, {"cell": ("cell", [2**60 + 1], {"_FillValue": -1})})
-    cells = opened(save_grid(z, tmp_path / "a.nc"), width=1).grid.coordinates().cell
+    cells = opened(save_grid(z, tmp_path / "a.nc"), width=1).grid.coordinates()[0].cell
     assert cells.values.tolist() == [2**60 + 1]
 
 

@@ -1,5 +1,6 @@
 """What holds for every format: parts of a file, and several files as one."""
 
+import gzip
 import os
 
 import h5py
@@ -11,7 +12,7 @@ import pytest
 from mpiinfer import InputError
 from mpiinfer.readers.base import ChunkLimits
 from tests.support.networks import random_rows
-from tests.support.tables import opened, read, save
+from tests.support.tables import opened, read, save, table_of
 
 SUFFIXES = ["npy", "csv", "tsv", "parquet", "h5"]
 ROWS = random_rows(40, 3)
@@ -142,6 +143,9 @@ def test_series_of_other_names_stay_as_typed(tmp_path):
         save(path, ROWS)
     assert opened(*paths).files == [paths[1], paths[0], paths[2]]
     assert opened(tmp_path).files == paths[::-1]
+    for names in (["11-2023", "12-2023", "01-2024"], ["a1", "b1", "a2", "b2"]):
+        paths = [tmp_path / save(tmp_path / f"{name}.npy", ROWS) for name in names]
+        assert opened(*paths).files == paths
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "csv"])
@@ -176,12 +180,75 @@ def test_empty_shards(tmp_path):
         assert read(opened(tmp_path / f"*.{suffix}")) == (ROWS.tolist(),)
 
 
-def test_a_folder_keeps_to_its_plain_files_if_it_has_any(tmp_path):
+def test_a_folder_s_data_is_read_or_refused(tmp_path):
     for name in ("a.dat", "b.data"):
-        (tmp_path / name).write_text("1 2 3\n")
+        (tmp_path / name).write_text("1 2 7\n")
     assert opened(tmp_path).count == 2
-    save(tmp_path / "c.csv", ROWS)
-    assert "passed over a.dat, b.data" in opened(tmp_path).notes[0]
+    save(tmp_path / "day-2.csv", ROWS[20:])
+    for name in ("a.dat", "b.data", "day-3.txt", "day-3", "day-3.csv.xz", "day-3.csv.1"):
+        (tmp_path / name).write_text("1 2 7\n")
+        with pytest.raises(InputError, match=f"{name}: it may hold rows"):
+            opened(tmp_path)
+        (tmp_path / name).unlink()
+    for name in ("README.txt", "LICENSE", "schema.json", "day-2.csv.md5", "SHA256SUMS"):
+        (tmp_path / name).write_text("1")
+    save(first := tmp_path / "day-1.csv", ROWS[:20])
+    (tmp_path / "day-1.csv.gz").write_bytes(gzip.compress(first.read_bytes()))
+    assert read(opened(tmp_path)) == (ROWS.tolist(),)  # the one is a copy of the other
+    save(first, ROWS[:3])
+    with pytest.raises(InputError, match=r"named like a copy of day-1\.csv, but differs"):
+        opened(tmp_path)
+    first.unlink()
+    assert read(opened(tmp_path)) == (ROWS.tolist(),)
+
+
+def test_parquet_under_any_name(tmp_path):
+    names = ("000000_0", "000001_0.parquet", "000002_0.parquet.gzip", "000003_0.gz")
+    for name, part in zip(names, np.split(ROWS, 4), strict=True):
+        pq.write_table(table_of(part), tmp_path / name)
+    (tmp_path / "_temporary/0").mkdir(parents=True)
+    save(tmp_path / "_temporary/0/000004_0.parquet", ROWS)
+    for name in (tmp_path, tmp_path / "**/0*_0*"):
+        assert read(opened(name)) == (ROWS.tolist(),)
+
+
+def test_only_the_current_version_of_a_delta_table(tmp_path):
+    deltalake = pytest.importorskip("deltalake")
+    for mode, start in (("error", 0), ("overwrite", 10), ("append", 20)):
+        part = table_of(ROWS[start:][:10], id=range(start, start + 10), site=["a b", "c"] * 5)
+        deltalake.write_deltalake(tmp_path, part, mode=mode, partition_by="site")
+    table = deltalake.DeltaTable(tmp_path)
+    table.create_checkpoint()
+    table.delete("id = 12")
+    ids = table.to_pyarrow_table()["id"].to_pylist()
+    sites = [("a b", "c")[n % 2] for n in ids]
+    assert read(opened(tmp_path, keep=("id", "site"))) == (ROWS[ids].tolist(), ids, sites)
+    assert sorted(read(opened(tmp_path / "**/*.parquet", keep=("id",)))[1]) == sorted(ids)
+    assert sorted(read(opened(tmp_path / "site=c", keep=("id",)))[1]) == [*range(11, 30, 2)]
+    old = set(tmp_path.glob("site=c/*")) - set(opened(tmp_path, keep=("id",)).files)
+    with pytest.raises(InputError, match="an old version of a Delta table"):
+        opened(*old)
+    table.alter.add_feature(deltalake.TableFeatures.DeletionVectors, True)
+    with pytest.raises(InputError, match=r"Delta table cannot be read .*deletionVectors"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("log", "kind"), [(".hoodie/x", "Hudi"), ("metadata/v1.metadata.json", "Iceberg")]
+)
+def test_a_table_whose_log_cannot_be_read_is_refused(tmp_path, log, kind):
+    for name in (log, "data/2024/a.parquet"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        pq.write_table(table_of(ROWS), tmp_path / name)
+    for name in (".", "data/2024", "**/*.parquet"):
+        with pytest.raises(InputError, match=f"{kind} table"):
+            opened(tmp_path / name)
+
+
+def test_shards_with_their_header_in_a_comment(tmp_path):
+    np.savetxt(tmp_path / "1.txt", ROWS[:20], header="a b c")
+    np.savetxt(tmp_path / "2.txt", ROWS[20:, ::-1], header="c b a")
+    assert read(opened(tmp_path / "*.txt")) == (ROWS.tolist(),)
 
 
 def test_no_array_of_a_npy_is_dropped(tmp_path):
@@ -189,4 +256,9 @@ def test_no_array_of_a_npy_is_dropped(tmp_path):
         np.save(file, ROWS)
         np.save(file, ROWS)
     with pytest.raises(InputError, match=r"rows\.npy: holds several arrays"):
+        opened(tmp_path / "rows.npy")
+    with (tmp_path / "rows.npy").open("wb") as file:
+        np.save(file, ROWS)
+        file.write(ROWS[0].tobytes())
+    with pytest.raises(InputError, match=r"rows\.npy: 12 bytes follow the rows"):
         opened(tmp_path / "rows.npy")

@@ -7,9 +7,9 @@ import pytest
 from mpiinfer import InputError
 from mpiinfer.readers import CSV
 from mpiinfer.readers.base import Chunk
+from mpiinfer.readers.inputs import in_turn
 from mpiinfer.readers.locate import locate
 from mpiinfer.readers.truth import TruthFile, open_truth
-from tests.support.samples import in_turn
 
 NAMES = ("cat", "big dog", "A", "a")
 

@@ -9,9 +9,7 @@ import pytest
 from mpiinfer.errors import InputError
 from mpiinfer.fields import Field
 from mpiinfer.readers.base import ChunkLimits, ReadSpec
-from mpiinfer.readers.inputs import Inputs, open_shards
-from mpiinfer.readers.locate import locate
-from tests.support.samples import in_turn
+from tests.support.samples import open_inputs
 
 BIG = 2**53 + 1
 CODE = Field("zip_code", np.dtype(object), (1,), 0, categories={0: ("007", "NA", "a b")})
@@ -28,7 +26,7 @@ def read(path, *fields, **options):
     spec = ReadSpec(
         sum(sizes.values()), fields=fields, keeps_types=True, tensor_sizes=sizes, **options
     )
-    inputs, found = Inputs(open_shards(locate([path])[0], spec, in_turn), [], 0, spec), []
+    inputs, found = open_inputs([path], spec), []
     for first, (rows, _) in inputs.read([(0, inputs.count)], ChunkLimits(2)):
         assert rows.numbers.tolist() == list(range(first, first + len(rows)))
         values = np.hstack([each.astype(object) for each in rows.values]).tolist()

@@ -95,3 +95,14 @@ def test_long_cells_below_empty_ones_make_no_large_row_group(monkeypatch, wrap):
     file = pq.ParquetFile(pa.BufferReader(file))
     assert file.read()["note"].to_pylist() == notes
     assert file.num_row_groups >= 5
+
+
+def test_pieces_of_the_first_release_with_a_column_for_each_score_are_joined():
+    table, stream = pa.table({"row": [0], "p": np.float32([1]), "q": np.float32([2])}), io.BytesIO()
+    with pa.ipc.new_stream(stream, table.schema) as pieces:
+        pieces.write_table(table)
+    writer = parquet.ParquetWriter(
+        ResultColumns(1, ResultSpec("scores", (2,), np.dtype("f4")), "pq")
+    )
+    writer.join(file := io.BytesIO(), [stream.getvalue()])
+    assert pq.read_table(file) == table

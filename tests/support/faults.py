@@ -170,6 +170,14 @@ def small_pieces():
     _set(rows, "BLOCK_BYTES", 2000)
 
 
+def small_netcdf_chunks():
+    """Of two latitudes, so that the last of each level sticks out past the grid."""
+    from mpiinfer.results import netcdf
+
+    small_pieces()
+    _set(netcdf, "CHUNK_BYTES", 50)
+
+
 def small_messages(size):
     from mpiinfer.job import benchmark, sink
 

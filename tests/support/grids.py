@@ -1,11 +1,13 @@
 """A small atmosphere, and its rows as xarray itself stacks them."""
 
+import itertools
 import warnings
 
 import numpy as np
 import pytest
 
 xr = pytest.importorskip("xarray")  # an offline GPU machine may lack it
+cftime = pytest.importorskip("cftime")
 
 SIZES = {"time": 4, "lev": 3, "lat": 5, "lon": 6}
 
@@ -49,3 +51,22 @@ def save_grid(dataset, path, chunks=None, **options):
         else:
             dataset.to_netcdf(path, engine="netcdf4", **options)
     return path
+
+
+def save_archive(dataset, folder, cuts, calendar="noleap", suffix="nc", chunks=None):
+    """As CMIP has it: each variable in a folder of its own, in files cut at these time steps."""
+    for name, edges in cuts.items():
+        (folder / name / "v1").mkdir(parents=True, exist_ok=True)
+        for start, stop in itertools.pairwise(edges or [0, 1]):
+            part = dataset[[name]]
+            if edges:  # each counts from a date of its own, and the names sort backwards
+                facts = {"units": f"days since {2260 + start}-01-01", "calendar": calendar}
+                dates = [
+                    cftime.datetime(2260 + n, 7, 1, calendar=calendar) for n in range(start, stop)
+                ]
+                times = cftime.date2num(dates, facts["units"], calendar)
+                facts["valid_range"] = [0, int(times[-1])]
+                part = part.isel(time=slice(start, stop)).assign_coords(time=("time", times, facts))
+            options = {"unlimited_dims": ["time"]} if edges and suffix == "nc" else {}
+            save_grid(part, folder / name / f"v1/{name}_{99 - start}.{suffix}", chunks, **options)
+    return folder

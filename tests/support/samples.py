@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
+from mpiinfer.readers import inputs
 from mpiinfer.readers.base import ReadSpec
-from mpiinfer.readers.inputs import Inputs, open_shards
+from mpiinfer.readers.inputs import in_turn
 from mpiinfer.readers.locate import locate
 from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 
@@ -18,18 +19,14 @@ def sample_files():
     return {**contest, "bundled": (BUNDLED_MODEL, BUNDLED_INPUTS)}
 
 
-def in_turn(tasks):
-    return [task() for task in tasks]
-
-
 def open_inputs(names, spec):
     locations, notes = locate(names)
-    return Inputs(open_shards(locations, spec, in_turn), notes, 0)
+    return inputs.open_inputs(locations, spec, in_turn, notes)
 
 
 def all_rows(path, width):
-    inputs = open_inputs([path], ReadSpec(width))
-    return inputs.read_all([(0, inputs.count)], width, lambda: None).rows
+    opened = open_inputs([path], ReadSpec(width))
+    return opened.read_all([(0, opened.count)], width, lambda: None).rows
 
 
 def exported_models():

@@ -73,6 +73,14 @@ def test_it_goes_on_past_failures_and_then_runs_only_those(job, files):
     assert b"Verdict" in job.read("plan-runs/one.log.old")
 
 
+def test_a_row_runs_again_once_its_model_or_inputs_have_changed(job, files):
+    plan(job, a=command(*files), b=command(*files, "--emit", "scores"))
+    assert [sweep(job)[2].count("running") for _ in range(2)] == [2, 0]
+    for name in files:
+        (job.folder / name).write_bytes(job.read(name))
+        assert sweep(job)[2].count("running") == 2
+
+
 def test_a_row_with_nothing_to_resume_does_not_take_another_s_record(job, files):
     plan(job, a=command(*files, "--resume"), b=command(*files, "--resume", "--threads", 1))
     assert "No record b: " in sweep(job)[1]

@@ -33,8 +33,19 @@ def read_onnx_model(
             )
         fit_inputs(model.graph, rows)
         require_bounded(model)
+    axes = _output_axes(model)
     converted = _convert(model, runtime, outputs is not None)
-    return replace(converted, other_files=other_files, feature_names=names)
+    return replace(converted, other_files=other_files, feature_names=names, output_axes=axes)
+
+
+def _output_axes(model: ModelProto) -> dict[str, str]:
+    """For each output that gives a row several values on one axis, any name of that axis."""
+    found = {}
+    for output in model.graph.output:
+        axes = [dim for dim in output.type.tensor_type.shape.dim[1:] if dim.dim_value != 1]
+        if len(axes) == 1 and axes[0].dim_param:
+            found[output.name] = axes[0].dim_param
+    return found
 
 
 def _feature_names(model: ModelProto, inputs: list[GraphInput]) -> tuple[str, ...]:

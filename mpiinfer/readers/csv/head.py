@@ -9,8 +9,9 @@ from statistics import multimode
 from typing import NamedTuple
 
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import exported_name
+from mpiinfer.formatting import exported_name, some_of
 from mpiinfer.readers.base import ReadSpec
+from mpiinfer.readers.csv.rows import SETTLE_QUOTES
 from mpiinfer.textfiles import MISSING, NAME_THE_ENCODING, is_number
 
 MAX_TITLE_LINES = 30
@@ -60,7 +61,7 @@ def find_head(
 
     def may_have_an_id(row: Row) -> bool:
         is_text = not spec.width or (takes_text(spec) and row.line > plain[0].line)
-        is_full = len(row.cells) in widths and is_tight(row)
+        is_full = len(row.cells) in widths and is_tight(row) and spec.comments != "yes"
         is_data = is_text or any(map(is_value, row.cells[1:]))
         return is_full and is_data and not has_asked_names(row, spec)
 
@@ -72,11 +73,14 @@ def find_head(
     has_values = any(map(is_value, first.cells)) and not has_asked_names(first, spec)
     if not (above and has_values):
         return Head(path, kept, is_value, spec)
+    if spec.comments:  # some may be rows that were taken out
+        full = [row for row in above if len(row.cells) >= min(widths)]
+        above = [row for row in full if not any(map(is_value, row.cells))] or above
     named = next((row for row in above if has_asked_names(row, spec)), above[-1])
     asked = [name for name in (*spec.columns, *spec.keep, spec.truth) if name]
-    needs_names = any(not name.casefold().startswith("column") for name in asked)
+    is_by_position = any(name.casefold().startswith("column") for name in asked)
     is_mark_a_cell = named.cells[0] == "#" and len(named.cells) - 1 in widths  # between spaces
-    if is_mark_a_cell and needs_names:
+    if is_mark_a_cell and not is_by_position:
         named = named._replace(cells=named.cells[1:])
     below = [row for row in kept if row.line > named.line]
     with suppress(*(() if spec.header == "yes" else (InputError,))):
@@ -185,28 +189,30 @@ class Head:
         return self._guess_header(row) if is_doubtful else True
 
     def _are_numbers_names(self, top: int) -> bool:
-        """pandas calls the columns of an array 0, 1, 2 and so on."""
+        """Numbers that may name the columns, and are unlike the rows below, need --header."""
         row = self._rows[top]
         figures = {place: cell for place, cell in enumerate(row.cells) if is_figure(cell)}
-        if not all(map(_is_integer, figures.values())):
-            return False
-        numbers, count = list(map(int, figures.values())), len(figures)
-        if not count or (count < self._spec.width and not self._spec.columns):
+        own = list(figures.values())
+        if not own or (len(own) < self._spec.width and not self._spec.columns):
             return False
         rest = [row.cells for row in self._rows[top + 1 :] if len(row.cells) == self.width]
-        below = [cells[place] for cells in rest for place in figures if place < self.width]
-        has_floats = bool(below) and not any(map(_is_integer, below))
-        if numbers != list(range(count)):
-            is_telling = count >= 2 and (count >= 5 or count < self._used or len(rest) >= 3)
-            if not (is_telling and has_floats) or any(a >= b for a, b in pairwise(numbers)):
+        below = [[cells[place] for place in figures if place < self.width] for cells in rest]
+        has_floats = bool(below) and not any(_is_integer(c) for cells in below for c in cells)
+        if own == list(map(str, range(len(own)))):  # as pandas calls the columns of an array
+            if has_floats and len(own) >= 3:
+                return self._guess_header(row)
+            if below[:1] == [list(map(str, range(len(own), 2 * len(own))))]:
                 return False
-        elif below[:count] == list(map(str, range(count, 2 * count))):
-            return False
-        elif count < self._used or (count >= 8 and below) or (count >= 3 and has_floats):
-            return self._guess_header(row)
+        elif has_floats and len(own) * len(below) >= 5 and all(map(_is_integer, own)):
+            if len(own) < 2 or len(set(own)) < len(own):
+                return False
+        else:
+            alike = [_is_axis(cells) for cells in below if all(map(is_figure, cells))]
+            if not _is_axis(own) or 2 * sum(alike) >= len(alike):
+                return False
         raise InputError(
-            f"{self._path}, line {row.line + 1}: it counts up from {numbers[0]}, so it may be a "
-            "row, or a header such as pandas writes; say which with --header no or --header yes"
+            f"{self._path}, line {row.line + 1}: its numbers ({some_of(own)}) may be a row, or the "
+            "names of the columns; say which with --header no or --header yes"
         )
 
     def _guess_header(self, row: Row) -> bool:
@@ -237,9 +243,10 @@ class Head:
             self.notes.append("the header is one name short, so column 1 was taken for an index")
             return ["", *names]
         if any(map(any, unnamed)) or any(names[self.width :]):
+            has_quotes = any('"' in cell for cells in self.columns for cell in cells)
             raise InputError(
                 f"{place}: the header has {len(names)} cells, but the rows have {self.width}; "
-                "give every line the same number"
+                "give every line the same number" + f". {SETTLE_QUOTES}" * has_quotes
             )
         return [*names, *[""] * len(unnamed)][: self.width]
 
@@ -263,6 +270,16 @@ def _are_numbered(names: list[str]) -> bool:
     parts = [(each[1], each[3], int(each[2])) for each in found if each]
     is_rising = all(a[:2] == b[:2] and a[2] < b[2] for a, b in pairwise(parts))
     return len(parts) == len(names) > 1 and is_rising and not set(parts[0][0]) & set("<>")
+
+
+def _is_axis(cells: list[str]) -> bool:
+    """Evenly spaced once sorted, as years are, or in order for longer than chance would have it."""
+    if len(cells) < 3:
+        return False
+    values = [float(cell.replace(",", ".")) for cell in cells]
+    steps = [b - a for a, b in pairwise(sorted(values))]
+    is_ordered = len(values) >= 8 and sorted(values) in (values, values[::-1])
+    return min(steps) > 0 and (is_ordered or max(steps) <= min(steps) * 1.000001)
 
 
 def _is_integer(cell: str) -> bool:

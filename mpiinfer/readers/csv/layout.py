@@ -23,7 +23,7 @@ from mpiinfer.readers.csv.head import (
     is_tight,
     takes_text,
 )
-from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, Dialect
+from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, Dialect, read_cells
 from mpiinfer.readers.csv.text import TextFile
 
 TRUE, FALSE = ("True", "TRUE", "true"), ("False", "FALSE", "false")
@@ -73,8 +73,8 @@ def _sample_of(lines: list[bytes]) -> list[bytes]:
     return lines[:_MAX_COMMENT_LINES]
 
 
-def filled_rows(lines: list[str], separator: str) -> list[Row]:
-    reader, rows, line = csv.reader(lines, delimiter=separator), [], 0
+def filled_rows(lines: list[str], separator: str, quotes: str | None) -> list[Row]:
+    reader, rows, line = read_cells(lines, separator, quotes), [], 0
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells]
@@ -135,7 +135,9 @@ def find_layout(source: TextFile, spec: ReadSpec) -> CsvLayout:
     bom, lines = first_lines(source)
     texts = [line.decode(errors="surrogateescape") for line in lines]
     whole = "".join(texts) + _NO_SEPARATOR
-    readings = {mark: filled_rows(texts, mark) for mark in _SEPARATORS if mark in whole}
+    readings = {
+        mark: filled_rows(texts, mark, spec.quotes) for mark in _SEPARATORS if mark in whole
+    }
     if takes_text(spec):
         readings.pop(" ", None)
     if unpadded := _unpadded(path, readings.get(" ", []), spec):
@@ -153,10 +155,9 @@ def find_layout(source: TextFile, spec: ReadSpec) -> CsvLayout:
     last_used = max(
         (p for p in range(head.width) if head.names[p] or any(head.columns[p])), default=0
     )
-    has_only_returns = lines[0].endswith(b"\r") and "\n" not in whole
-    is_padded = rows is unpadded
+    newline = b"\r" if lines[0].endswith(b"\r") and "\n" not in whole else b"\n"
     return CsvLayout(
-        Dialect(separator, b"\r" if has_only_returns else b"\n", head.width, is_padded),
+        Dialect(separator, newline, head.width, rows is unpadded, spec.quotes, spec.comments),
         bom + sum(map(len, lines[: head.lines])),
         head.lines + 1,
         [name or f"column{place + 1}" for place, name in enumerate(head.names)],

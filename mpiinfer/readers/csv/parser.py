@@ -1,6 +1,5 @@
 """A block of CSV rows as Arrow columns. pyarrow parses the values."""
 
-import csv
 import io
 from bisect import bisect_left
 from collections import defaultdict
@@ -19,7 +18,15 @@ from mpiinfer.fields import Field
 from mpiinfer.formatting import counted
 from mpiinfer.readers.base import cut_short
 from mpiinfer.readers.csv.layout import FALSE, TRUE, CsvLayout
-from mpiinfer.readers.csv.rows import EMPTY, FILLED, cells_as_lines, split_rows, without_padding
+from mpiinfer.readers.csv.rows import (
+    EMPTY,
+    MARKED,
+    SETTLE_QUOTES,
+    cells_as_lines,
+    read_cells,
+    split_rows,
+    without_padding,
+)
 from mpiinfer.readers.table import Selection
 from mpiinfer.textfiles import MISSING, NAME_THE_ENCODING
 
@@ -55,9 +62,14 @@ class BlockParser:
         """Each row that counts, and its line."""
         dialect = self._layout.dialect
         edges, lines, kinds = split_rows(text, dialect, True)
-        nulls = dialect.separator.join(['""'] * dialect.width).encode() + b"\n"
+        nulls = (
+            dialect.separator.join(
+                ["" if dialect.quotes == "none" else '""'] * dialect.width
+            ).encode()
+            + b"\n"
+        )
         taken = np.flatnonzero(
-            (kinds == FILLED) | (self._are_empty_rows_counted & (kinds == EMPTY))
+            (kinds <= MARKED) | (self._are_empty_rows_counted & (kinds == EMPTY))
         )
         found = zip(*(each[taken].tolist() for each in (edges, edges[1:], kinds)), strict=True)
         rows = [nulls if kind == EMPTY else text[start:stop] for start, stop, kind in found]
@@ -129,6 +141,8 @@ class BlockParser:
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=layout.dialect.separator,
+                quote_char=layout.dialect.quotes != "none" and '"',
+                escape_char=layout.dialect.quotes == "backslash" and "\\",
                 newlines_in_values=True,
                 ignore_empty_lines=not is_one_column,
             ),
@@ -166,13 +180,16 @@ class BlockParser:
             return cut_short(self._path)
         place, width = f"{self._path}, line {lines[row]:,}", layout.dialect.width
         line = io.StringIO(rows[row].decode(errors="replace"), newline="")
-        cells, *more = filter(None, csv.reader(line, delimiter=layout.dialect.separator))
+        cells, *more = filter(
+            None, read_cells(line, layout.dialect.separator, layout.dialect.quotes)
+        )
         if more or (b"\n" in rows[row].strip() and layout.dialect.newline == b"\r"):
             return InputError(f"{place}: its line ends are mixed; save the file with one kind")
         if len(cells) != width:
             return InputError(
                 f"{place}: has {counted(len(cells), 'cell')}, but other rows have {width:,}; "
                 f"give every row as many, with {layout.dialect.separator!r} between, or remove it"
+                + (f". {SETTLE_QUOTES}" if b'"' in rows[row] and not layout.dialect.quotes else "")
             )
         if extra := next((cells[at] for at in layout.trailing if cells[at].strip()), None):
             return InputError(

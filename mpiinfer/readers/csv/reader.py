@@ -18,7 +18,7 @@ from mpiinfer.graph import RowShape
 from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, ReadSpec, ShareOut, cut_short
 from mpiinfer.readers.csv.layout import find_layout
 from mpiinfer.readers.csv.parser import MANY_COLUMNS, BlockParser
-from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, Scan, scan
+from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, SETTLE_QUOTES, Scan, scan
 from mpiinfer.readers.csv.text import Text, TextFile
 from mpiinfer.readers.table import TableShard, wrong_width
 from mpiinfer.readers.typed import field_of_each_value, typed_rows
@@ -70,16 +70,23 @@ class CsvShard(TableShard):
 
     def index(self, scans: list[Scan], is_last: bool) -> None:
         """Number the rows and lines of the blocks that `scans` found, which adjoin."""
-        line, filled, first_empty = self.layout.first_line, 0, None
+        line, filled, first_empty, first_marked = self.layout.first_line, 0, None, None
         for found in scans:
+            if found.first_stray is not None:
+                raise InputError(
+                    f"{self.path}, line {line + found.first_stray:,}: a quote there may be part of "
+                    f"the text, and would then hide cells or rows. {SETTLE_QUOTES}"
+                )
+            if found.first_marked is not None and not first_marked:
+                first_marked = line + found.first_marked
             if found.first_empty and not first_empty:
                 first_empty = line + found.first_empty[0], filled + found.first_empty[1]
             line += sum(block.lines for block in found.blocks)
-            filled += sum(block.filled for block in found.blocks)
+            filled += sum(block.filled + block.marked for block in found.blocks)
             if found.is_stuck:
                 raise InputError(
                     f"{self.path}, line {line:,}: a quote is never closed, or the row is longer "
-                    f"than {MAX_ROW_BYTES >> 20} MiB; correct that line"
+                    f"than {MAX_ROW_BYTES >> 20} MiB; correct that line. {SETTLE_QUOTES}"
                 )
         if first_empty and (first_empty[1] < filled or not is_last) and not self._empty_rows:
             raise InputError(
@@ -88,7 +95,13 @@ class CsvShard(TableShard):
                 "say which with --empty-rows skip or --empty-rows invalid"
             )
         blocks = np.array([block for found in scans for block in found.blocks], np.int64)
-        sizes, lines, rows, empty, blank, comments = blocks.reshape(-1, 6).T
+        sizes, lines, plain, marked, empty, blank, comments = blocks.reshape(-1, 7).T
+        if first_marked and plain.any() and not self.layout.dialect.comments:
+            raise InputError(
+                f"{self.path}, line {first_marked:,}: it starts with #, so it may be a comment, or "
+                "a row with such an id; say which with --comments yes or --comments no"
+            )
+        rows = plain + marked
         if comments.any():
             self.notes.append(f"passed over {counted(int(comments.sum()), 'line')} starting with #")
         if inner := int((lines - rows - empty - blank - comments).sum()):

@@ -2,18 +2,24 @@
 
 import csv
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.readers.csv.text import Text, TextFile
+from mpiinfer.textfiles import is_number
 
 BLOCK_BYTES = 2**22
 MAX_ROW_BYTES = 2**24
-# An empty row has cells with nothing in them, and a blank line none.
-FILLED, EMPTY, BLANK, COMMENT = range(4)
+# An empty row has cells with nothing in them, and a blank line none. A marked one starts with #.
+FILLED, MARKED, EMPTY, BLANK, COMMENT = range(5)
+
+SETTLE_QUOTES = (
+    'Give --quotes none if no cell is quoted, backslash if one has \\" as from Spark, or double'
+)
 
 _LOOK_AHEAD = 2**15
 _QUOTE, _RETURN, _NEWLINE, _SPACE, _HASH = b'"\r\n #'
@@ -24,7 +30,19 @@ class Dialect(NamedTuple):
     newline: bytes
     width: int
     is_padded: bool = False  # several spaces count as one separator
+    quotes: str | None = None  # this and the next are the options of those names
+    comments: str | None = None
     starts_with_number: bool = False  # if not, a row may start with an id such as #12
+
+
+def read_cells(lines: Iterable[str], separator: str, quotes: str | None) -> Any:
+    """A reader of the csv module."""
+    return csv.reader(
+        lines,
+        delimiter=separator,
+        quoting=csv.QUOTE_NONE if quotes == "none" else csv.QUOTE_MINIMAL,
+        escapechar="\\" if quotes == "backslash" else None,
+    )
 
 
 class RowEdges(NamedTuple):
@@ -39,6 +57,7 @@ class Block(NamedTuple):
     size: int
     lines: int
     filled: int
+    marked: int
     empty: int
     blank: int
     comments: int
@@ -50,6 +69,8 @@ class Scan:
     stop: int
     blocks: list[Block] = field(default_factory=list)
     first_empty: tuple[int, int] | None = None  # the lines, and the filled rows, before it
+    first_marked: int | None = None  # the lines before it
+    first_stray: int | None = None  # and before the first row with a quote that may be stray
     is_stuck: bool = False  # the row at `stop` has no end
 
 
@@ -64,19 +85,26 @@ def scan(source: TextFile, dialect: Dialect, start: int, stop: int, is_guess: bo
             start += end if end >= 0 else len(text) - 1
         found, lines, filled = Scan(start, start), 0, 0
         while found.stop < stop and file.read(found.stop, 1):
-            rows = _next_rows(file, dialect, found.stop, min(BLOCK_BYTES, stop - found.stop))
+            text, rows = _next_rows(file, dialect, found.stop, min(BLOCK_BYTES, stop - found.stop))
             if rows is None:
                 found.is_stuck = True
                 break
-            counts = np.bincount(rows.kinds, minlength=4).tolist()
+            counts = np.bincount(rows.kinds, minlength=5).tolist()
             block = Block(int(rows.edges[-1]), int(rows.lines[-1]), *counts)
             if block.empty and not found.first_empty:
                 row = int(np.argmax(rows.kinds == EMPTY))
-                before = np.count_nonzero(rows.kinds[:row] == FILLED)
+                before = np.count_nonzero(rows.kinds[:row] <= MARKED)
                 found.first_empty = lines + int(rows.lines[row]), filled + int(before)
+            if block.marked and found.first_marked is None:
+                found.first_marked = lines + int(rows.lines[np.argmax(rows.kinds == MARKED)])
+            if (
+                found.first_stray is None
+                and (stray := _stray_quote(text, rows, dialect)) is not None
+            ):
+                found.first_stray = lines + int(rows.lines[stray])
             found.blocks.append(block)
             found.stop += block.size
-            lines, filled = lines + block.lines, filled + block.filled
+            lines, filled = lines + block.lines, filled + block.filled + block.marked
     return found
 
 
@@ -87,7 +115,10 @@ def split_rows(text: bytes, dialect: Dialect, is_last: bool) -> RowEdges:
     if is_last and text and not text.endswith(dialect.newline):
         ends = np.append(ends, len(text))
     lines = np.arange(1, len(ends) + 1)
-    if b'"' in text and (np.searchsorted(np.flatnonzero(values == _QUOTE), ends) % 2).any():
+    if b'"' in text and (
+        dialect.quotes == "backslash"
+        or (np.searchsorted(np.flatnonzero(values == _QUOTE), ends) % 2).any()
+    ):
         is_outside = np.searchsorted(_quoted_spans(text, dialect), ends - 1, "right") % 2 == 0
         ends, lines = ends[is_outside], lines[is_outside]
     edges = np.append(0, ends)
@@ -128,22 +159,60 @@ def cells_as_lines(text: bytes, dialect: Dialect, places: list[int]) -> bytes | 
     return bytes(values[is_kept])
 
 
-def _next_rows(file: Text, dialect: Dialect, place: int, size: int) -> RowEdges | None:
+def _next_rows(
+    file: Text, dialect: Dialect, place: int, size: int
+) -> tuple[bytes, RowEdges | None]:
     """The rows that start in the next `size` bytes, or as many of them as have an end."""
     for asked in (size + _LOOK_AHEAD, size + 32 * _LOOK_AHEAD, size + MAX_ROW_BYTES):
         text = file.read(place, asked)
         edges, lines, kinds = split_rows(text, dialect, len(text) < asked)
         if count := min(int(np.searchsorted(edges, size)), len(kinds)):
-            return RowEdges(edges[: count + 1], lines[: count + 1], kinds[:count])
-    return None
+            return text, RowEdges(edges[: count + 1], lines[: count + 1], kinds[:count])
+    return text, None
 
 
 def _quoted_spans(text: bytes, dialect: Dialect) -> NDArray[np.intp]:
     """Where each quote opens and closes. As for pyarrow, one opens only at a cell's start."""
+    if dialect.quotes == "none":
+        return np.empty(0, np.intp)
+    inside = rb'[^"]*+(?:""[^"]*+)*+'
+    if dialect.quotes == "backslash":
+        inside = rb'[^"\\]*+(?:(?:""|\\.?)[^"\\]*+)*+'
     before = re.escape(dialect.separator.encode())
-    cell = re.compile(rb'"(?<![^\r\n%b]")[^"]*+(?:""[^"]*+)*+(")?' % before)
+    cell = re.compile(rb'(?s)"(?<![^\r\n%b]")%b(")?' % (before, inside))
     spans = ((found.start(), found.end() - bool(found[1])) for found in cell.finditer(text))
     return np.array([edge for span in spans for edge in span], np.intp)
+
+
+def _stray_quote(text: bytes, rows: RowEdges, dialect: Dialect) -> int | None:
+    """The first row with a quote that may not be what it seems, unless --quotes settles that."""
+    if dialect.quotes:
+        return None
+    text, found = text[: rows.edges[-1]], []
+    long_rows = np.flatnonzero(np.diff(rows.lines) > 1).tolist()
+    if long_rows or b'\\"' in text:
+        for start, end in _quoted_spans(text, dialect).reshape(-1, 2).tolist():
+            goes_on = text[end + 1 : end + 2] not in dialect.separator.encode() + b" \r\n"
+            if goes_on and (text[end - 1 : end] == b"\\" or dialect.newline in text[start:end]):
+                found.append(int(np.searchsorted(rows.edges, end, "right")) - 1)
+                break
+    for row in long_rows:
+        if _hides_rows(text[rows.edges[row] : rows.edges[row + 1]], dialect):
+            return int(min([row, *found]))
+    return min(found, default=None)
+
+
+def _hides_rows(row: bytes, dialect: Dialect) -> bool:
+    """Whether a row's first and last lines would be rows of their own, but for the quotes."""
+    lines = row.decode(errors="replace").strip("\r\n").split(dialect.newline.decode())
+    ends = [line.split(dialect.separator) for line in (lines[0], lines[-1])]
+    if min(map(len, ends)) < dialect.width:
+        return False
+    cells = next(read_cells(["".join(lines).replace("\r", "")], dialect.separator, None))
+    fewest = max(1, sum(map(is_number, cells)))
+    is_tabular = dialect.width > 1 and {len(each) for each in ends} == {dialect.width}
+    has_numbers = [sum(is_number(cell.strip('"')) for cell in each) >= fewest for each in ends]
+    return all(has_numbers) or (is_tabular and not any(map(is_number, cells)))
 
 
 def _kinds(text: bytes, edges: NDArray[np.intp], dialect: Dialect) -> NDArray[np.uint8]:
@@ -163,25 +232,23 @@ def _kinds(text: bytes, edges: NDArray[np.intp], dialect: Dialect) -> NDArray[np
     if b"#" in text and len(starts):
         marked = np.searchsorted(starts, np.flatnonzero(values == _HASH), "right") - 1
         for row in set(marked[np.isin(values[starts[marked]], (_HASH, _SPACE))].tolist()):
-            if _is_comment(text[edges[row] : edges[row + 1]], dialect):
-                kinds[row] = COMMENT
+            line = text[edges[row] : edges[row + 1]].lstrip(b" ").rstrip(b"\r\n")
+            if line.startswith(b"#"):
+                kinds[row] = _kind_of_marked(line.decode(errors="replace"), dialect)
     return kinds
 
 
-def _is_comment(row: bytes, dialect: Dialect) -> bool:
-    """It starts with #, and could not be a row, with an id or a spreadsheet's error first."""
-    line = row.decode(errors="replace").lstrip(" ").rstrip("\r\n")
-    if (
-        not line.startswith("#") or line.startswith("#N/A") or "\n" in line or "\r" in line
-    ):  # a quote may hide rows in it
-        return False
-    cells = next(csv.reader([line], delimiter=dialect.separator))
+def _kind_of_marked(line: str, dialect: Dialect) -> int:
+    """A line that starts with # is a comment, unless it could be a row with an id such as #12."""
+    if line.startswith("#N/A") or "\n" in line or "\r" in line:  # a quote may hide rows in it
+        return FILLED
+    cells = next(read_cells([line], dialect.separator, dialect.quotes))
     is_full = len(list(filter(None, cells)) if dialect.is_padded else cells) == dialect.width
-    if dialect.separator == " " and cells[0] == "#":
-        return True
     if dialect.starts_with_number:
-        return not (is_full and _is_spreadsheet_error(cells[0].strip()))
-    return not is_full and not line[1:2].isdigit()
+        return FILLED if is_full and _is_spreadsheet_error(cells[0].strip()) else COMMENT
+    if cells[0] == "#" and dialect.separator == " ":  # any few words have as many cells
+        is_full = is_full and any(map(is_number, cells))
+    return MARKED if (is_full or line[1:2].isdigit()) and dialect.comments != "yes" else COMMENT
 
 
 def _is_spreadsheet_error(cell: str) -> bool:

@@ -1,14 +1,17 @@
 """Open a NetCDF file or a Zarr store, with its values as they are stored."""
 
+import base64
+import fcntl
+import struct
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mpiinfer.errors import InputError
+from mpiinfer.errors import InputError, ReadError
 from mpiinfer.grid import import_library
 from mpiinfer.readers.hdf5 import filters_in
 
@@ -29,21 +32,43 @@ def open_group(path: Path, group: str = "") -> Any:
     """An xarray Dataset that has read and decoded nothing. Close it after use."""
     xarray = load_libraries(path)
     backends = xarray.backends  # an engine's name would start a search of all installed packages
-    # Consolidated metadata may be older than the arrays.
-    options: dict[str, Any] = {"engine": backends.ZarrBackendEntrypoint, "consolidated": False}
     if not path.is_dir():
         path.open("rb").close()  # for the system's own error
-        options = {"engine": backends.NetCDF4BackendEntrypoint}
     with refusing_damage(path, f" or has no group {group!r}" if group else ""):
+        if path.is_dir():  # consolidated metadata may be older than the arrays
+            store = backends.ZarrStore.open_group(
+                str(path.absolute()), group=group or None, consolidated=False
+            )
+            for _, array in store.arrays():
+                _encode_fill_value(array)
+        else:
+            store = backends.NetCDF4DataStore.open(str(path.absolute()), group=group or None)
         return xarray.open_dataset(
-            path.absolute(),
-            group=group or None,
+            store,
+            engine=backends.StoreBackendEntrypoint,
             **dict.fromkeys(_DECODERS, False),
             concat_characters=False,
             cache=False,
             create_default_indexes=False,
-            **options,
         )
+
+
+def _encode_fill_value(array: Any) -> None:
+    """In Zarr 3, xarray takes a float's _FillValue only in its own base64. This is in memory."""
+    attributes = array.metadata.attributes
+    if array.metadata.zarr_format == 3 and array.dtype.kind == "f" and "_FillValue" in attributes:
+        with suppress(ValueError, TypeError):
+            number = struct.pack("<d", float(attributes["_FillValue"]))
+            attributes["_FillValue"] = base64.standard_b64encode(number).decode()
+
+
+def _is_locked(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 @contextmanager
@@ -51,13 +76,15 @@ def refusing_damage(path: Path, alternative: str = "") -> Iterator[None]:
     """Turn whatever the libraries and their codecs raise into a message about the file."""
     try:
         yield
-    except (InputError, MemoryError):
+    except (InputError, ReadError, MemoryError):
         raise
     except Exception as error:
         number = getattr(error, "errno", None)
         if isinstance(number, int) and number > 0:  # NetCDF's own numbers are negative
             raise
         text = " ".join(str(getattr(error, "strerror", None) or error).split())[:200]
+        if _is_locked(path):
+            raise ReadError(f"{path}: another program is writing it; close it there") from None
         if "filter" in text.lower() and not path.is_dir():
             raise InputError(
                 f"{path}: it needs an HDF5 filter that netCDF4 lacks here, among "

@@ -5,59 +5,77 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.errors import InputError
 from mpiinfer.formatting import counted, exported_name, some_of
-from mpiinfer.grid import Box, Grid, boxes, shape_of
-from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, ReadSpec, Shard, ShareOut
-from mpiinfer.readers.conventions import Coding
-from mpiinfer.readers.grid import files
+from mpiinfer.grid import Box, Grid, MovingCoordinate, boxes, shape_of
+from mpiinfer.readers.base import (
+    ANY_WIDTH,
+    Chunk,
+    ChunkLimits,
+    EmptyShard,
+    NoRows,
+    ReadSpec,
+    Shard,
+    ShareOut,
+)
+from mpiinfer.readers.grid.archive import Stretch, stretches_of
 from mpiinfer.readers.grid.coordinates import NO_ONE_GRID, read_coordinates
-from mpiinfer.readers.grid.groups import Groups, data_names
+from mpiinfer.readers.grid.files import load_libraries, quietly, refusing_damage
+from mpiinfer.readers.grid.groups import Groups
+from mpiinfer.readers.grid.survey import Coordinate, Variable, survey
 from mpiinfer.readers.grid.tiles import TileCache, TiledVariable, tile_shape
 
 _CACHE_LINE_VALUES = 16
 
 
-class Variable(NamedTuple):
-    name: str  # after any groups, as in forecast/t
-    sizes: dict[str, int]  # of its dimensions, in its own order
-    chunks: tuple[int, ...] | None  # if it is compressed
-    coding: Coding
-    units: str
-
-
 class GridShard(Shard):
+    """One file, or a stretch of time in which each variable comes from one file."""
+
     grid: Grid
 
-    def __init__(self, path: Path, spec: ReadSpec) -> None:
-        super().__init__(path, spec)
-        with ExitStack() as stack, files.quietly():
-            groups = Groups(path, stack)
-            if not path.is_dir():
-                files.require_whole_classic(path, groups[""])
-            names = [name.strip().strip("/") for name in spec.dataset.split(",") if name.strip()]
-            names = list(map(groups.spelled, names)) or self._only_choice(groups[""], spec)
-            self.part = ",".join(names)
-            self.name = f"{path}:{self.part}"
-            self._variables = [self._described(name, groups.variable(name)) for name in names]
-            self._set_dimensions(spec)
-            self._levels = {dim: groups.values_of(dim, names[0]) for dim in self._features}
-            self._are_features_named, self._is_named = bool(spec.feature_dims), bool(spec.dataset)
-            self._rising = {dim: groups.is_rising(dim, names[0]) for dim in self._rows}
-            self._require_one_grid(groups, spec)
+    def __init__(self, stretch: Stretch, spec: ReadSpec) -> None:
+        super().__init__(stretch.files[0].path, spec, stretch.files[0].size)
+        self._stretch = stretch
+        self._variables = [v._replace(sizes=stretch.sizes_of(v)) for v in stretch.variables]
+        self.part = ",".join(each.name for each in self._variables)
+        self.name = f"{self.path}:{self.part}"
+        self.notes += [note for each in self._variables for note in each.coding.notes(each.name)]
+        self._set_dimensions(spec)
+        self._require_one_grid(spec)
         self.count = math.prod(self._rows.values())
         self._check_values(spec)
-        if path.is_dir():
-            self.files = [path / name for name in names]
 
     @classmethod
     def load_libraries(cls, path: Path) -> None:
-        files.load_libraries(path)
+        load_libraries(path)
+
+    @classmethod
+    def open_all(
+        cls, files: Sequence[tuple[Path, ReadSpec]], share_out: ShareOut
+    ) -> tuple[list[Shard], list[str]]:
+        found = share_out([partial(survey, *each, is_alone=len(files) == 1) for each in files])
+        spec, is_nested = files[0][1], any(spec.is_nested for _, spec in files)
+        stretches, notes = stretches_of(found, spec.feature_dims, is_nested)
+        shards: list[Shard] = []
+        listed: set[Path] = set()
+        for stretch in stretches:
+            try:
+                shard: Shard = cls(stretch, spec)
+            except NoRows:
+                shards.append(EmptyShard(stretch.files[0].path, spec))
+                continue
+            own = [v.path / v.name if v.is_zarr else v.path for v in stretch.variables]
+            shard.files = [path for path in dict.fromkeys(own) if path not in listed]
+            listed.update(own if stretch.dim else ())
+            shards.append(shard)
+        if readable := [shard for shard in shards if isinstance(shard, cls)]:
+            cls.finish_opening(readable, share_out)
+        return shards, notes
 
     @classmethod
     def finish_opening(cls, shards: list[Self], share_out: ShareOut) -> None:
@@ -65,22 +83,19 @@ class GridShard(Shard):
         first = shards[0]
         for shard in shards[1:]:
             shard._follow(first)
-        dims = [*first._rows, *first._features]
         sizes = dict(first._rows)
         for dim in list(sizes)[:1]:
             sizes[dim] = sum(shard._rows[dim] for shard in shards)
-        order = [dim for each in first._variables for dim in each.sizes]
-        names = tuple(each.name for each in first._variables)
-        levels = tuple(first._features) if first._are_features_named else ()
-        coordinates = partial(_coordinates, shards, dims)
+        stored = (each for shard in shards for each in shard._variables if each.is_zarr)
         first.grid = Grid(
             sizes,
             first._features,
-            levels,
-            tuple(dict.fromkeys(order)),
-            names,
-            first._rising,
-            coordinates,
+            tuple(dict.fromkeys(dim for each in first._variables for dim in each.sizes)),
+            tuple(each.name for each in first._variables),
+            first._rising(),
+            first._stretch.files[0].unlimited,
+            list(dict.fromkeys(path for each in stored for path in each.coordinate_files)),
+            partial(_coordinates, shards, [*first._rows, *first._features]),
         )
 
     def block_around(self, row: int) -> tuple[int, int]:
@@ -96,11 +111,12 @@ class GridShard(Shard):
 
     def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
         with ExitStack() as stack:
-            groups, cache = Groups(self.path, stack), stack.enter_context(TileCache())
-            with files.quietly():
+            cache = stack.enter_context(TileCache())
+            groups = {each.path: Groups(each.path, stack) for each in self._variables}
+            with quietly():
                 readers = [
-                    self._reader(each, groups.variable(each.name), cache, start, stop)
-                    for each in self._variables
+                    self._reader(each, groups[each.path], first_time, cache, (start, stop))
+                    for each, first_time in zip(self._variables, self._stretch.starts, strict=True)
                 ]
             for first, box in boxes(list(self._rows.values()), start, stop, limits.rows):
                 end = first + math.prod(shape_of(box))
@@ -110,36 +126,6 @@ class GridShard(Shard):
                 ]
                 cache.drop_before(end)
                 yield Chunk(self._side_by_side(parts, shape_of(box)), [])
-
-    def _only_choice(self, dataset: Any, spec: ReadSpec) -> list[str]:
-        """With no names given: the model's inputs by name, or the only variable."""
-        names = data_names(dataset)
-        by_input = {exported_name(name): name for name in dataset.variables}
-        inputs = list(map(exported_name, spec.feature_names or spec.tensor_sizes))
-        if len(inputs) > 1 and set(inputs) <= by_input.keys():
-            return [by_input[name] for name in inputs]
-        if len(names) == 1:
-            return names
-        if not names:
-            raise InputError(
-                f"{self.path}: holds no variable outside any groups; "
-                f"name one as in {self.path}:group/name"
-            )
-        raise InputError(
-            f"{self.path}: has several variables; name those of a row among {some_of(names, 8)}, "
-            f"in the model's order, as in {self.path}:{names[0]},{names[1]}"
-        )
-
-    def _described(self, name: str, variable: Any) -> Variable:
-        place = f"{self.path}:{name}"
-        if len(set(variable.dims)) < variable.ndim:
-            raise InputError(f"{place}: has one dimension twice; give each axis its own")
-        coding = Coding(place, variable.attrs, variable.dtype, is_netcdf=not self.path.is_dir())
-        self.notes += coding.notes(name)
-        units = str(variable.attrs.get("units", ""))
-        return Variable(
-            name, dict(variable.sizes), files.compressed_chunks(variable), coding, units
-        )
 
     def _set_dimensions(self, spec: ReadSpec) -> None:
         first, *others = self._variables
@@ -157,6 +143,7 @@ class GridShard(Shard):
             features = list(sizes)[1:]
         self._features = {dim: sizes[dim] for dim in features}
         rows = [dim for dim in first.sizes if dim not in features]
+        rows.sort(key=lambda dim: dim != self._stretch.dim)  # stretches follow each other in time
         if spec.inputs_grid and spec.inputs_grid.sizes.keys() == set(rows):
             rows = list(spec.inputs_grid.sizes)
         self._rows = {dim: sizes[dim] for dim in rows}
@@ -170,24 +157,40 @@ class GridShard(Shard):
                     )
                 if size != sizes[dim]:
                     raise InputError(
-                        f"{self.name}: {dim} has the lengths {sizes[dim]:,} and {size:,} in "
-                        "different groups; name variables of one grid"
+                        f"{self.name}: {dim} has the lengths {sizes[dim]:,} and {size:,}, in "
+                        f"{each.path}:{each.name}; name variables of one grid"
                     )
 
-    def _require_one_grid(self, groups: Groups, spec: ReadSpec) -> None:
-        """Other groups, and a file of true labels, have coordinates of their own."""
-        first, *others = self._variables
-        for each in others:
-            is_apart = each.name.rpartition("/")[0] != first.name.rpartition("/")[0]
-            for dim in each.sizes if is_apart else ():
-                if not _are_alike(*(groups.values_of(dim, v.name) for v in (first, each))):
+    def _coordinate(self, name: str) -> Coordinate | None:
+        found = (each.coordinates.get(name) for each in self._variables)
+        return next(filter(None, found), None)
+
+    def _rising(self) -> dict[str, bool | None]:
+        def is_rising(found: Coordinate | None) -> bool | None:
+            if not found or found.values.ndim != 1 or found.values.size < 2:
+                return None
+            values = found.values
+            return bool(values[-1] > values[0]) if values.dtype.kind in "iuf" else None
+
+        return {dim: is_rising(self._coordinate(dim)) for dim in self._rows}
+
+    def _require_one_grid(self, spec: ReadSpec) -> None:
+        """Other files and groups, and a file of true labels, have coordinates of their own."""
+        seen: dict[str, Variable] = {}
+        for each in self._variables:
+            for name, own in each.coordinates.items():
+                if not own.dims or self._stretch.dim in own.dims:
+                    continue
+                first = seen.setdefault(name, each)
+                if first is not each and not own.is_like(first.coordinates[name]):
+                    other = each.name if each.path == first.path else f"{each.path}:{each.name}"
                     raise InputError(
-                        f"{self.name}: {first.name} and {each.name} have other values of {dim}; "
+                        f"{first.path}: {first.name} and {other} have other values of {name}; "
                         "name variables of one grid"
                     )
         if grid := spec.inputs_grid:
             is_flipped = any(
-                {grid.rising.get(d), up} == {True, False} for d, up in self._rising.items()
+                {grid.rising.get(d), up} == {True, False} for d, up in self._rising().items()
             )
             if is_flipped or (len(self._rows) > 1 and self._rows.keys() != grid.sizes.keys()):
                 raise InputError(
@@ -206,7 +209,7 @@ class GridShard(Shard):
             raise InputError(
                 f"{self.name}: gives {counted(width, 'value')} a row, from {some_of(each, 6)}, but "
                 f"the model takes {spec.width:,}; name the dimensions within a row with "
-                "--feature-dims, and all its variables from one file"
+                "--feature-dims, and all its variables after one colon"
             )
         self._require_order(spec, list(map(math.prod, shapes)))
         shape = shapes[0] if len(shapes) == 1 else (width,)
@@ -237,10 +240,10 @@ class GridShard(Shard):
         def layout(shard: GridShard) -> object:
             return set(shard._rows), shard._features, shard._feature_shapes()
 
-        if self.part != first.part and not self._is_named:
+        if self.part != first.part and not self._stretch.files[0].are_names_given:
             raise InputError(
-                f"{self.name}: it is another variable than {first.name}; shards follow each "
-                "other, and the variables of a row must be in one file"
+                f"{self.name}: it is another variable than {first.name}; name the variables "
+                "of a row after a colon, as in FOLDER:a,b"
             )
         if layout(self) != layout(first):
             raise InputError(
@@ -248,16 +251,18 @@ class GridShard(Shard):
                 "give every shard the same ones"
             )
         self._rows = {dim: self._rows[dim] for dim in first._rows}
-        for dim, levels in self._levels.items():
-            if not _are_alike(levels, first._levels[dim]):
+        for dim in self._features:
+            levels, theirs = self._coordinate(dim), first._coordinate(dim)
+            if levels and theirs and not levels.is_like(theirs):
                 raise InputError(
                     f"{self.name}: its {dim} has other values, or another order, than in "
                     f"{first.path}; save every shard on the same {dim}"
                 )
-        for own, theirs in zip(self._variables, first._variables, strict=True):
-            if own.units != theirs.units:
-                self.notes.append(
-                    f"{own.name} is in {own.units!r}, and in the first shard {theirs.units!r}"
+        for own, other in zip(self._variables, first._variables, strict=True):
+            if own.units != other.units:
+                raise InputError(
+                    f"{own.path}: its {own.name} has the units {own.units!r}, and in {other.path} "
+                    f"{other.units!r}; convert it or, if they mean the same, spell them alike"
                 )
 
     def _feature_shapes(self) -> list[tuple[int, ...]]:
@@ -271,26 +276,37 @@ class GridShard(Shard):
         return tuple(parts.get(dim, slice(0, size)) for dim, size in variable.sizes.items())
 
     def _reader(
-        self, variable: Variable, stored: Any, cache: TileCache, start: int, stop: int
+        self,
+        variable: Variable,
+        groups: Groups,
+        first_time: int,
+        cache: TileCache,
+        span: tuple[int, int],
     ) -> Callable[[Box, int], NDArray[Any]]:
         """A function that takes a box on the variable's own axes, and the row after it."""
+        stored, shape = groups.variable(variable.name), tuple(self._rows.values())
+        dims = list(variable.sizes)
+        shifts = [first_time if dim == self._stretch.dim else 0 for dim in dims]
+
+        def in_file(box: Box) -> Box:
+            return tuple(slice(p.start + n, p.stop + n) for p, n in zip(box, shifts, strict=True))
 
         def fetch(box: Box) -> NDArray[Any]:
-            with files.refusing_damage(self.path):
+            with refusing_damage(variable.path):
                 return np.asarray(stored[box].values)
 
         def last_row_of(box: Box) -> int:
-            ends = {dim: part.stop for dim, part in zip(variable.sizes, box, strict=True)}
+            ends = {dim: part.stop - n for dim, part, n in zip(dims, box, shifts, strict=True)}
             index = [ends.get(dim, size) - 1 for dim, size in self._rows.items()]
             return int(np.ravel_multi_index(index, shape)) if shape else 0
 
         if not variable.chunks:
-            return lambda box, _: fetch(box)
-        shape, dims = tuple(self._rows.values()), list(variable.sizes)
+            return lambda box, _: fetch(in_file(box))
         axes = [dims.index(dim) for dim in (*self._rows, *self._features) if dim in dims]
         tile = tile_shape(variable.chunks, stored.shape, axes, stored.dtype.itemsize)
-        bounds = self._own_box(variable, _around(shape, start, stop))
-        return TiledVariable(fetch, tile, bounds, last_row_of, cache).read
+        bounds = in_file(self._own_box(variable, _around(shape, *span)))
+        tiled = TiledVariable(fetch, tile, bounds, last_row_of, cache)
+        return lambda box, next_row: tiled.read(in_file(box), next_row)
 
     def _side_by_side(self, parts: list[NDArray[Any]], shape: tuple[int, ...]) -> NDArray[Any]:
         """The rows of a box of that shape, from each variable's stored values."""
@@ -314,14 +330,6 @@ class GridShard(Shard):
         return rows
 
 
-def _are_alike(one: NDArray[Any] | None, other: NDArray[Any] | None) -> bool:
-    if one is None or other is None:  # a dimension need not have coordinates
-        return True
-    if one.shape == other.shape and one.dtype.kind == other.dtype.kind == "f":
-        return bool(np.allclose(one, other, rtol=1e-6, atol=0, equal_nan=True))
-    return bool(np.array_equal(one, other))
-
-
 def _around(shape: tuple[int, ...], start: int, stop: int) -> Box:
     """The smallest box that holds these rows."""
     box, step = [slice(0, size) for size in shape], math.prod(shape)
@@ -333,10 +341,18 @@ def _around(shape: tuple[int, ...], start: int, stop: int) -> Box:
     return tuple(box)
 
 
-def _coordinates(shards: Sequence[GridShard], dims: list[str]) -> Any:
+def _coordinates(
+    shards: Sequence[GridShard], dims: list[str]
+) -> tuple[Any, list[MovingCoordinate]]:
     first = shards[0]
     for shard in shards[1:]:
         if not first._rows or list(shard._rows.values())[1:] != list(first._rows.values())[1:]:
             raise InputError(f"{shard.name}: its grid is not that of {first.path}, {NO_ONE_GRID}")
-    with_rows = [(each.path, each._variables[0].name) for each in shards if each.count]
-    return read_coordinates(with_rows, dims)
+    # A file may serve several stretches, and is used from the first of them.
+    leading = [each._variables[0] for each in shards if each.count and not each._stretch.starts[0]]
+    others = {each.path: each for each in first._variables if each.path != first.path}
+    return read_coordinates(
+        [(each.path, each.name) for each in leading],
+        [(each.path, each.name) for each in others.values()],
+        dims,
+    )

@@ -18,7 +18,7 @@ from mpiinfer.errors import InputError
 from mpiinfer.formatting import some_of
 from mpiinfer.graph import RowShape
 from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, NoRows, ReadSpec
-from mpiinfer.readers.parquet import lists
+from mpiinfer.readers.parquet import kept, lists
 from mpiinfer.readers.parquet.groups import ColumnPath, column_at, read_group
 from mpiinfer.readers.table import TableShard, wrong_width
 from mpiinfer.readers.typed import field_of_each_value, typed_rows
@@ -32,6 +32,7 @@ _PEEKED_ROWS = 64
 class ParquetShard(TableShard):
     def __init__(self, path: Path, spec: ReadSpec) -> None:
         super().__init__(path, spec)
+        self._int96_unit = "us"  # which Spark writes, and reads
         with self._opened() as file:
             schema, metadata = file.schema_arrow, file.metadata
         sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
@@ -44,6 +45,24 @@ class ParquetShard(TableShard):
             if not self.count:
                 raise NoRows from None
             raise
+        carried = self.selection.named(self.selection.carried)
+        if names := sorted(kept.int96_columns(metadata) & {*carried} & {*schema.names}):
+            self._choose_int96_unit(names)
+
+    def _choose_int96_unit(self, names: list[str]) -> None:
+        try:
+            with self._opened(unit="us") as coarse, self._opened(unit="ns") as fine:
+                needs, schema = kept.int96_needs(coarse, fine, names), fine.schema_arrow
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(error, "") from None
+        if len(needs) > 1:
+            raise InputError(
+                f"{self.path}: its timestamps ({some_of(names)}) have nanoseconds and also years "
+                "outside 1677 to 2262, which no type of the results holds; keep another column"
+            )
+        if "ns" in needs:
+            self._int96_unit = "ns"
+            self._types |= {field.name: kept.type_of(field) for field in schema}
 
     def _choose_columns(self, schema: Any, spec: ReadSpec) -> None:
         index = (schema.pandas_metadata or {}).get("index_columns", [])
@@ -58,7 +77,7 @@ class ParquetShard(TableShard):
         }
         schema = pa.schema([*schema, *((name, pa.int64()) for name in self._ranges)])
         spare = {p for p, name in enumerate(schema.names) if name in (*index, *self._ranges)}
-        self._types = dict(zip(schema.names, map(_plain_type, schema.types), strict=True))
+        self._types = {field.name: kept.type_of(field) for field in schema}
         self._paths: dict[str, ColumnPath] = {}  # of the fields of structs
         for field in schema:
             self._add_fields((field.name,), field.type)
@@ -88,7 +107,7 @@ class ParquetShard(TableShard):
     def _add_fields(self, path: ColumnPath, kind: Any) -> None:
         for field in kind if pa.types.is_struct(kind) else ():
             if (name := ".".join(inner := (*path, field.name))) not in self._types:
-                self._types[name], self._paths[name] = _plain_type(field.type), inner
+                self._types[name], self._paths[name] = kept.type_of(field), inner
                 self._add_fields(inner, field.type)
 
     def type_of(self, name: str) -> Any:
@@ -151,13 +170,14 @@ class ParquetShard(TableShard):
         columns = (column_at(first, path) for path in paths.values())
         return sum(int(row_bytes(getattr(c, "dictionary", c)).max(initial=0)) for c in columns)
 
-    def _opened(self, coded: list[str] | None = None, metadata: Any = None) -> Any:
+    def _opened(self, coded: list[str] | None = None, metadata: Any = None, unit: str = "") -> Any:
         self.path.open("rb").close()  # for the system's own error
         try:
             return pq.ParquetFile(
                 pa.OSFile(bytes(self.path)),
                 metadata=metadata,
                 read_dictionary=coded,
+                coerce_int96_timestamp_unit=unit or self._int96_unit,
                 pre_buffer=False,
                 buffer_size=2**16,
                 page_checksum_verification=True,
@@ -293,10 +313,6 @@ class ParquetShard(TableShard):
                 f"{self.path}, row {start + odd.row:,}: {name!r} holds {odd.found} values, but "
                 f"the model needs {odd.expected:,} from it; check the row, and --columns"
             ) from None
-
-
-def _plain_type(kind: Any) -> Any:
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
 def _is_number(kind: Any) -> bool:
