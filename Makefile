@@ -78,7 +78,7 @@ gpu-check: $(call environment,dev $(or $(CUDA),dev-nvrtc))
 	$(PYTHON) -m tests.gpu_check "$(LOG)" $(ARGS)
 
 test-gpu: $(call environment,dev $(CUDA))
-	$(PYTHON) -m pytest --gpu -m gpu tests/cuda/test_fragments.py tests/backends tests/job tests/models tests/test_api*.py $(ARGS)
+	$(PYTHON) -m pytest --gpu -m gpu tests/cuda/test_fragments.py tests/backends tests/job tests/importers tests/test_api*.py $(ARGS)
 
 test-exporters: $(call environment,dev exporters)
 	$(PYTHON) -m pytest tests/exporters $(ARGS)

@@ -24,7 +24,7 @@ from mpiinfer.cli.build_flags import build_flags
 from mpiinfer.cli.export import export_model
 from mpiinfer.config import ModelFile
 from mpiinfer.devices.host import processor_name
-from mpiinfer.network import dense_steps
+from mpiinfer.model.network import dense_steps
 from tests.support.networks import CONTEST_WIDTHS, random_network, random_rows
 
 SHAPES = {"41-64-64-20": (41, 64, 64, 20), "the contest's shape": CONTEST_WIDTHS}

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import mpiinfer
-from mpiinfer.network import dense_steps, reference_buffers
+from mpiinfer.model.network import dense_steps, reference_buffers
 from tests.support.graphs import plain_graph, residual_graph
 from tests.support.networks import CONTEST_WIDTHS, random_network
 from tests.support.samples import all_rows, sample_files

@@ -19,10 +19,11 @@ from benchmarks.common import (
     require_right_scores,
 )
 from benchmarks.cpu_peers import VERSIONS, classifiers, fma_loop, graph_runners, open_vino
-from mpiinfer.arrays import LABELS
 from mpiinfer.backends.cpu import CpuBackend
 from mpiinfer.devices.host import processor_name
-from mpiinfer.network import dense_steps, multiply_adds
+from mpiinfer.model.network import dense_steps
+from mpiinfer.rows.arrays import LABELS
+from mpiinfer.rows.block import Rows
 from tests.support.networks import CONTEST_WIDTHS, network_of, random_network, random_rows
 
 ROWS = 49_920
@@ -60,7 +61,7 @@ def nothing_to_skip():
 
 def labels_with(backend, rows):
     labels = np.empty(len(rows), np.int32)
-    backend.predict(rows, LABELS, labels)
+    backend.predict(Rows.of(rows), LABELS, labels)
     return labels
 
 
@@ -76,7 +77,7 @@ def compare(title, network, rows, ours, peers, require_right, peak):
 
     seconds = interleaved_seconds(contenders | {"peak": peak}, ROUNDS)
     at_peak, operations = seconds.pop("peak"), peak()
-    share = 2 * multiply_adds(network) * len(rows) / operations
+    share = 2 * network.multiply_adds * len(rows) / operations
     of_onnx_runtime = next(times for name, times in seconds.items() if name.startswith("ONNX"))
     print(f"\n{title:38}{'M rows/s':>10}{'x ONNX Runtime':>16}{'Of peak':>9}")
     for name, times in seconds.items():
@@ -90,7 +91,7 @@ def compare(title, network, rows, ours, peers, require_right, peak):
 
 def compare_bf16(title, widths, amx_target, variants):
     network = random_network(widths)
-    rows = random_rows(min(ROWS, 2**33 // multiply_adds(network)), widths[0])
+    rows = random_rows(min(ROWS, 2**33 // network.multiply_adds), widths[0])
     contenders = {
         variant: partial(labels_with, CpuBackend(network, 1, variant), rows)
         for variant in (*variants, VARIANT)
@@ -129,7 +130,7 @@ def main():
         compare(title, network, rows, ours, classifiers(network), require_right_labels, peak)
     for title, graph in exported_graphs():
         network, peers = graph.network(), graph_runners(graph.model())
-        rows = graph.rows(min(2**18, 2**32 // multiply_adds(network)) // 1024 * 1024)
+        rows = graph.rows(min(2**18, 2**32 // network.multiply_adds) // 1024 * 1024)
         scores = mpiinfer.Engine(network, device="cpu", threads=1).scores
         compare(
             title, network, rows, {"mpiinfer": (scores, rows)}, peers, require_right_scores, peak

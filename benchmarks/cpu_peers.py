@@ -13,7 +13,7 @@ import onnxruntime
 import torch
 
 from benchmarks.common import layer_by_layer, logits_model, onnx_runtime_session
-from mpiinfer.network import dense_steps
+from mpiinfer.model.network import dense_steps
 from tests.support.samples import ROOT
 
 sys.modules["openvino_telemetry"] = None  # or importing OpenVINO would send usage figures

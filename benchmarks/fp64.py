@@ -13,7 +13,6 @@ from benchmarks.common import (
 from benchmarks.cpu import ROUNDS, VARIANT
 from benchmarks.cpu_peers import fma_loop, onnx_runtime, pytorch
 from mpiinfer.devices.host import processor_name
-from mpiinfer.network import multiply_adds
 from tests.support.graphs import plain_graph
 
 BATCHES = (128, 256, 512, 2048, 8192)
@@ -32,7 +31,7 @@ NETWORKS = [
 def compare(widths, activation, peak):
     graph = plain_graph(widths, activation)
     network = graph.network("fp64")
-    rows = graph.normal(max(2**29 // multiply_adds(network) // 1024, 1) * 1024, widths[0])
+    rows = graph.normal(max(2**29 // network.multiply_adds // 1024, 1) * 1024, widths[0])
     peers = {"PyTorch": pytorch(network)}
     if activation != "Gelu":  # it has none in float64
         peers["ONNX Runtime"] = onnx_runtime(graph.model())
@@ -43,7 +42,7 @@ def compare(widths, activation, peak):
     runs["fp32"] = partial(mpiinfer.Engine(graph.network(), "cpu").scores, rows.astype("f4"))
 
     seconds = interleaved_seconds(runs | {"peak": peak}, ROUNDS)
-    at_peak = 2 * multiply_adds(network) * len(rows) / peak()
+    at_peak = 2 * network.multiply_adds * len(rows) / peak()
     of_peak = at_peak * median_ratio(seconds["peak"], seconds["ours"])
     lead = min(median_ratio(seconds[name], seconds["ours"]) for name in peers)
     is_met = {"Relu": of_peak >= OF_PEAK, "Tanh": lead >= OVER_PEERS}.get(activation)

@@ -1,4 +1,4 @@
-"""`make bench-gpu`: the tables of gpu_tables.py, at sizes that fit the card."""
+"""`make bench-gpu`: the tables of gpu_tables.py, at sizes that fit the GPU."""
 
 import argparse
 import gc
@@ -16,10 +16,10 @@ import mpiinfer
 from benchmarks.common import exported_graphs
 from benchmarks.gpu_peers import CuPy, NumPy, PyTorch
 from benchmarks.gpu_tables import Benchmark
-from mpiinfer.activations import ACTIVATIONS
 from mpiinfer.backends.cuda.plan import Shape
 from mpiinfer.devices.discovery import claim, discover_gpus
 from mpiinfer.devices.host import memory_bytes
+from mpiinfer.model.activations import ACTIVATIONS
 from tests.support.graphs import residual_graph
 from tests.support.samples import all_rows, sample_files
 

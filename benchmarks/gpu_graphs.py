@@ -1,4 +1,4 @@
-"""Exported graphs on the card, through the Python interface, beside their steps in CuPy."""
+"""Exported graphs on the GPU, through the Python interface, beside their steps in CuPy."""
 
 import warnings
 from functools import partial
@@ -7,7 +7,7 @@ import numpy as np
 
 import mpiinfer
 from benchmarks.common import at_best_batch_size, require_right_scores
-from mpiinfer.steps import Dense, Normalise, Scale
+from mpiinfer.model.steps import Dense, Normalise, Scale
 
 
 def step_by_step(network, xp, gelu):
@@ -43,7 +43,7 @@ def step_by_step(network, xp, gelu):
 
 
 def graph_contenders(network, rows, batches, xp, synchronize, gelu):
-    """Rows on the card in, scores on the card out. The peer comes last."""
+    """Rows on the GPU in, scores on the GPU out. The peer comes last."""
     import cupy
 
     held, out = cupy.asarray(rows), cupy.empty((len(rows), network.outputs), np.float32)

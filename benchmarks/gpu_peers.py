@@ -1,4 +1,4 @@
-"""What a careful user would write instead: a ReLU classifier, layer by layer, on the card.
+"""What a careful user would write instead: a ReLU classifier, layer by layer, on the GPU.
 
 Widths are padded to multiples of 8, without which cuBLAS leaves its fastest kernels unused.
 """
@@ -7,7 +7,7 @@ import contextlib
 
 import numpy as np
 
-from mpiinfer.network import dense_steps
+from mpiinfer.model.network import dense_steps
 from tests.support.backends import TYPES, pinned_copy
 
 STREAMS = 3
@@ -28,8 +28,8 @@ class Peer:
         self._precision, self._inputs, self._classes = precision, network.inputs, network.outputs
         self._layers = [
             (
-                self.to_card(padded(step.weight), precision),
-                self.to_card(padded(step.bias), precision),
+                self.to_gpu(padded(step.weight), precision),
+                self.to_gpu(padded(step.bias), precision),
                 step.activation,
             )
             for step in dense_steps(network)
@@ -41,9 +41,9 @@ class Peer:
         return values[:, : self._classes].argmax(1)
 
     def upload(self, rows):
-        """Padded and rounded on the card, since the host would take seconds over it."""
+        """Padded and rounded on the GPU, since the host would take seconds over it."""
         held = self.zeros((len(rows), self._inputs + padding(self._inputs)), self._precision)
-        held[:, : self._inputs] = self.to_card(rows, "fp32")
+        held[:, : self._inputs] = self.to_gpu(rows, "fp32")
         return held
 
     def resident(self, held, batch, count):
@@ -77,7 +77,7 @@ class Peer:
 
     def _lane(self, batch):
         blank = np.zeros((batch, self._inputs), np.float32)
-        arrived, held = self.to_card(blank, "fp32"), self.upload(blank)
+        arrived, held = self.to_gpu(blank, "fp32"), self.upload(blank)
 
         def classify():
             held[:, : self._inputs] = arrived
@@ -95,7 +95,7 @@ class CuPy(Peer):
         self.xp = cupy
         super().__init__(*arguments)
 
-    def to_card(self, array, precision):
+    def to_gpu(self, array, precision):
         return self.xp.asarray(array.astype(TYPES[precision], copy=False))
 
     def zeros(self, shape, precision):
@@ -132,7 +132,7 @@ class CuPy(Peer):
 
 
 class NumPy(CuPy):
-    """For a rehearsal with no card."""
+    """For a rehearsal with no GPU."""
 
     name, xp, __init__ = "NumPy", np, Peer.__init__
     to_host = staticmethod(np.asarray)
@@ -152,7 +152,7 @@ class PyTorch(Peer):
         self.torch = torch
         super().__init__(*arguments)
 
-    def to_card(self, array, precision):
+    def to_gpu(self, array, precision):
         return self.torch.from_numpy(array).cuda().to(self._type(precision))
 
     def zeros(self, shape, precision):

@@ -1,6 +1,6 @@
 """The GPU benchmark's measurements, each as a Markdown table.
 
-Kernels and peers are timed by the host's clock, from the first launch until the card is idle.
+Kernels and peers are timed by the host's clock, from the first launch until the GPU is idle.
 """
 
 import math
@@ -14,7 +14,6 @@ import numpy as np
 
 from benchmarks.common import H100_TARGETS, interleaved_seconds, require_right_labels
 from benchmarks.gpu_graphs import graph_contenders
-from mpiinfer.arrays import LABELS
 from mpiinfer.backends.base import Unsupported
 from mpiinfer.backends.checksum import expected_checksum
 from mpiinfer.backends.precision import measure_loss
@@ -22,7 +21,8 @@ from mpiinfer.backends.startup_check import startup_check
 from mpiinfer.config import PRECISIONS
 from mpiinfer.devices.discovery import claim, discover_gpus
 from mpiinfer.errors import describe
-from mpiinfer.network import multiply_adds
+from mpiinfer.rows.arrays import LABELS
+from mpiinfer.rows.block import Rows
 from tests.support.backends import TYPES, compute, cuda_backend, pinned_copy
 from tests.support.commands import Job
 from tests.support.networks import random_network
@@ -34,7 +34,7 @@ def table(title, *lines):
 
 
 class Benchmark:
-    """Each section gives a Markdown table. `xp` is CuPy, and `synchronize` waits for the card."""
+    """Each section gives a Markdown table. `xp` is CuPy, and `synchronize` waits for the GPU."""
 
     def __init__(self, network, few, sizes, peers, xp, synchronize):
         self.gpus = "stand-in" if xp is np else "real"
@@ -65,19 +65,19 @@ class Benchmark:
             for rows in (self.few, self.rows):
                 labels = self.labels[precision, len(rows)] = compute(backend, rows, "labels")
                 require_right_labels("mpiinfer", self.network, rows, labels, precision)
-                gap = measure_loss(backend, rows, LABELS)
+                gap = measure_loss(backend, Rows.of(rows), LABELS)
                 cells.append(f"{gap.changed_answers} of {gap.rows:,}; {gap.largest_difference:.1e}")
             lines.append(cells)
         title = "Labels that differ from the CPU's, and the largest difference of a score"
         return table(title, ["Precision", "Repeated rows", "Distinct rows"], *lines)
 
     def precisions(self):
-        """Each kernel beside fp32, on distinct rows that are on the card."""
+        """Each kernel beside fp32, on distinct rows that are on the GPU."""
         from mpiinfer.backends.cuda.launchers import Resident
 
         runs = {}
         for precision, backend in self.backends.items():
-            held = backend.upload(self.rows)
+            held = backend.upload(Rows.of(self.rows))
             runs[precision] = self.ours(backend, held, self.rows)
             if held.rounded is not None:
                 runs[f"{precision} from fp32 rows"] = self.ours(
@@ -99,7 +99,7 @@ class Benchmark:
             backend = cuda_backend(network, precision)
             labels = compute(backend, rows, "labels")
             require_right_labels("mpiinfer", network, rows, labels, precision)
-            held = backend.upload(rows)
+            held = backend.upload(Rows.of(rows))
             runs[precision, backend.kernel] = checked_run(backend, held, labels, len(rows))
         rates = self.rates(runs, len(rows))
         in_fp32 = next(iter(rates.values()))
@@ -128,15 +128,15 @@ class Benchmark:
 
         for name, (work, amount) in works.items():
             self.ceiling |= self.rates({name: partial(repeated, work)}, amount * passes)
-        row_bytes, row_flops = self.rows[0].nbytes, 2 * multiply_adds(self.network)
+        row_bytes, row_flops = self.rows[0].nbytes, 2 * self.network.multiply_adds
         lines = [
-            ("Copy on the card, read and written", "copy", 1e9, "GB/s", row_bytes),
-            ("Pinned host memory to the card", "bus", 1e9, "GB/s", row_bytes),
+            ("Copy on the GPU, read and written", "copy", 1e9, "GB/s", row_bytes),
+            ("Pinned host memory to the GPU", "bus", 1e9, "GB/s", row_bytes),
             ("Matrix product, fp32", "fp32", 1e12, "TFLOP/s", row_flops),
             ("Matrix product, fp16", "fp16", 1e12, "TFLOP/s", row_flops),
         ]
         return table(
-            "The card's ceilings",
+            "The GPU's ceilings",
             ["Work", "Rate", "As M rows/s"],
             *(
                 [
@@ -197,7 +197,7 @@ class Benchmark:
         lines = []
         for precision, backend in self.with_peers().items():
             contenders = self.rivals(precision, runs_of)
-            contenders["ours"] = self.ours(backend, backend.upload(rows), rows)
+            contenders["ours"] = self.ours(backend, backend.upload(Rows.of(rows)), rows)
             lines.append(self.beside_peers(precision, self.rates(contenders, count)))
         return table(f"{title}, M rows/s", self.heading(), *lines)
 
@@ -211,7 +211,7 @@ class Benchmark:
             contenders = self.rivals(precision, partial(self.streaming_runs, self.pinned))
             outs = {name: np.full(len(self.rows), -2, np.int32) for name in ("ours", "ordinary")}
             for (name, out), rows in zip(outs.items(), (self.pinned, self.rows), strict=True):
-                contenders[name] = partial(backend.predict, rows, LABELS, out)
+                contenders[name] = partial(backend.predict, Rows.of(rows), LABELS, out)
             rates = self.rates(contenders, len(self.rows))
             if any((out != self.labels[precision, len(out)]).any() for out in outs.values()):
                 raise SystemExit(f"mpiinfer's streamed {precision} labels changed")
@@ -226,7 +226,7 @@ class Benchmark:
         """The real command, which reads, copies, computes, checks and writes all at once."""
         found = discover_gpus()
         if found.statuses[found.gpus[0].identity].compute_mode == "exclusive":
-            return "No job was timed from a file: the card serves one process, which is this one.\n"
+            return "No job was timed from a file: the GPU serves one process, which is this one.\n"
         sizes, expected = self.sizes, self.labels["fp32", len(self.rows)]
         with tempfile.TemporaryDirectory() as folder:
             job = Job(Path(folder))
@@ -265,7 +265,7 @@ class Benchmark:
                     backends[name] = cuda_backend(self.network, precision, shape)
                 except Unsupported:
                     lines.append([precision, name, "does not fit"])
-            held = backends["as chosen"].upload(self.rows)
+            held = backends["as chosen"].upload(Rows.of(self.rows))
             runs = {name: self.ours(each, held, self.rows) for name, each in backends.items()}
             rates = self.rates(runs, self.sizes.rows * self.sizes.passes)
             lines += [[precision, name, millions(rate)] for name, rate in rates.items()]
@@ -280,7 +280,7 @@ class Benchmark:
             rates = self.rates(graph_contenders(*arguments), len(rows))
             lines.append([title, *(millions(rates.get(key)) for key in ("fp32", "fp16", "CuPy"))])
         heading = ["Model", "mpiinfer, fp32", "mpiinfer, fp16", "CuPy, fp32"]
-        return table("Exported models, to scores on the card, M rows/s", heading, *lines)
+        return table("Exported models, to scores on the GPU, M rows/s", heading, *lines)
 
     def sections(self, other_shapes, graphs, gelu, tidy=lambda: None):
         """A wrong answer of ours ends them, any other failure only its own. `tidy` follows each."""
@@ -292,7 +292,7 @@ class Benchmark:
             "repeated rows": partial(self.resident, f"{len(self.few)} repeated rows", self.few),
             "a file": self.from_a_file,
             "distinct rows": partial(
-                self.resident, f"{len(self.rows):,} distinct rows on the card", self.rows
+                self.resident, f"{len(self.rows):,} distinct rows on the GPU", self.rows
             ),
             "streamed rows": self.streamed,
             "plans": partial(self.plans, other_shapes),

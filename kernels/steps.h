@@ -1,5 +1,5 @@
 // A network's steps as the CPU and CUDA kernels get them. mpiinfer/backends/program.py writes
-// them, and mpiinfer/steps.py says what each one computes.
+// them, and mpiinfer/model/steps.py says what each one computes.
 //
 // Every step turns a NaN or an infinity in its input into one in its output, so that one check
 // at the end finds a bad input or an overflow. Where a function could hide one, `x - x` or

@@ -10,13 +10,13 @@ from mpiinfer.errors import DeviceError, InputError
 
 if TYPE_CHECKING:
     from mpiinfer.api import Engine
-    from mpiinfer.models import load
+    from mpiinfer.loading import load
 
 __version__ = "0.1.0"
 __all__ = ["DeviceError", "Engine", "InputError", "load"]
 
 # Loaded on first use, so that the command can limit NumPy's threads before NumPy starts them.
-_LAZY = {"Engine": "mpiinfer.api", "load": "mpiinfer.models"}
+_LAZY = {"Engine": "mpiinfer.api", "load": "mpiinfer.loading"}
 
 
 def __getattr__(name: str) -> object:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpiinfer.arrays import ResultSpec, check_out, host_out, is_on_gpu, result_spec, shape_problem
 from mpiinfer.backends import no_usable_gpu, open_backend
 from mpiinfer.backends.base import Backend, describe_slower_kernel
 from mpiinfer.backends.precision import can_lose, measure_loss
@@ -16,20 +15,25 @@ from mpiinfer.config import MAX_THREADS, PRECISIONS, Emit
 from mpiinfer.devices.assignment import Binding
 from mpiinfer.devices.discovery import discover_gpus, try_claim
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import either, printable
-from mpiinfer.graph import Graph, Model, require_classes
-from mpiinfer.models import AnyWidth
-from mpiinfer.models.precision import held_for, own_precision
+from mpiinfer.model.base import Model, require_classes
 from mpiinfer.mpi.world import local_rank_in
-from mpiinfer.named_rows import network_rows, row_shape_of, typed_rows_for
-from mpiinfer.network import Network
-from mpiinfer.timing import Stopwatch
-from mpiinfer.typed_rows import Rows, TypedRows
+from mpiinfer.rows.arrays import (
+    ResultSpec,
+    check_out,
+    host_out,
+    is_on_gpu,
+    result_spec,
+    shape_problem,
+)
+from mpiinfer.rows.block import Rows
+from mpiinfer.rows.named import row_shape_of, rows_for
+from mpiinfer.support.formatting import either, printable
+from mpiinfer.support.timing import Stopwatch
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_Settings = tuple[Model | AnyWidth, str, str | None, int, int]  # the arguments, and the local rank
+_Settings = tuple[Model, str, str | None, int, int]  # the arguments, and the local rank
 _MAX_FITTED = 4  # shapes of rows that an engine stays ready for
 _PER_PROCESS = (
     *("_open", "_any_width", "_fitted", "_backend"),
@@ -47,7 +51,7 @@ class Engine:
 
     def __init__(
         self,
-        network: Model | AnyWidth,
+        network: Model,
         device: str = "auto",
         precision: str | None = None,
         threads: int = 1,
@@ -55,7 +59,7 @@ class Engine:
         comm: "Intracomm | None" = None,
     ) -> None:
         local_rank = 0 if comm is None else local_rank_in(comm)
-        if not isinstance(network, Model | AnyWidth):
+        if not isinstance(network, Model):
             raise InputError(f"got a {type(network).__name__}; pass what mpiinfer.load returns")
         if device not in ("auto", "gpu", "cpu"):
             raise InputError(f"device is {device!r}; use 'auto', 'gpu' or 'cpu'")
@@ -72,11 +76,9 @@ class Engine:
         network, device, precision, threads, local_rank = self._settings
         binding = Binding() if device == "cpu" else _bind(local_rank)
         self._open: Callable[[Model], Backend] = partial(_open, binding, device, precision, threads)
-        self._any_width: AnyWidth | None = network if isinstance(network, AnyWidth) else None
+        self._any_width: Model | None = None if network.inputs else network
         self._fitted: dict[object, Backend] = {}  # for such a model, by the shape of its rows
-        self._backend: Backend | None = (
-            None if isinstance(network, AnyWidth) else self._open(network)
-        )
+        self._backend: Backend | None = self._open(network) if network.inputs else None
         self._binding: Binding = binding
         self._is_unmeasured: bool = True
         # Filled in once nothing is left to check but the arrays.
@@ -134,25 +136,20 @@ class Engine:
             require_classes(model, "the model", "call scores")
         if out is not None and is_on_gpu(out) != on_gpu:
             raise InputError("only one of rows and out is on a GPU; put both in one place")
-        if isinstance(model, Graph) and not on_gpu:
-            rows = typed_rows_for(model, rows)
-            self._warn_if_far_off(backend, rows, wanted)
-            return _run_graph(backend, rows, wanted, out)
-        if isinstance(model, Network) and not on_gpu:
-            rows = network_rows(model, rows)
-        if problem := shape_problem(rows.shape, model.inputs, model.row_shape):
-            raise InputError(f"rows have {problem}")
         if on_gpu:
+            if problem := shape_problem(rows.shape, model.inputs, model.row_shape):
+                raise InputError(f"rows have {problem}")
             return backend.predict_on_gpu(rows, wanted, out)
+        rows = rows_for(model, rows)
         self._warn_if_far_off(backend, rows, wanted)
         if not (self._any_width or model.fields or (self._is_unmeasured and can_lose(backend))):
             self._direct[emit] = backend, wanted
         return _run_from_host(backend, rows, wanted, out)
 
-    def _fit(self, model: AnyWidth, rows: Any) -> Backend:
+    def _fit(self, model: Model, rows: Any) -> Backend:
         found = row_shape_of(model.tensor_sizes, rows)
         key = found.shape, *found.lists.items()
-        backend = self._fitted.pop(key, None) or self._open(model.fitted(found))
+        backend = self._fitted.pop(key, None) or self._open(model.fitted(lambda: found))
         self._fitted = dict([*self._fitted.items(), (key, backend)][-_MAX_FITTED:])
         self._backend = backend
         return backend
@@ -163,14 +160,14 @@ class Engine:
         if is_due and len(rows) and (loss := measure_loss(backend, rows, wanted)):
             self._is_unmeasured = False
             if loss.is_large(wanted.name):
-                text = loss.describe(backend.precision, wanted.name, own_precision(backend.model))
+                text = loss.describe(backend.precision, wanted.name, backend.model.own_precision)
                 warnings.warn(f"mpiinfer: {text}", stacklevel=4)
 
 
 def _open(
     binding: Binding, device: str, precision: str | None, threads: int, model: Model
 ) -> Backend:
-    model, precision = held_for(model, precision), precision or own_precision(model)
+    model, precision = model.held_for(precision), precision or model.own_precision
     backend = open_backend(model, binding, device, precision, threads, Stopwatch())
     if backend.fallback_reason and binding.discovery and binding.discovery.detected:
         warnings.warn(f"mpiinfer runs on the CPU: {backend.fallback_reason}", stacklevel=4)
@@ -197,25 +194,19 @@ def _bind(local_rank: int) -> Binding:
     return Binding(found, gpu)
 
 
-def _run_graph(backend: Backend, rows: TypedRows, wanted: ResultSpec, out: Any) -> Any:
-    backend.rejections = {}
-    results = _run_from_host(backend, rows, wanted, out)
-    for row, reason in backend.rejections.items():
-        warnings.warn(f"mpiinfer: row {row} was rejected: {printable(reason)}", stacklevel=4)
-    return results
-
-
 def _run_from_host(backend: Backend, rows: Rows, wanted: ResultSpec, out: Any) -> Any:
     shape, dtype = (len(rows), *wanted.shape), wanted.dtype
-    arrays = rows.values if isinstance(rows, TypedRows) else [rows]
     results = target = np.empty(shape, dtype) if out is None else host_out(out)
     check_out(target, shape, dtype)
     if not (target.flags.c_contiguous and target.flags.aligned) or any(
-        np.may_share_memory(each, target) for each in arrays
+        np.may_share_memory(each, target) for each in rows.values
     ):
         results = np.empty(shape, dtype)
     if len(rows):
+        backend.rejections = {}
         backend.predict(rows, wanted, results)
+        for row, reason in backend.rejections.items():
+            warnings.warn(f"mpiinfer: row {row} was rejected: {printable(reason)}", stacklevel=4)
     if results is not target:
         target[...] = results
     return target if out is None else out

@@ -82,7 +82,7 @@ class JobConfig:
     # Once the job is set up, it is never None, which means the model's own.
     precision: str | None = _option(must_agree=_ARGUMENTS, affects_results="--precision")
     output_suffix: str = _option(must_agree=_ARGUMENTS)  # or FOLDER
-    verify: str = _option(must_agree=_ARGUMENTS)
+    verify: str | None = _option(must_agree=_ARGUMENTS)
     repeat: int = _option(must_agree=_ARGUMENTS)
     seconds: float | None = _option(must_agree=_ARGUMENTS)
     is_calibrated: bool = _option(must_agree=_ARGUMENTS)  # a trial run sets the iterations

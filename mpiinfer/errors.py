@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Bad usage or bad input. The message names the place and the remedy."""
 
 
+class Refusal(Exception):
+    """Why a model cannot be run, and a remedy. It is raised where the file's name is not known."""
+
+
 class MissingRuntime(InputError):
     """The model needs ONNX Runtime, which is not installed."""
 

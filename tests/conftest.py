@@ -32,7 +32,7 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     """Each seed costs a compilation. As tests of their own they spread over the workers."""
     if marker := metafunc.definition.get_closest_marker("seeds"):
-        count = marker.kwargs["on_a_card" if metafunc.config.getoption("--gpu") else "on_the_shim"]
+        count = marker.kwargs["on_a_gpu" if metafunc.config.getoption("--gpu") else "on_the_shim"]
         metafunc.parametrize("seed", range(count))
 
 
@@ -43,7 +43,7 @@ def pytest_itemcollected(item):
 
 
 def pytest_exception_interact(node, call):
-    """Time on a card is short, and a run that is killed never reaches pytest's own summary."""
+    """Time on a GPU is short, and a run that is killed never reaches pytest's own summary."""
     if node.config.getoption("--gpu"):
         print(f"\n{node.nodeid}: {call.excinfo.exconly()[:600]}", file=sys.stderr, flush=True)
 

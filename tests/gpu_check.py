@@ -27,7 +27,7 @@ import mpiinfer
 from benchmarks.common import H100_TARGETS
 from mpiinfer.config import PRECISIONS
 from mpiinfer.errors import describe
-from mpiinfer.formatting import rate
+from mpiinfer.support.formatting import rate
 from tests.support import faults
 from tests.support import other_models as models
 from tests.support.commands import MPIRUN, calling, command, environment
@@ -38,7 +38,7 @@ from tests.support.samples import ROOT, all_rows, sample_files
 TOTAL_SECONDS = 420  # which leaves a minute of eight to build the CPU kernel
 OTHER_TESTS = (
     *("tests/job", "tests/test_api.py", "tests/test_api_gpu_arrays.py"),
-    *("tests/backends", "tests/models"),
+    *("tests/backends", "tests/importers"),
 )
 _GRACE_SECONDS = 5  # for an interrupted pytest to say what it found
 _SECONDS_A_TABLE = 40  # of the benchmark; an estimate
@@ -157,7 +157,11 @@ class Check:
         ids = models.embedding_rows(100)
         means = models.embedding_scores(ids)
         ids[5, 0], means[5] = 0, np.nan
-        launch = {"program": calling(faults.pretend_runtime_has_cuda)} if self._is_rehearsal else {}
+        launch = (
+            {"program": calling(faults.surroundings.pretend_runtime_has_cuda)}
+            if self._is_rehearsal
+            else {}
+        )
         for model, rows, exact in (
             (models.embedding(), ids, means),
             (models.model_of(models.small_cnn(batch=1)), images, models.cnn_scores(images)),

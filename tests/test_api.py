@@ -15,7 +15,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 import mpiinfer
-from mpiinfer.arrays import LABELS
+from mpiinfer.rows.arrays import LABELS
+from mpiinfer.rows.block import Rows
 from tests.support.commands import environment
 from tests.support.graphs import Graph, assert_close
 from tests.support.networks import assert_right, random_network, random_rows
@@ -190,7 +191,7 @@ def test_the_kernel_releases_the_gil():
     backend = mpiinfer.Engine(NETWORK, "cpu")._backend
     rows, labels = random_rows(7, 33), np.full(5_000_000, -2, np.int32)
     worker = threading.Thread(
-        target=backend.run_resident, args=(rows, 0, len(labels), LABELS, labels)
+        target=backend.run_resident, args=(Rows.of(rows), 0, len(labels), LABELS, labels)
     )
     worker.start()
     seen_half_done = False

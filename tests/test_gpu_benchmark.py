@@ -11,8 +11,8 @@ from benchmarks.common import require_right_labels, require_right_scores
 from benchmarks.gpu import BYTES_A_ROW, REHEARSAL, Sizes, publish
 from benchmarks.gpu_peers import NumPy
 from benchmarks.gpu_tables import Benchmark, verdict
-from mpiinfer.activations import ACTIVATIONS
 from mpiinfer.backends.cuda.plan import Shape
+from mpiinfer.model.activations import ACTIVATIONS
 from tests.support.graphs import residual_graph
 from tests.support.networks import exact_scores, random_network, random_rows
 

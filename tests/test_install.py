@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import mpiinfer
-from mpiinfer.network import reference_buffers
-from mpiinfer.resources import BUNDLED_MODEL
+from mpiinfer.model.network import reference_buffers
+from mpiinfer.support.resources import BUNDLED_MODEL
 from tests.support.commands import environment
 from tests.support.library import C_FLAGS, FORTRAN_FLAGS, program_named
 from tests.support.samples import ROOT
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.exhaustive
 CHECK = """
 import sys
 import mpiinfer
-from mpiinfer import resources
+from mpiinfer.support import resources
 from mpiinfer.cli.main import main
 from mpiinfer.backends.cuda.source import read_source
 assert "checksum_term(long long" in read_source("fused.cu")

@@ -11,7 +11,8 @@ from mpiinfer.errors import InputError, MissingRuntime
 def lacks_runtime(words: list[str]) -> bool:
     if find_spec("onnxruntime"):
         return False
-    from mpiinfer.models import AnyWidth, read_model
+    from mpiinfer.loading import read_model
+    from mpiinfer.model.any_width import AnyWidth
 
     try:
         given = parse(words)

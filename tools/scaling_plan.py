@@ -6,7 +6,7 @@ import sys
 
 from mpiinfer.cli.arguments import ShowText, parse
 from mpiinfer.errors import InputError
-from mpiinfer.resources import BUNDLED_MODEL
+from mpiinfer.support.resources import BUNDLED_MODEL
 
 
 def rank_counts(most: int) -> list[int]:

@@ -1,4 +1,4 @@
-// Reads a .mpiinfer file. mpiinfer/models/exported.py writes it, and docs/simulations.md has
+// Reads a .mpiinfer file. mpiinfer/importers/exported.py writes it, and docs/formats.md has
 // its layout.
 #pragma once
 

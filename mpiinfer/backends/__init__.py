@@ -1,29 +1,28 @@
 """Rows in, results out: the table of backends, and the choice among them. No files, and no MPI."""
 
 from collections.abc import Collection
-from typing import Any, Protocol
+from typing import Protocol
 
-from mpiinfer.backends import cpu, cuda, runtime
+from mpiinfer.backends import cpu, cuda, onnxruntime
 from mpiinfer.backends.base import Backend, Request, describe_failure
-from mpiinfer.backends.startup_check import ensure_checked
 from mpiinfer.devices.assignment import Binding
 from mpiinfer.devices.discovery import Discovery
 from mpiinfer.errors import DeviceError
-from mpiinfer.graph import Model
-from mpiinfer.timing import Stopwatch
+from mpiinfer.model.base import Model
+from mpiinfer.support.timing import Stopwatch
 
 
 class BackendModule(Protocol):
     """What each module in `BACKENDS` defines."""
 
     def create(self, request: Request) -> Backend | None:
-        """A backend for the request, or None to leave it to the next module."""
+        """A backend that has passed its start-up check, or None to leave it to the next module."""
 
-    def preview(self, model: Any, found: Discovery, /) -> dict[str, str]:
+    def preview(self, model: Model, found: Discovery, /) -> dict[str, str]:
         """What `mpiinfer inspect` says of it by label, or nothing if it would not be chosen."""
 
 
-BACKENDS: list[BackendModule] = [runtime, cuda, cpu]  # the first that takes a request runs it
+BACKENDS: list[BackendModule] = [onnxruntime, cuda, cpu]  # the first that takes a request runs it
 
 
 def open_backend(
@@ -75,4 +74,4 @@ def _first_backend(request: Request, keeps_to_fp32: bool) -> Backend:
             if keeps_to_fp32
             else f"{asked} is not offered by {backend.kernel}"
         )
-    return ensure_checked(backend, request.clock)
+    return backend

@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from operator import add
 from typing import Any, NamedTuple
 
-from mpiinfer.arrays import Results, ResultSpec, as_kernel_rows, scores_of
 from mpiinfer.backends.checksum import MODULUS, checksum_of
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError, InputError, describe
-from mpiinfer.formatting import plural
-from mpiinfer.graph import Model
-from mpiinfer.network import Network, dense_steps, float_type, multiply_adds
-from mpiinfer.timing import Phase, Seconds, Stopwatch
+from mpiinfer.model.base import Model
+from mpiinfer.model.network import Network, dense_steps, float_type
+from mpiinfer.rows.arrays import Results, ResultSpec, as_kernel_rows, scores_of
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.formatting import plural
+from mpiinfer.support.timing import Phase, Seconds, Stopwatch
 
 VERIFY_ONE_IN, _VERIFY_FIRST_ROWS = 64, 4096
 _CHUNK_BYTES, _MAX_CHUNK_BYTES = 2**24, 2**25  # for each thread, and in all
@@ -35,12 +36,6 @@ class Request(NamedTuple):
     precision: str
     threads: int
     clock: Stopwatch
-
-    @property
-    def network(self) -> Network:
-        """For any backend after ONNX Runtime's, which takes all other models."""
-        assert isinstance(self.model, Network)
-        return self.model
 
 
 @dataclass(frozen=True)
@@ -66,16 +61,17 @@ class RunStats:
 
 
 class Backend(ABC):
-    """A model on one device. Rows are an array for a network, and `TypedRows` for a graph.
+    """A model on one device.
 
-    A row's result must be the same bits at any position in any call. A row that is invalid, or
-    gives NaN or an infinity, gets the label -1, and NaN for every score.
+    A row that is invalid, or gives NaN or an infinity, gets the label -1, and NaN for every score.
     """
 
     is_asynchronous = False  # whether `submit` returns before the work is done
+    # Whether a row's result is the same bits in any call. Only then does a job check that unasked.
+    repeats_exactly = True
 
     # Set while it is opened.
-    startup_digest: int | None = None  # of its answers in the start-up check
+    startup_digest = 0  # of its answers in the start-up check
     fallback_reason: str | None = None  # why it is on the CPU, if a GPU was wanted
     precision_reason: str | None = None  # why it does not compute in the one asked for
     kernel_reason: str | None = None  # how a faster kernel failed, if this one took its place
@@ -83,8 +79,6 @@ class Backend(ABC):
     def __init__(self, model: Model, kernel: str, gpu: Gpu | None = None, threads: int = 1) -> None:
         """`kernel` is its name in the report."""
         self.model, self.kernel, self.gpu = model, kernel, gpu
-        if isinstance(model, Network):
-            self.network = model
         self.rejections: dict[int, str] = {}  # the first rows that it would not take, and why
         self.kind = "cuda" if gpu else "cpu"  # of device, as records and `Engine.backend` name it
         self.device = str(gpu) if gpu else f"CPU, {threads} {plural(threads, 'thread')}"
@@ -97,10 +91,10 @@ class Backend(ABC):
         self.chunk_multiply_adds = _CHUNK_MULTIPLY_ADDS * threads
 
     @abstractmethod
-    def predict(self, rows: Any, wanted: ResultSpec, out: Results) -> RunStats:
-        """Fill `out` for at least one row on the host, of any real type and strides."""
+    def predict(self, rows: Rows, wanted: ResultSpec, out: Results) -> RunStats:
+        """Fill `out` for at least one row on the host."""
 
-    def submit(self, rows: Any, wanted: ResultSpec, out: Results) -> list[Future[RunStats]]:
+    def submit(self, rows: Rows, wanted: ResultSpec, out: Results) -> list[Future[RunStats]]:
         """As `predict`, but it need not wait: `out` is complete once all the futures are done."""
         done: Future[RunStats] = Future()
         done.set_result(self.predict(rows, wanted, out))
@@ -118,12 +112,12 @@ class Backend(ABC):
         remedy += ", or make an engine with device='gpu'"
         raise InputError(f"rows are on a GPU, but this engine runs on the CPU; {remedy}")
 
-    def upload(self, rows: Any) -> Any:
+    def upload(self, rows: Rows) -> Any:
         """Put at least one row where `run_resident` reads it."""
-        return as_kernel_rows(rows, self.dtype)
+        return rows if rows.is_typed else Rows.of(as_kernel_rows(rows.array, self.dtype))
 
     def upload_and_predict(
-        self, rows: Any, wanted: ResultSpec, out: Results, check: Callable[[], None]
+        self, rows: Rows, wanted: ResultSpec, out: Results, check: Callable[[], None]
     ) -> tuple[Any, RunStats]:
         """Do both in one go. `check` is called between chunks, and may raise."""
         stats = RunStats()
@@ -161,11 +155,15 @@ class Backend(ABC):
 
     def chunk_rows(self, wanted: ResultSpec) -> int:
         """How many rows to give it at once: whole loads, small and quick enough to stop after."""
-        network, load = self.network, self.full_load
-        row_bytes = max(self.dtype.itemsize * network.inputs, wanted.row_bytes)
-        row_work = max(multiply_adds(network), 1)
+        model, load = self.model, self.full_load
+        row_bytes = max(self.dtype.itemsize * model.inputs, wanted.row_bytes)
+        row_work = max(model.multiply_adds, 1)
         rows = min(self.chunk_bytes // row_bytes, self.chunk_multiply_adds // row_work)
         return rows // load * load or max(rows, 1)
+
+    def are_same(self, results: Results, others: Results) -> bool:
+        """Whether two computations of the same rows agree as well as this backend promises."""
+        return results.tobytes() == others.tobytes()
 
     def rows_to_verify(self, seen: int, count: int) -> int:
         """How many of the next `count` rows to compute a second time, after `seen` others."""
@@ -175,6 +173,16 @@ class Backend(ABC):
     def cache_problem(self) -> str | None:
         """Why it has to compile anew in every run, if it does."""
         return None
+
+
+class NetworkBackend(Backend):
+    """One that runs a dense network. The start-up check compares it with float64."""
+
+    def __init__(
+        self, network: Network, kernel: str, gpu: Gpu | None = None, threads: int = 1
+    ) -> None:
+        super().__init__(network, kernel, gpu, threads)
+        self.network = network
 
 
 def require_a_dense_step(network: Network, precision: str) -> None:

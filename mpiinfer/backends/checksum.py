@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mpiinfer.arrays import Results
+from mpiinfer.rows.arrays import Results
 
 MODULUS = 2**64
 _WORDS_AT_ONCE = 2**18

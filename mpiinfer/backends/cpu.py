@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results, ResultSpec, as_kernel_rows
 from mpiinfer.backends.base import (
     Backend,
+    NetworkBackend,
     Request,
     RunStats,
     Unsupported,
@@ -20,17 +20,20 @@ from mpiinfer.backends.startup_check import ensure_checked
 from mpiinfer.devices.discovery import Discovery
 from mpiinfer.devices.host import processor_name
 from mpiinfer.errors import DeviceError
-from mpiinfer.network import Floats, Network, deciding_buffer
-from mpiinfer.resources import native
+from mpiinfer.model.base import Model
+from mpiinfer.model.network import Network, deciding_buffer
+from mpiinfer.rows.arrays import Results, ResultSpec, as_kernel_rows
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.resources import native
 
 BF16_VARIANTS = ("amx", "avx512bf16")
 _BATCH_VALUES = 2**24  # bounds the memory that conversion takes, and the wait for an interrupt
 
 
 def create(request: Request) -> Backend | None:
-    if request.gpu:
+    network, precision, reason = request.model, request.precision, None
+    if request.gpu or not isinstance(network, Network):
         return None
-    network, precision, reason = request.network, request.precision, None
     if precision != network.precision:
         try:
             backend = CpuBackend(network, request.threads, _variant_for(network, precision))
@@ -39,10 +42,12 @@ def create(request: Request) -> Backend | None:
             reason = describe_precision_failure(precision, error)
     backend = CpuBackend(network, request.threads)
     backend.precision_reason = reason
-    return backend
+    return ensure_checked(backend, request.clock)
 
 
-def preview(network: Network, found: Discovery) -> dict[str, str]:
+def preview(network: Model, found: Discovery) -> dict[str, str]:
+    if not isinstance(network, Network):
+        return {}
     try:
         in_bf16 = f"fused {_variant_for(network, 'bf16')}"
     except Unsupported as reason:
@@ -61,7 +66,7 @@ def _variant_for(network: Network, precision: str) -> str:
     return str(variant)
 
 
-class CpuBackend(Backend):
+class CpuBackend(NetworkBackend):
     def __init__(self, network: Network, threads: int, variant: str | None = None) -> None:
         """The default is the fastest variant in the network's precision."""
         variant = variant or native().variants()[0]
@@ -78,10 +83,10 @@ class CpuBackend(Backend):
             program.constants,
         )
 
-    def predict(self, rows: NDArray[Any], wanted: ResultSpec, out: Results) -> RunStats:
+    def predict(self, rows: Rows, wanted: ResultSpec, out: Results) -> RunStats:
         began, size = time.perf_counter(), _BATCH_VALUES // self.network.inputs
         skipped = sum(
-            self._predict_batch(rows[start : start + size], wanted, out[start : start + size])
+            self._predict_batch(rows.array[start : start + size], wanted, out[start : start + size])
             for start in range(0, len(rows), size)
         )
         return RunStats(compute=time.perf_counter() - began, skipped=skipped)
@@ -105,10 +110,12 @@ class CpuBackend(Backend):
         return out if skipped >= 0 else None
 
     def run_resident(
-        self, resident: Floats, first: int, count: int, wanted: ResultSpec, out: Results | None
+        self, resident: Rows, first: int, count: int, wanted: ResultSpec, out: Results | None
     ) -> RunStats:
         began, scores = time.perf_counter(), not wanted.is_label
-        checksum, skipped = self._runner.run(resident, first, count, scores, out, self._threads)
+        checksum, skipped = self._runner.run(
+            resident.array, first, count, scores, out, self._threads
+        )
         return RunStats(compute=time.perf_counter() - began, skipped=skipped, checksum=checksum)
 
 

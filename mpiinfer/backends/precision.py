@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import LABELS, Results, ResultSpec
-from mpiinfer.backends import cpu, runtime
-from mpiinfer.backends.base import Backend, Request
+from mpiinfer.backends import open_backend
+from mpiinfer.backends.base import Backend
 from mpiinfer.config import Emit
-from mpiinfer.formatting import counted, percent
-from mpiinfer.graph import Graph
-from mpiinfer.models.precision import held_for, own_precision
-from mpiinfer.timing import Stopwatch
-from mpiinfer.typed_rows import Rows, TypedRows
+from mpiinfer.devices.assignment import Binding
+from mpiinfer.rows.arrays import LABELS, Results, ResultSpec
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.formatting import counted, percent
+from mpiinfer.support.timing import Stopwatch
 
 SAMPLE_ROWS = 4096
 _MANY_ANSWERS, _LARGE_DIFFERENCE = 0.01, 0.05
@@ -52,18 +51,17 @@ class PrecisionLoss:
 def can_lose(backend: Backend) -> bool:
     """Whether it is narrower than the model, and the model's own answers can be had."""
     model = backend.model
-    is_narrower = backend.precision not in ("fp64", own_precision(model))
-    return is_narrower and not (isinstance(model, Graph) and model.why_not_fp64)
+    is_narrower = backend.precision not in ("fp64", model.own_precision)
+    return is_narrower and not model.why_not_fp64
 
 
 def measure_loss(backend: Backend, rows: Rows, wanted: ResultSpec) -> PrecisionLoss | None:
     """Compare with the CPU, which needs no compiling. None if no sampled row is valid."""
     chosen = np.random.default_rng(0).choice(len(rows), min(len(rows), SAMPLE_ROWS), replace=False)
-    sample, model = rows[np.sort(chosen)], backend.model
-    sample = sample.numbered_from(0) if isinstance(sample, TypedRows) else sample
-    request = Request(held_for(model, None), None, own_precision(model), 1, Stopwatch())
-    reference = runtime.create(request) or cpu.create(request)
-    assert reference
+    sample, model = rows[np.sort(chosen)].numbered_from(0), backend.model
+    reference = open_backend(
+        model.held_for(None), Binding(), "cpu", model.own_precision, 1, Stopwatch()
+    )
     backends = backend, reference
     ours, exact = (_answers(each, sample, each.scores) for each in backends)
     has_ours, has_exact = ~np.isnan(ours[:, 0]), ~np.isnan(exact[:, 0])

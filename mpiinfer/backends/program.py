@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.network import Floats, Network, buffer_widths, float_type, reader_counts
-from mpiinfer.steps import Dense, Pick, Scale, Step, step_codes
+from mpiinfer.model.network import Floats, Network, buffer_widths, float_type, reader_counts
+from mpiinfer.model.steps import Dense, Pick, Scale, Step, step_codes
 
 _WHOLE_NUMBERS = (
     *("operation", "function", "inputs", "source", "other_inputs", "other"),

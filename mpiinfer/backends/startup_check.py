@@ -7,18 +7,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpiinfer.activations import ACTIVATIONS, Array
-from mpiinfer.arrays import LABELS, Results, ResultSpec
-from mpiinfer.backends.base import Backend
+from mpiinfer.backends.base import NetworkBackend
 from mpiinfer.backends.checksum import expected_checksum
 from mpiinfer.config import IN_FP16, ON_TENSOR_CORES
-from mpiinfer.errors import DeviceError
-from mpiinfer.models.exported import Probe
-from mpiinfer.models.limits import Refusal
-from mpiinfer.models.precision import in_fp32
-from mpiinfer.network import Floats, Network, deciding_buffer, float_type, reference_buffers
-from mpiinfer.steps import Dense, Normalise, Scale, Softmax
-from mpiinfer.timing import Stopwatch
+from mpiinfer.errors import DeviceError, Refusal
+from mpiinfer.importers.exported import Probe
+from mpiinfer.model.activations import ACTIVATIONS, Array
+from mpiinfer.model.network import (
+    Floats,
+    Network,
+    deciding_buffer,
+    float_type,
+    in_fp32,
+    reference_buffers,
+)
+from mpiinfer.model.steps import Dense, Normalise, Scale, Softmax
+from mpiinfer.rows.arrays import LABELS, Results, ResultSpec
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.timing import Stopwatch
 
 _SIGNIFICANT_BITS = {"fp16": 11, "bf16": 8}
 # Softmax hides errors when it saturates, and ReLU when it is off, so no one scale will do.
@@ -56,15 +62,14 @@ class _Expected(NamedTuple):
     may_win: Array  # by class
 
 
-def ensure_checked(backend: Backend, clock: Stopwatch) -> Backend:
-    """Return the backend once it has passed the check, which runs only once."""
-    if backend.startup_digest is None:
-        with clock.phase("warmup"):
-            backend.startup_digest = startup_check(backend)
+def ensure_checked(backend: NetworkBackend, clock: Stopwatch) -> NetworkBackend:
+    """Return the backend once it has passed the check."""
+    with clock.phase("warmup"):
+        backend.startup_digest = startup_check(backend)
     return backend
 
 
-def startup_check(backend: Backend) -> int:
+def startup_check(backend: NetworkBackend) -> int:
     """Return a digest of its answers, for other devices to match. Wrong ones raise an error."""
     network = backend.network
     groups = _test_rows(network, backend.precision)
@@ -74,18 +79,18 @@ def startup_check(backend: Backend) -> int:
     if not all(np.isnan(buffers[each]).any() for each in (-1, deciding_buffer(network))):
         invalid[:] = np.nan  # the model does not read that column
     rows = np.concatenate([*groups.values(), invalid], dtype=backend.dtype)
-    resident = backend.upload(rows)
+    resident = backend.upload(Rows.of(rows))
     scores, labels = (
         _answers(backend, resident, len(rows), wanted) for wanted in (backend.scores, LABELS)
     )
     if labels[-1] != -1 or not np.isnan(scores[-1]).all():
         raise _mismatch(backend, "a row that holds NaN got an answer")
     streamed = np.empty_like(scores)
-    backend.predict(rows, backend.scores, streamed)
+    backend.predict(Rows.of(rows), backend.scores, streamed)
     if streamed.tobytes() != scores.tobytes():
         raise _mismatch(backend, "rows from the host gave other results than held ones")
     if not backend.gpu:  # the CPU kernel has a path of its own for a few rows
-        backend.predict(rows[_ROWS_PER_SCALE:][:1], backend.scores, streamed[:1])
+        backend.predict(Rows.of(rows[_ROWS_PER_SCALE:][:1]), backend.scores, streamed[:1])
         if streamed[0].tobytes() != scores[_ROWS_PER_SCALE].tobytes():
             raise _mismatch(backend, "a row gave another result alone than in a batch")
     for index, name in enumerate(groups):
@@ -161,7 +166,9 @@ def _fitted(network: Network, rows: Array) -> Array:
     return np.asarray(rows.clip(-1e30, 1e30))
 
 
-def _answers(backend: Backend, resident: object, row_count: int, wanted: ResultSpec) -> Results:
+def _answers(
+    backend: NetworkBackend, resident: object, row_count: int, wanted: ResultSpec
+) -> Results:
     # The whole device twice, so that every lane and block takes part, and then a partial tile.
     count = min(2 * backend.full_load + row_count, _MAX_VALUES // backend.network.outputs)
     results = wanted.empty(count)
@@ -174,7 +181,9 @@ def _answers(backend: Backend, resident: object, row_count: int, wanted: ResultS
     return distinct
 
 
-def _agrees(backend: Backend, rows: Floats, scores: Results, labels: Results, trials: int) -> bool:
+def _agrees(
+    backend: NetworkBackend, rows: Floats, scores: Results, labels: Results, trials: int
+) -> bool:
     """Whether the answers are as near to the reference as the backend's rounding allows."""
     expected = _expected(backend.network, rows, backend.precision, trials)
     chosen = labels[expected.is_telling, None] == np.arange(expected.may_win.shape[1])
@@ -279,5 +288,5 @@ def _rounded_buffers(network: Network, rows: Floats, bits: int) -> list[Array]:
     return buffers
 
 
-def _mismatch(backend: Backend, what: str) -> DeviceError:
+def _mismatch(backend: NetworkBackend, what: str) -> DeviceError:
     return DeviceError(f"{backend.device} failed the start-up check ({backend.kernel}): {what}")

@@ -7,7 +7,6 @@ import math
 import re
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import fields
 from fractions import Fraction
 from functools import partial
@@ -17,11 +16,11 @@ from typing import Any, NoReturn
 import mpiinfer
 from mpiinfer import config
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import either
 from mpiinfer.readers import INPUT_FORMATS
 from mpiinfer.readers.locate import looks_like_inputs
-from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 from mpiinfer.results import OUTPUT_FORMATS
+from mpiinfer.support.formatting import either
+from mpiinfer.support.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 
 DEFAULT_PAGE = Path("report.html")
 _SUBCOMMANDS = ("devices", "inspect", "report", "sweep", "export", "config")
@@ -55,11 +54,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     """The subcommand, as `command`, and its arguments. A job is "run", and has just `config`."""
     parser, name = _build_parser(), words[0] if words else ""
     if name in _SUBCOMMANDS:
-        if not Path(name).is_file():
-            return _parse_subcommand(parser, words)
-        if _is_probably_no_model(Path(name), words[1:]):
-            with suppress(InputError):
-                return _parse_subcommand(parser, words)
+        return _parse_subcommand(parser, words)
     given = parser.parse_args(["run", *words])
     if given.help:
         raise ShowText(given.parser.format_help())
@@ -73,17 +68,6 @@ def _parse_subcommand(parser: argparse.ArgumentParser, words: Sequence[str]) -> 
     if given.command == "config" and not given.wanted:
         raise InputError(f"give {either([f'--{name}' for name in _BUILD_FLAGS])}")
     return given
-
-
-def _is_probably_no_model(file: Path, rest: Sequence[str]) -> bool:
-    """A file with a subcommand's name is taken as MODEL, unless there are signs against that."""
-    has_record = "".join(rest[:1]).endswith(".json") or any(
-        word.startswith(("--baseline", "--max-slowdown")) for word in rest
-    )
-    is_empty = not file.stat().st_size  # as `> report` leaves it
-    has_export = any(word.lower().endswith(config.EXPORTED_SUFFIX) for word in rest)
-    signs = {"devices": True, "config": True, "report": has_record, "export": has_export}
-    return is_empty or signs.get(file.name, False)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -224,7 +208,7 @@ def _add_job_options(parser: _Parser) -> None:
     add("--truth", "true labels, or their column: report accuracy", "FILE", type=Path)
     add("--resume", "go on with an interrupted job", action="store_true")
     about = "in one iteration, compute 1 row in 64 a second time (default), or all"
-    add("--verify", about, choices=("sample", "all"), default="sample")
+    add("--verify", about, choices=("sample", "all"))
     add("--version", "show the version", action="store_true")
     parser.add_argument("-h", "--help", action="store_true", help="show this text")
 

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from mpiinfer.resources import library_prefix
+from mpiinfer.support.resources import library_prefix
 
 
 def build_flags(wanted: Sequence[str]) -> str:

@@ -11,12 +11,12 @@ from mpiinfer.devices.assignment import (
 )
 from mpiinfer.devices.discovery import discover_gpus
 from mpiinfer.errors import DeviceError
-from mpiinfer.formatting import counted, named_ranks, printable
 from mpiinfer.job.assign_gpus import gather_hosts
 from mpiinfer.mpi.world import World
 from mpiinfer.report.gpus import by_host, gpu_counts, gpu_remarks, gpu_tables, host_record
 from mpiinfer.report.layout import grouped, labelled_all
 from mpiinfer.report.record import to_json
+from mpiinfer.support.formatting import counted, named_ranks, printable
 
 _SCHEMA = 1
 _MAX_ROWS = 256

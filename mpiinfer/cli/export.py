@@ -5,17 +5,17 @@ from pathlib import Path
 
 from mpiinfer.backends.startup_check import choose_probes
 from mpiinfer.config import EXPORTED_SUFFIX, ModelFile
-from mpiinfer.errors import InputError
-from mpiinfer.formatting import counted
-from mpiinfer.graph import require_classes
-from mpiinfer.models import AnyWidth, read_model
-from mpiinfer.models.exported import encode_exported, require_loadable
-from mpiinfer.models.labels import read_labels
-from mpiinfer.models.limits import OR_USE_THE_RUNTIME, Refusal
-from mpiinfer.models.precision import held_for
-from mpiinfer.network import Network, deciding_buffer
+from mpiinfer.errors import InputError, Refusal
+from mpiinfer.importers.exported import encode_exported, require_loadable
+from mpiinfer.importers.labels import read_labels
+from mpiinfer.importers.limits import OR_USE_THE_RUNTIME
+from mpiinfer.loading import read_model
+from mpiinfer.model.any_width import AnyWidth
+from mpiinfer.model.base import require_classes
+from mpiinfer.model.network import Network, deciding_buffer
 from mpiinfer.report.layout import labelled_all
 from mpiinfer.results.files import check_writable, write_whole
+from mpiinfer.support.formatting import counted
 
 _ONLY_DENSE = ". The C library takes only dense networks; a job or Engine can run this one"
 
@@ -26,7 +26,7 @@ def export_model(
     if output.suffix.lower() != EXPORTED_SUFFIX:
         raise InputError(f"{output}: give -o a name that ends in {EXPORTED_SUFFIX}")
     check_writable(output, "-o")
-    network = held_for(_dense_network(file), precision, str(file.path))
+    network = _dense_network(file).held_for(precision, str(file.path))
     if labels:
         network = _with_labels(network, labels)
     probes = choose_probes(network)

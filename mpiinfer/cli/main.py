@@ -12,12 +12,12 @@ from pathlib import Path
 from mpiinfer.cli import signals
 from mpiinfer.cli.arguments import ShowText, parse, parse_count, parse_percent, parse_policy
 from mpiinfer.config import JobConfig, ModelFile
-from mpiinfer.console import say
 from mpiinfer.errors import FAILED, InputError, describe, exit_status
-from mpiinfer.formatting import printable
 from mpiinfer.mpi import launcher
 from mpiinfer.mpi.world import World, join_world
-from mpiinfer.timing import Stopwatch
+from mpiinfer.support.console import say
+from mpiinfer.support.formatting import printable
+from mpiinfer.support.timing import Stopwatch
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _STANDARD_OUTPUT = 1

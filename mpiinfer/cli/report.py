@@ -6,7 +6,6 @@ from pathlib import Path
 
 from mpiinfer.cli.arguments import DEFAULT_PAGE
 from mpiinfer.errors import FAILED, InputError
-from mpiinfer.formatting import natural_order
 from mpiinfer.report.comparison import Run, render_comparison, what_was_asked_differently
 from mpiinfer.report.layout import Remark, labelled, labelled_all
 from mpiinfer.report.page import render_page
@@ -15,6 +14,7 @@ from mpiinfer.report.slowdown import check_slowdown
 from mpiinfer.report.stored import read_run
 from mpiinfer.report.text import render
 from mpiinfer.results.files import ForeignFile, Signature, check_writable, write_whole
+from mpiinfer.support.formatting import natural_order
 
 _OUR_PAGE = Signature(rb"(?s).*<title>mpiinfer: ")
 

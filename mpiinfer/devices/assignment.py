@@ -8,7 +8,7 @@ from mpiinfer.config import Policy
 from mpiinfer.devices.discovery import ClaimFailure, Discovery, Gpu
 from mpiinfer.devices.telemetry import IDLE_MEMORY_SHARE, GpuStatus
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import plural
+from mpiinfer.support.formatting import plural
 
 SEEMS_TAKEN = ClaimFailure("seems taken by another process", is_taken=True)
 _PROHIBITED = ClaimFailure("has the compute mode 'prohibited'")

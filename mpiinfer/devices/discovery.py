@@ -196,7 +196,7 @@ def _why_no_driver(nvml_problem: str) -> str:
         return f"NVIDIA's driver does not start ({nvml_problem}); see what nvidia-smi says"
     if count := _gpus_on_the_bus():
         return (
-            f"no NVIDIA driver is installed, though the PCI bus has {count} of NVIDIA's cards; "
+            f"no NVIDIA driver is installed, though the PCI bus has {count} of NVIDIA's GPUs; "
             "install the driver, or give this container the GPUs"
         )
     return NO_SIGN_OF_A_GPU

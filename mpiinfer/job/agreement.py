@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import mpiinfer
-from mpiinfer.arrays import Results
 from mpiinfer.backends.base import Backend
 from mpiinfer.config import JobConfig
 from mpiinfer.devices.host import processor_name
 from mpiinfer.errors import DeviceError, InputError
-from mpiinfer.graph import Model, model_fingerprint
 from mpiinfer.job.partition import Share
+from mpiinfer.model.base import Model
 from mpiinfer.mpi.world import World
+from mpiinfer.rows.arrays import Results
 
 _STARTUP_CHECK = -1  # in place of a segment's number
 _SEGMENTS_PER_RANK = 256  # in a larger job only a sample is sent, or the root would get too many
@@ -34,7 +34,7 @@ def check_same_job(
 ) -> None:
     """Compare files and options with the root's: on another host, a name may be another file."""
     own = [
-        (f"{config.model}: different weights", model_fingerprint(model)),
+        (f"{config.model}: different weights", model.digest()),
         (f"{config.inputs[0]}: different inputs", inputs_sample),
         ("different true labels", (bool(config.truth), truth_sample)),
         *config.marked("must_agree"),
@@ -56,7 +56,7 @@ def check_same_answers(
 
     `results` are this rank's, one for each distinct row of its share.
     """
-    if world.size == 1:
+    if world.size == 1 or not backend.repeats_exactly:
         return
     edges = segment_edges(shares) if shares else [0]
     segments, digests = [_STARTUP_CHECK], [backend.startup_digest]

@@ -8,12 +8,12 @@ from typing import Any
 
 from mpiinfer.backends import no_usable_gpu
 from mpiinfer.config import RETRY_SECONDS, JobConfig, Policy
-from mpiinfer.console import say
 from mpiinfer.devices.assignment import Binding, HostAssignment, why_too_few_are_idle
 from mpiinfer.devices.discovery import Discovery, discover_gpus, try_claim
 from mpiinfer.errors import DeviceError
 from mpiinfer.mpi.world import Machine, World
-from mpiinfer.timing import Stopwatch
+from mpiinfer.support.console import say
+from mpiinfer.support.timing import Stopwatch
 
 _LONG_WAIT_SECONDS = 10.0
 

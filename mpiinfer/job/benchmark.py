@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpiinfer.arrays import Results, spans
 from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.backends.checksum import MODULUS, expected_checksum
 from mpiinfer.backends.precision import can_lose, measure_loss
-from mpiinfer.console import Progress
 from mpiinfer.devices.host import memory_bytes
 from mpiinfer.errors import DeviceError, InputError
 from mpiinfer.job.agreement import check_same_answers
@@ -22,9 +20,11 @@ from mpiinfer.job.calibration import calibrate, trial_share
 from mpiinfer.job.partition import MAX_INFERENCES, Share, even_shares
 from mpiinfer.job.setup import Job
 from mpiinfer.job.sink import Sink
+from mpiinfer.model.network import Floats, float_type
 from mpiinfer.mpi.world import MESSAGE_BYTES, World
-from mpiinfer.network import Floats, float_type
-from mpiinfer.readers.base import Chunk
+from mpiinfer.rows.arrays import Results, spans
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.console import Progress
 
 _POLL_SECONDS = 0.001
 _PROGRESS_SECONDS_PER_RANK = 0.002  # between a rank's messages: the root gets about 500 a second
@@ -50,12 +50,13 @@ class Benchmark:
     def run(self, backend: Backend, sink: Sink) -> Measurement:
         job, clock = self._job, self._job.clock
         if job.config.is_calibrated:
-            self._iterations = calibrate(job, backend, self._rows.rows)
+            self._iterations = calibrate(job, backend, self._rows)
             del self._rows  # so that the trial's rows and the share's are not in memory at once
             _check_size(job, self._iterations)
             self._read_own_rows()
-        share, rows = self._share, self._rows.rows
-        measured = Measurement(share.count, self._iterations, verified_inferences=share.count)
+        share, rows = self._share, self._rows
+        is_checked = backend.repeats_exactly
+        measured = Measurement(share.count, self._iterations, is_checked, share.count * is_checked)
 
         resident, results = None, job.result.empty(len(rows))
         if len(rows):
@@ -100,7 +101,7 @@ class Benchmark:
             first = start % share.distinct_rows
             stats += backend.run_resident(resident, first, count, self._job.result, None)
         seconds = time.perf_counter() - began
-        if stats.checksum % MODULUS != expected:
+        if backend.repeats_exactly and stats.checksum % MODULUS != expected:
             raise DeviceError(
                 f"checksum mismatch on {world.host}, {backend.device}: the timed results differ "
                 "from the untimed pass, so nothing was written; check that device, and that the "
@@ -129,9 +130,12 @@ class Benchmark:
         job, share = self._job, self._share
         for start, stop in spans(0, share.reported_rows, backend.chunk_rows(job.result)):
             job.world.check()
-            row, chunk, part = share.start + start, self._rows.cut(start, stop), results[start:stop]
+            chunk, part = (
+                self._rows[start:stop].numbered_from(share.start + start),
+                results[start:stop],
+            )
             with job.clock.phase("verify"):
-                batch = job.make_batch(row, chunk, part, self._truth, backend.predict)
+                batch = job.make_batch(chunk, part, self._truth, backend.predict)
             sink.put(batch)
         sink.await_the_rest()
 
@@ -197,11 +201,11 @@ def _check_size(job: Job, iterations: int) -> None:
         )
 
 
-def _read_share(job: Job, share: Share) -> Chunk:
+def _read_share(job: Job, share: Share) -> Rows:
     """Read a share's distinct rows, in the model's types. Every rank calls this."""
     with job.clock.phase("read"):
         if _is_read_by_the_root(job):
-            return Chunk(_broadcast_rows(job, share), [])
+            return Rows.of(_broadcast_rows(job, share))
         return job.inputs.read_all(share.row_ranges, job.model.inputs, job.world.check)
 
 
@@ -212,7 +216,7 @@ def _is_read_by_the_root(job: Job) -> bool:
 
 def _broadcast_rows(job: Job, share: Share) -> Floats:
     world, count, width = job.world, job.inputs.count, job.model.inputs
-    whole = job.inputs.read_all([(0, count)] if world.is_root else [], width, world.check).rows
+    whole = job.inputs.read_all([(0, count)] if world.is_root else [], width, world.check).array
     at_once = max(1, MESSAGE_BYTES // (job.inputs.dtype.itemsize * width))
     blocks = [whole[a:b] for a, b in spans(0, len(whole), at_once)]
     rows, start = np.empty((share.distinct_rows, width), job.inputs.dtype), 0

@@ -10,12 +10,11 @@ import numpy as np
 import mpiinfer
 from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.backends.precision import PrecisionLoss, combine_losses
-from mpiinfer.config import BUNDLED_ITERATIONS, TARGET_SECONDS, JobConfig
+from mpiinfer.config import BUNDLED_ITERATIONS, TARGET_SECONDS
 from mpiinfer.devices.assignment import Binding, HostAssignment
 from mpiinfer.devices.host import processor_name
-from mpiinfer.graph import Graph, Model, runtime_of
 from mpiinfer.job.setup import Job
-from mpiinfer.network import Network, layer_widths, multiply_adds
+from mpiinfer.model.base import Model
 from mpiinfer.report.analysis import add_findings
 from mpiinfer.report.gpus import host_record
 from mpiinfer.report.record import (
@@ -29,14 +28,10 @@ from mpiinfer.report.record import (
 )
 from mpiinfer.resume.identity import digest_of
 from mpiinfer.resume.output import ResumableOutput
-from mpiinfer.steps import Softmax
-from mpiinfer.timing import Seconds, per_second
-from mpiinfer.typed_rows import Rows, TypedRows, count_unknown
+from mpiinfer.rows.block import Rows
+from mpiinfer.rows.typed import count_unknown
+from mpiinfer.support.timing import Seconds, per_second
 
-_ONE_OUTPUT = (
-    "the model has one output, which softmax makes 1 for every row; "
-    "a classifier needs an output for each class"
-)
 _RAISED = (
     f"{BUNDLED_ITERATIONS:,} iterations would be too quick to time well here, so the count was "
     f"raised to last about {TARGET_SECONDS:g} s"
@@ -49,6 +44,7 @@ class Measurement:
 
     inferences: int
     job_iterations: int = 1
+    is_verified: bool = True
     verified_inferences: int = 0
     stats: RunStats = field(default_factory=RunStats)
     precision_loss: PrecisionLoss | None = None
@@ -59,13 +55,7 @@ class Measurement:
     unknown_categories: Counter[str] = field(default_factory=Counter)  # by column
 
     def count_unknown(self, model: Model, rows: Rows) -> None:
-        if isinstance(rows, TypedRows):
-            self.unknown_categories += count_unknown(model.fields, rows)
-
-
-def _why_fused(config: JobConfig) -> str | None:
-    """Only for an ONNX file is there a choice."""
-    return "the model is dense" if config.model.suffix.lower() == ".onnx" else None
+        self.unknown_categories += count_unknown(model.fields, rows)
 
 
 def rank_record(
@@ -104,7 +94,7 @@ def rank_record(
         seconds_to_barrier=measured.seconds_to_barrier,
         seconds_from_barrier=measured.seconds_from_barrier,
         stalled_seconds=measured.stalled_seconds,
-        verified=True,  # or the job would have failed
+        verified=measured.is_verified,  # a mismatch would have failed the job
         verified_inferences=measured.verified_inferences,
         invalid_rows=invalid_rows,
         rejected_rows=[
@@ -139,8 +129,6 @@ def job_record(
     detected = [host.gpus_detected for host in hosts if host.gpus_detected is not None]
     total = output.journal.total()  # of the whole file, of which an earlier job may have done part
     notes = [*model.notes, *inputs.notes, *job.writer.notes]
-    if isinstance(model, Network) and model.outputs == 1 and isinstance(model.steps[-1], Softmax):
-        notes.append(_ONE_OUTPUT)
     if not config.seconds and measured.job_iterations > config.iterations:
         notes.append(_RAISED)
     record = JobRecord(
@@ -154,10 +142,10 @@ def job_record(
         input_paths=list(map(str, config.inputs)),
         features=inputs.features,
         results_path=str(config.output),
-        runtime=runtime_of(model),
-        runtime_reason=model.reason if isinstance(model, Graph) else _why_fused(config),
-        widths=layer_widths(model) if isinstance(model, Network) else [],
-        multiply_adds=multiply_adds(model) if isinstance(model, Network) else 0,
+        runtime=model.runtime,
+        runtime_reason=model.runtime_reason,
+        widths=model.widths,
+        multiply_adds=model.multiply_adds,
         precision=precisions.pop() if len(precisions) == 1 else "mixed",
         precision_asked=job.precision,
         emit=job.result.name,
@@ -165,7 +153,7 @@ def job_record(
         iterations=measured.job_iterations,
         seconds_asked=config.seconds,
         inferences=inferences,
-        verified=True,
+        verified=all(rank.verified for rank in ranks),
         verified_inferences=sum(rank.verified_inferences for rank in ranks),
         redone_inferences=sum(rank.redone_inferences for rank in ranks),
         skipped_multiply_adds=sum(rank.skipped_multiply_adds or 0 for rank in ranks),

@@ -7,7 +7,7 @@ from mpiinfer.backends.base import Backend
 from mpiinfer.config import MIN_TRUSTED_SECONDS, TARGET_SECONDS, JobConfig
 from mpiinfer.job.partition import MAX_INFERENCES, Share
 from mpiinfer.job.setup import Job
-from mpiinfer.typed_rows import Rows
+from mpiinfer.rows.block import Rows
 
 _TRIAL_VALUES = 2**25  # more than a cache holds, as the job's own rows may be
 _SHORTEST_TRIAL, _LONGEST_TRIAL, _TRIAL_SHARE = 0.3, 3.0, 0.05  # seconds; of the timed pass

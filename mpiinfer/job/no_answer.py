@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.errors import InputError
-from mpiinfer.fields import Field
 from mpiinfer.job.setup import Job
+from mpiinfer.model.fields import Field
 from mpiinfer.readers.base import ChunkLimits
 from mpiinfer.report.record import RankRecord
-from mpiinfer.typed_rows import Mask, TypedRows, finite_rows
+from mpiinfer.rows.block import Mask
+from mpiinfer.rows.typed import finite_rows
 
 
 def no_answer(job: Job, ranks: list[RankRecord]) -> InputError:
@@ -22,12 +23,12 @@ def no_answer(job: Job, ranks: list[RankRecord]) -> InputError:
 def _cause(job: Job, ranks: list[RankRecord]) -> str:
     if rejected := next((row for rank in ranks for row in rank.rejected_rows), None):
         return f"the model rejects row {rejected.row:,} ({rejected.reason}); correct such values"
-    _, (rows, _) = next(job.inputs.read([(0, 1)], ChunkLimits(1)))
-    if isinstance(rows, TypedRows):
+    rows = next(job.inputs.read([(0, 1)], ChunkLimits(1)))
+    if rows.is_typed:
         is_bad = not finite_rows(job.model.fields, rows)[0]
         places = np.flatnonzero(np.hstack(list(map(_refused, job.model.fields, rows.values))))
     else:
-        places = np.flatnonzero(~np.isfinite(rows))
+        places = np.flatnonzero(~np.isfinite(rows.array))
         is_bad = bool(places.size)
     if not is_bad:
         return (

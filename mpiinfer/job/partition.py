@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 
-from mpiinfer.arrays import Ranges
+from mpiinfer.rows.arrays import Ranges
 
 MAX_INFERENCES = 2**63 - 1
 

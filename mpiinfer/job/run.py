@@ -10,7 +10,7 @@ from mpiinfer.job.setup import set_up
 from mpiinfer.job.sink import open_sink
 from mpiinfer.mpi.world import World
 from mpiinfer.report.record import JobRecord
-from mpiinfer.timing import Stopwatch
+from mpiinfer.support.timing import Stopwatch
 
 
 def run_job(config: JobConfig, world: World, clock: Stopwatch) -> JobRecord | None:

@@ -10,11 +10,9 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from mpiinfer.arrays import Ranges, Results, ResultSpec, as_kernel_rows, joined_columns, rows_in
 from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.backends.precision import SAMPLE_ROWS, can_lose, measure_loss
 from mpiinfer.errors import DeviceError, Mismatch
@@ -23,12 +21,20 @@ from mpiinfer.job.build_record import Measurement
 from mpiinfer.job.partition import share_of
 from mpiinfer.job.setup import Job
 from mpiinfer.job.sink import Sink
-from mpiinfer.readers.base import Chunk, ChunkLimits
+from mpiinfer.readers.base import ChunkLimits
 from mpiinfer.readers.truth import TrueLabels
 from mpiinfer.results.base import Batch
-from mpiinfer.threads import Prefetcher, abandon
-from mpiinfer.timing import Stopwatch
-from mpiinfer.typed_rows import Rows, TypedRows, joined_rows
+from mpiinfer.rows.arrays import (
+    Ranges,
+    Results,
+    ResultSpec,
+    as_kernel_rows,
+    joined_columns,
+    rows_in,
+)
+from mpiinfer.rows.block import Rows, joined_rows
+from mpiinfer.support.threads import Prefetcher, abandon
+from mpiinfer.support.timing import Stopwatch
 
 BATCH_BYTES = 2**21
 _FIRST_BATCH_SECONDS = 0.05
@@ -73,9 +79,7 @@ class Scoring:
         return measured
 
 
-def _timed_reads(
-    chunks: Iterator[tuple[int, Chunk]], clock: Stopwatch
-) -> Generator[tuple[int, Chunk], None, None]:
+def _timed_reads(chunks: Iterator[Rows], clock: Stopwatch) -> Generator[Rows, None, None]:
     while True:
         with clock.phase("read"):
             found = next(chunks, None)
@@ -107,11 +111,12 @@ class Scorer:
         self._job, self._backend, self._ranges, self._truth = job, backend, ranges, truth
         self._random = np.random.default_rng(job.world.rank)
         self._rows_seen = 0
-        self._loss_sample: list[Any] = []
+        self._loss_sample: list[Rows] = []
         self._check_stats, self._seconds_awaited = RunStats(), 0.0
         self.clock, self.measured = Stopwatch(), Measurement(rows_in(ranges))
+        self.measured.is_verified = backend.repeats_exactly or bool(job.config.verify)
 
-    def batches(self, chunks: Iterable[tuple[int, Chunk]]) -> Generator[Batch, None, None]:
+    def batches(self, chunks: Iterable[Rows]) -> Generator[Batch, None, None]:
         """Join adjoining chunks' results until they are large enough, or old enough, to write."""
         waiting: list[Batch] = []
         size, last_sent = 0, 0.0
@@ -131,12 +136,12 @@ class Scorer:
             yield _joined(waiting)
         self._sum_up()
 
-    def _computed(self, chunks: Iterable[tuple[int, Chunk]]) -> Generator[_Pending, None, None]:
+    def _computed(self, chunks: Iterable[Rows]) -> Generator[_Pending, None, None]:
         """Yield verified chunks in order. Later ones are submitted first, so a GPU stays busy."""
         pending: deque[_Pending] = deque()
         try:
-            for start, chunk in chunks:
-                pending.append(self._submit(start, chunk))
+            for chunk in chunks:
+                pending.append(self._submit(chunk))
                 self._submit_checks(pending[-1], chunk)
                 while pending and (pending[0].is_done() or len(pending) > _MAX_PENDING):
                     yield self._finish(pending[0])
@@ -146,28 +151,27 @@ class Scorer:
         finally:
             abandon([future for each in pending for future in each.timed + each.checks])
 
-    def _submit(self, start: int, chunk: Chunk) -> _Pending:
-        count, wanted = len(chunk.rows), self._job.result
+    def _submit(self, chunk: Rows) -> _Pending:
+        count, wanted = len(chunk), self._job.result
         results, sample = wanted.empty(count), self._pick_sample(count)
         with self._reporting_no_memory(count):
-            timed = self._backend.submit(chunk.rows, wanted, results)
-        return _Pending(Batch(start, results, []), sample, np.empty_like(results[sample]), timed)
+            timed = self._backend.submit(chunk, wanted, results)
+        return _Pending(Batch(0, results, []), sample, np.empty_like(results[sample]), timed)
 
-    def _submit_checks(self, pending: _Pending, chunk: Chunk) -> None:
+    def _submit_checks(self, pending: _Pending, chunk: Rows) -> None:
         def submit(rows: Rows, wanted: ResultSpec, out: Results) -> None:
             pending.checks += self._backend.submit(rows, wanted, out)
 
         with self.clock.phase("verify"):
-            if len(sample := chunk.rows[pending.sample]):
-                if isinstance(sample, np.ndarray):
-                    sample = as_kernel_rows(sample, self._backend.dtype)
+            if len(sample := chunk[pending.sample]):
+                if not sample.is_typed:
+                    sample = Rows.of(as_kernel_rows(sample.array, self._backend.dtype))
                 submit(sample, self._job.result, pending.sample_again)
-            start, results = pending.batch.start, pending.batch.results
-            pending.batch = self._job.make_batch(start, chunk, results, self._truth, submit)
+            pending.batch = self._job.make_batch(chunk, pending.batch.results, self._truth, submit)
             if can_lose(self._backend):
-                self._add_to_loss_sample(chunk.rows)
-            self.measured.count_unknown(self._job.model, chunk.rows)
-            self._rows_seen += len(chunk.rows)
+                self._add_to_loss_sample(chunk)
+            self.measured.count_unknown(self._job.model, chunk)
+            self._rows_seen += len(chunk)
 
     def _finish(self, pending: _Pending) -> _Pending:
         """Wait for a chunk's results, and verify its sample."""
@@ -177,7 +181,7 @@ class Scorer:
             self._check_stats = sum((f.result() for f in pending.checks), self._check_stats)
         self._seconds_awaited += time.perf_counter() - began
         with self.clock.phase("verify"):
-            is_same = pending.sample_again.tobytes() == results[pending.sample].tobytes()
+            is_same = self._backend.are_same(pending.sample_again, results[pending.sample])
         if not is_same:
             error = Mismatch(
                 f"checksum mismatch on {world.host}, {self._backend.device} (rank {world.rank}): "
@@ -211,11 +215,12 @@ class Scorer:
         self.clock.add(stats.by_phase("inference"))
         if self._loss_sample:
             with self.clock.phase("verify"):
-                parts = self._loss_sample
-                rows = joined_rows(parts) if self._job.inputs.is_typed else np.concatenate(parts)
+                rows = joined_rows(self._loss_sample)
                 measured.precision_loss = measure_loss(self._backend, rows, self._job.result)
 
     def _pick_sample(self, count: int) -> slice:
+        if not self.measured.is_verified:
+            return slice(0)
         size = self._backend.rows_to_verify(self._rows_seen, count)
         if size >= count or self._job.config.verify == "all":
             return slice(None)
@@ -229,8 +234,8 @@ class Scorer:
         if count := total * (seen + len(rows)) // share - total * seen // share:
             chosen = self._random.choice(len(rows), count, replace=False)
             picked = rows[np.sort(chosen)]
-            if not isinstance(picked, TypedRows):
-                picked = as_kernel_rows(picked, self._job.inputs.dtype)
+            if not picked.is_typed:
+                picked = Rows.of(as_kernel_rows(picked.array, self._job.inputs.dtype))
             self._loss_sample.append(picked)
 
 

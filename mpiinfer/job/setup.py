@@ -11,24 +11,21 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from mpiinfer.arrays import LABELS, Ranges, Results, ResultSpec, result_spec
 from mpiinfer.config import FOLDER, Emit, JobConfig
-from mpiinfer.console import Progress
 from mpiinfer.devices.host import fair_threads
 from mpiinfer.errors import InputError
-from mpiinfer.graph import Graph, Model, require_classes, runtime_of
+from mpiinfer.importers.labels import read_labels
+from mpiinfer.importers.text import MAX_FILE_MIB
 from mpiinfer.job.agreement import check_same_job
-from mpiinfer.models import AnyWidth, is_text_model, read_model
-from mpiinfer.models.labels import is_label_mostly_top, read_labels
-from mpiinfer.models.precision import held_for, own_precision
-from mpiinfer.models.text import MAX_FILE_MIB
+from mpiinfer.loading import is_text_model, read_model
+from mpiinfer.model.base import Model, RowShape, require_classes
+from mpiinfer.model.network import (
+    float_type,
+)
 from mpiinfer.mpi.launcher import was_launched
 from mpiinfer.mpi.world import World
-from mpiinfer.network import Network, deciding_buffer, float_type, reference_buffers
 from mpiinfer.readers import CSV, TENSOR_FOLDER, ZARR
-from mpiinfer.readers.base import ANY_WIDTH, Chunk, ReadSpec
+from mpiinfer.readers.base import ANY_WIDTH, ReadSpec
 from mpiinfer.readers.inputs import Inputs, open_inputs, peek_row_shape, sample_digest
 from mpiinfer.readers.locate import Location, locate, names_a_file, would_take
 from mpiinfer.readers.truth import TrueLabels, TruthColumn, TruthFile, open_truth
@@ -38,9 +35,12 @@ from mpiinfer.results.base import Batch, ResultColumns, Writer
 from mpiinfer.results.files import check_apart, check_outputs, check_report
 from mpiinfer.results.folders import check_folder
 from mpiinfer.resume.identity import Identity, identify
-from mpiinfer.timing import Stopwatch
+from mpiinfer.rows.arrays import LABELS, Ranges, Results, ResultSpec, result_spec
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.console import Progress
+from mpiinfer.support.timing import Stopwatch
 
-Predict = Callable[[Any, ResultSpec, Results], object]  # as a backend's `predict` or `submit`
+Predict = Callable[[Rows, ResultSpec, Results], object]  # as a backend's `predict` or `submit`
 
 
 @dataclass(frozen=True)
@@ -69,16 +69,17 @@ class Job:
         return TruthColumn(self.classes, self.inputs.name) if self.config.truth else None
 
     def make_batch(
-        self, start: int, chunk: Chunk, results: Results, truth: TrueLabels | None, predict: Predict
+        self, chunk: Rows, results: Results, truth: TrueLabels | None, predict: Predict
     ) -> Batch:
         """A chunk's results, with its kept columns and any labels to compare with --truth."""
-        kept, predicted = chunk.carried[: len(self.inputs.kept_names)], results
+        start, predicted = int(chunk[:1].numbers[0]), results
+        kept = list(chunk.carried[: len(self.inputs.kept_names)])
         if truth is None:
             return Batch(start, results, kept)
-        true = truth.indices(start, chunk)
+        true = truth.indices(chunk)
         if not self.result.is_label:  # the largest score is not always the predicted class
             predicted = LABELS.empty(len(results))
-            predict(chunk.rows, LABELS, predicted)
+            predict(chunk, LABELS, predicted)
         return Batch(start, results, kept, (predicted, true))
 
 
@@ -100,10 +101,10 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
         check_outputs(config.output, config.report, was_launched())
     with clock.phase("load"):
         model = _load_model(config, world, clock)
-        precision = config.precision or own_precision(model)
-        model = held_for(model, precision, str(config.model))
+        precision = config.precision or model.own_precision
+        model = model.held_for(precision, str(config.model))
         result = result_spec(model, _choose_emit(config, model))
-        runtime = None if isinstance(model, Network) else runtime_of(model)
+        runtime = None if model.runtime == "fused" else model.runtime
         config = replace(config, emit=result.name, precision=precision, runtime=runtime)
         names = _read_names(config, model) if world.is_root else None
     with clock.phase("wait"):
@@ -166,12 +167,13 @@ def _load_model(config: JobConfig, world: World, clock: Stopwatch) -> Model:
     """Read the model. Text is slow to parse, so ranks with the root's very file take its result."""
 
     def read() -> Model:
-        model = read_model(config.model_file)
-        if isinstance(model, AnyWidth):
+        def peek() -> RowShape:
             rows = _locate_rows(config)[0]
             spec = replace(_table_spec(config, rows[0]), tensor_sizes=model.tensor_sizes)
-            return model.fitted(peek_row_shape(rows, spec))
-        return model
+            return peek_row_shape(rows, spec)
+
+        model = read_model(config.model_file)
+        return model.fitted(peek)
 
     if world.size == 1:
         return read()
@@ -207,14 +209,7 @@ def _choose_emit(config: JobConfig, model: Model) -> Emit:
 
 def _require_ranking(path: Path, model: Model, count: int) -> None:
     require_classes(model, f"{path}: it", "leave --top out, take the scores")
-    if isinstance(model, Graph):
-        ranks_classes = model.scores_rank_classes
-    else:
-        buffers = reference_buffers(model, np.random.default_rng(0).normal(size=(16, model.inputs)))
-        ranks_classes = is_label_mostly_top(
-            buffers[-1], buffers[deciding_buffer(model)].argmax(axis=1)
-        )
-    if model.outputs != len(model.labels) or not ranks_classes:
+    if model.outputs != len(model.labels) or not model.ranks_classes():
         raise InputError(
             f"{path}: its scores are not one for each class with the likeliest highest, which "
             "--top needs; pick such an output with --outputs, or leave --top out"
@@ -292,7 +287,7 @@ def _open_inputs(
         tensor_sizes=model.tensor_sizes,
         feature_names=model.feature_names,
         fields=model.fields,
-        keeps_types=isinstance(model, Graph),
+        keeps_types=model.keeps_types,
     )
     share_out = partial(_share_out, world, clock)
     inputs = open_inputs(rows, spec, share_out, notes, samples[0])
@@ -307,7 +302,7 @@ def _share_out(world: World, clock: Stopwatch, tasks: Sequence[Callable[[], Any]
     """Run each task on one rank, and give every rank all the results."""
     first, stop = (-(-len(tasks) * rank // world.size) for rank in (world.rank, world.rank + 1))
     results: list[Any] = []
-    with Progress(stop - first, "the inputs surveyed", has_rate=False) as bar:
+    with Progress(stop - first, "the inputs opened", has_rate=False) as bar:
         for task in tasks[first:stop]:
             world.check()
             results.append(task())

@@ -7,13 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, cast
 
-from mpiinfer.arrays import Ranges
 from mpiinfer.backends.base import Backend
 from mpiinfer.config import FOLDER, RECORD_COPY
-from mpiinfer.console import Progress
 from mpiinfer.devices.assignment import HostAssignment
 from mpiinfer.errors import InputError, Mismatch, OutputError
-from mpiinfer.folders import stamp
 from mpiinfer.job.build_record import Measurement, job_record
 from mpiinfer.job.no_answer import no_answer
 from mpiinfer.job.setup import Job
@@ -25,8 +22,11 @@ from mpiinfer.results.files import write_whole, writing
 from mpiinfer.resume.identity import device_kind, inputs_digest
 from mpiinfer.resume.journal import Journal, Payload, Piece, PieceFile, open_pieces
 from mpiinfer.resume.output import ResumableOutput
-from mpiinfer.threads import Prefetcher
-from mpiinfer.timing import Phase
+from mpiinfer.rows.arrays import Ranges
+from mpiinfer.support.console import Progress
+from mpiinfer.support.folders import stamp
+from mpiinfer.support.threads import Prefetcher
+from mpiinfer.support.timing import Phase
 
 if TYPE_CHECKING:
     from mpiinfer.job.parts import PartSeries
@@ -282,7 +282,7 @@ class RootSink(Sink):
             raise mismatches[0]
 
 
-def _device(backend: Backend) -> tuple[str, int | None]:
+def _device(backend: Backend) -> tuple[str, int]:
     return device_kind(backend.gpu is not None, backend.precision), backend.startup_digest
 
 

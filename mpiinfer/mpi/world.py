@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from mpiinfer.console import say
 from mpiinfer.errors import FAILED, DeviceError, JobStopped
 from mpiinfer.mpi import launcher
+from mpiinfer.support.console import say
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

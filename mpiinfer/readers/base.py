@@ -6,20 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mpiinfer.arrays import shape_problem
 from mpiinfer.errors import InputError, unreadable
-from mpiinfer.fields import Field
-from mpiinfer.graph import RowShape
-from mpiinfer.grid import Grid
-from mpiinfer.network import Floats
-from mpiinfer.typed_rows import Rows
-
-if TYPE_CHECKING:
-    from mpiinfer.readers.table import Selection
+from mpiinfer.model.base import RowShape
+from mpiinfer.model.fields import Field
+from mpiinfer.model.network import Floats
+from mpiinfer.rows.arrays import shape_problem
+from mpiinfer.rows.block import Rows
+from mpiinfer.rows.grid import Grid
 
 ANY_WIDTH = -1  # in place of a width: open the file only to learn the shape of its rows
 MAX_DECODED_BYTES = 2**30  # of a compressed chunk, or of a coordinate
@@ -60,19 +57,29 @@ class ChunkLimits(NamedTuple):
     threads: int = 1
 
 
-class Chunk(NamedTuple):
-    rows: Rows  # an array is (count, width), of any real type and in either order
-    carried: list[Any]  # Arrow arrays: the kept columns, and then any true labels
+@dataclass(frozen=True)
+class Selection:
+    """Which of a table's columns are used."""
 
-    def cut(self, start: int, stop: int) -> "Chunk":
-        return Chunk(self.rows[start:stop], [column[start:stop] for column in self.carried])
+    names: tuple[str, ...]  # of all the file's columns; the rest are places among these
+    features: tuple[int, ...]
+    kept: tuple[int, ...]
+    truth: tuple[int, ...]  # none or one
+    is_by_position: bool = False  # whether nothing named the features
+
+    @property
+    def carried(self) -> tuple[int, ...]:
+        return self.kept + self.truth
+
+    def named(self, places: Sequence[int]) -> list[str]:
+        return [self.names[place] for place in places]
 
 
 class Shard(ABC):
     """A file of rows. It holds nothing open, so that one rank can describe it to the others."""
 
     count: int  # of rows, which a subclass sets
-    selection: "Selection | None" = None  # in a format whose columns have names
+    selection: Selection | None = None  # in a format whose columns have names
     numbers: list[int] | None = None  # of its rows, if each is a file of its own
     grid: Grid | None = None  # in a format whose dimensions have names
     can_be_mapped = False
@@ -87,7 +94,7 @@ class Shard(ABC):
         self.carried_types: list[Any] = []
 
     @abstractmethod
-    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
+    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Rows]:
         """Yield these rows in order. `Inputs` cuts up any chunk that is too long."""
 
     @classmethod
@@ -183,7 +190,7 @@ class EmptyShard(Shard):
         super().__init__(path, spec)
         self.notes.append("holds no rows")
 
-    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
+    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Rows]:
         return iter(())
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.errors import InputError
-from mpiinfer.grid import import_library
-from mpiinfer.textfiles import is_number
+from mpiinfer.rows.grid import import_library
+from mpiinfer.support.formatting import some_of
+from mpiinfer.support.textfiles import is_number
 
 _PACKING = ("scale_factor", "add_offset")
 _MARKERS = ("_FillValue", "missing_value")
@@ -70,11 +71,8 @@ class Coding:
         self.dtype = self._unpacked(np.zeros(1, self._meant)).dtype  # where nothing is missing
 
     def notes(self, subject: str) -> list[str]:
-        applied = (
-            [f"{subject} was decoded by its {', '.join(self.applied)}"] if self.applied else []
-        )
         problem = "is not one number, so it was read as it is stored"
-        return applied + [f"the {key} of {subject} {problem}" for key in self.ignored]
+        return [f"the {key} of {subject} {problem}" for key in self.ignored]
 
     def decode(self, stored: NDArray[Any]) -> NDArray[Any]:
         """The values that are meant, with NaN where one is missing."""
@@ -105,6 +103,14 @@ class Coding:
                 return self._stored.type(value)
         is_signed = self._meant.kind == "u" != self._stored.kind and value < 0
         return value.item() + 2 ** (8 * self._stored.itemsize) if is_signed else value.item()
+
+
+def decoding_notes(codings: Mapping[str, Coding]) -> list[str]:
+    """One note for all these variables, and any on what could not be applied."""
+    decoded = [name for name, each in codings.items() if each.applied]
+    keys = ", ".join(dict.fromkeys(key for each in codings.values() for key in each.applied))
+    notes = [f"decoded {some_of(decoded, 8)} by {keys}"] if decoded else []
+    return notes + [note for name, each in codings.items() for note in each.notes(name)]
 
 
 def _numbers(name: str, key: str, value: Any) -> NDArray[Any]:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from mpiinfer.errors import InputError, ReadError
-from mpiinfer.formatting import some_of
-from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard, require_decodable
-from mpiinfer.readers.conventions import Coding
+from mpiinfer.readers.base import ChunkLimits, ReadSpec, Shard, require_decodable
+from mpiinfer.readers.conventions import Coding, decoding_notes
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.formatting import some_of
 
 _MAX_BAND_BYTES = 2**27
 _NETCDF_MARKS = ("_NCProperties", "_Netcdf4Coordinates", "_Netcdf4Dimid")
@@ -29,7 +30,7 @@ class Hdf5Shard(Shard):
                 )
             is_netcdf = any(key in item.attrs for key in _NETCDF_MARKS for item in (file, found))
             self._coding = Coding(self.name, found.attrs, found.dtype, is_netcdf)
-            self.notes += self._coding.notes(self.part)
+            self.notes += decoding_notes({self.part: self._coding})
             self.check_array(found.shape or (), self._coding.dtype, spec)
             require_decodable(self.name, found.chunks if _filters_of(found) else None, found.dtype)
             _require_filters(self.name, found)
@@ -44,14 +45,14 @@ class Hdf5Shard(Shard):
             band = found.chunks[0] if found.chunks else 1
             self._band = max(1, min(band, _MAX_BAND_BYTES // row_bytes))
 
-    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
+    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Rows]:
         size = max(1, limits.rows // self._band) * self._band
         with _opened(self.path) as file:
             dataset = file[self.part]
             _require_filters(self.name, dataset)
             for edge in range(start - start % size, stop, size):
                 rows = self._coding.decode(dataset[max(edge, start) : min(edge + size, stop)])
-                yield Chunk(rows.reshape(len(rows), -1), [])
+                yield Rows.of(rows.reshape(len(rows), -1))
 
 
 def filters_in(path: Path) -> str:

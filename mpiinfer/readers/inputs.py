@@ -12,15 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from mpiinfer.arrays import Ranges, joined_columns, rows_in, spans
 from mpiinfer.errors import InputError, ReadError
-from mpiinfer.folders import files_below
-from mpiinfer.formatting import some_of
-from mpiinfer.graph import RowShape
+from mpiinfer.model.base import RowShape
 from mpiinfer.readers import TENSOR_FOLDER, ZARR
 from mpiinfer.readers.base import (
     ANY_WIDTH,
-    Chunk,
     ChunkLimits,
     EmptyShard,
     ReadSpec,
@@ -29,7 +25,11 @@ from mpiinfer.readers.base import (
     cut_short,
 )
 from mpiinfer.readers.locate import Location
-from mpiinfer.typed_rows import Misfit, TypedRows, as_array, from_side_by_side, joined_rows
+from mpiinfer.rows.arrays import Ranges, joined_columns, rows_in, spans
+from mpiinfer.rows.block import Rows, joined_rows
+from mpiinfer.rows.typed import Misfit, as_array, from_side_by_side
+from mpiinfer.support.folders import files_below
+from mpiinfer.support.formatting import some_of
 
 _SAMPLE_FILES, _SAMPLE_PLACES, _SAMPLE_BYTES = 16, 16, 2**12
 _SAMPLE_ZARR_FILES = 4
@@ -42,7 +42,7 @@ class Inputs:
     def __init__(self, shards: list[Shard], notes: list[str], sample: int, spec: ReadSpec) -> None:
         first, names = (_without_empty(shards) or shards)[0], [shard.name for shard in shards]
         self.shards, self.sample, self.dtype = shards, sample, spec.dtype
-        self._fields, self.is_typed = spec.fields, spec.keeps_types  # then it reads `TypedRows`
+        self._fields, self.is_typed = spec.fields, spec.keeps_types
         self.parts = [shard.part for shard in shards]
         self.name = some_of(names, 1)
         self._edges = [0, *accumulate(shard.count for shard in shards)]
@@ -62,8 +62,8 @@ class Inputs:
         if len(shards) > 1:
             self.notes.append(f"{len(shards):,} shards, in this order: {some_of(names)}")
 
-    def read(self, ranges: Ranges, limits: ChunkLimits) -> Iterator[tuple[int, Chunk]]:
-        """Yield each chunk of these rows, with the number of its first row."""
+    def read(self, ranges: Ranges, limits: ChunkLimits) -> Iterator[Rows]:
+        """Yield these rows in chunks, which know their numbers."""
         for row, stop in ranges:
             while row < stop:
                 shard, first = self._shard_of(row)
@@ -72,10 +72,10 @@ class Inputs:
                     if not shard.path.is_dir() and shard.path.stat().st_size != shard.size:
                         raise cut_short(shard.path)
                     for chunk in shard.read(row - first, end - first, limits):
-                        chunk = self._typed(chunk, row) if self._fields else chunk
-                        for span in spans(0, len(chunk.rows), limits.rows):
-                            yield row + span[0], chunk.cut(*span)
-                        row += len(chunk.rows)
+                        chunk = (self._typed(chunk) if self._fields else chunk).numbered_from(row)
+                        for span in spans(0, len(chunk), limits.rows):
+                            yield chunk[slice(*span)]
+                        row += len(chunk)
                 except Misfit as misfit:
                     place = f"row {row - first + misfit.row:,} (counting from 0)"
                     raise InputError(f"{shard.name}, {place}: {misfit}") from None
@@ -87,27 +87,26 @@ class Inputs:
                 if row != end:
                     raise InputError(f"{shard.name}: has other rows than it lists; save it again")
 
-    def read_all(self, ranges: Ranges, width: int, check: Callable[[], None]) -> Chunk:
+    def read_all(self, ranges: Ranges, width: int, check: Callable[[], None]) -> Rows:
         """These rows in one piece, and an array as `dtype`. `check` may raise between chunks."""
         limits = ChunkLimits(max(1, _VALUES_AT_ONCE // width))
         if self.is_typed and ranges:
             chunks = []
-            for _, chunk in self.read(ranges, limits):
+            for chunk in self.read(ranges, limits):
                 check()
                 chunks.append(chunk)
-            typed, kept = zip(*chunks, strict=True)
-            return Chunk(joined_rows(typed), joined_columns(kept))
+            return joined_rows(chunks)
         if self.can_be_mapped and ranges:
             parts = [self.shards[0].mapped(*rows) for rows in ranges]
-            return Chunk(parts[0] if len(parts) == 1 else np.concatenate(parts), [])
+            return Rows.of(parts[0] if len(parts) == 1 else np.concatenate(parts))
         rows, filled, carried = np.empty((rows_in(ranges), width), self.dtype), 0, []
-        for _, chunk in self.read(ranges, limits):
+        for chunk in self.read(ranges, limits):
             check()
             with np.errstate(over="ignore"):  # such a value makes its row invalid
-                rows[filled : filled + len(chunk.rows)] = np.asarray(chunk.rows)
-            filled += len(chunk.rows)
+                rows[filled : filled + len(chunk)] = chunk.array
+            filled += len(chunk)
             carried.append(chunk.carried)
-        return Chunk(rows, joined_columns(carried))
+        return Rows.of(rows, joined_columns(carried))
 
     def cheaper_cut(self, row: int, share: int, width: int) -> int:
         """Move the start of a share of that size past a block that is costly to enter midway."""
@@ -116,11 +115,10 @@ class Inputs:
         is_costly = (row - start) * width > _CHEAP_VALUES
         return stop if is_costly and stop - row <= min((row - start) / 2, share / 4) else row
 
-    def _typed(self, chunk: Chunk, first: int) -> Chunk:
-        rows = chunk.rows
-        rows = rows if isinstance(rows, TypedRows) else from_side_by_side(self._fields, rows)
-        rows = rows.numbered_from(first) if self.is_typed else as_array(rows, self.dtype)
-        return Chunk(rows, chunk.carried)
+    def _typed(self, chunk: Rows) -> Rows:
+        rows = chunk if chunk.is_typed else from_side_by_side(self._fields, chunk.array)
+        rows = rows if self.is_typed else Rows.of(as_array(rows, self.dtype))
+        return replace(rows, carried=chunk.carried)
 
     def _shard_of(self, row: int) -> tuple[Shard, int]:
         index = bisect_right(self._edges, row) - 1

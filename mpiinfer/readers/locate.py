@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpiinfer.errors import InputError, unreadable
-from mpiinfer.formatting import either, first_few, natural_order
 from mpiinfer.readers import COMPRESSIONS, INPUT_FORMATS, PARQUET, TENSOR_FOLDER, InputFormat
 from mpiinfer.readers.lakehouse import current_files, delta_files, is_delta_table, require_readable
 from mpiinfer.readers.listing import BY_SUFFIX, PACKED, format_of, grids_below, is_zarr, shards_in
+from mpiinfer.support.formatting import either, first_few, natural_order
 
 TENSOR_NAME = re.compile(r"([0-9]+)out\.txt", re.IGNORECASE)
 _ENDINGS = "|".join(map(re.escape, [*BY_SUFFIX, *COMPRESSIONS]))

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import spans
 from mpiinfer.errors import InputError
-from mpiinfer.network import Floats
-from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, Shard, cut_short
-from mpiinfer.threads import in_order
+from mpiinfer.model.network import Floats
+from mpiinfer.readers.base import ChunkLimits, ReadSpec, Shard, cut_short
+from mpiinfer.rows.arrays import spans
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.threads import in_order
 
 _MAX_THREADS = 3  # each holds a whole chunk
 
@@ -40,7 +41,7 @@ class NpyShard(Shard):
         self._offset, self._dtype, self._row_shape = array.offset, array.dtype, array.shape[1:]
         self._is_by_column = not array.flags.c_contiguous
 
-    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
+    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Rows]:
         with self.path.open("rb", buffering=0) as file:
             # Chunks start at round numbers, where ONNX Runtime can take batches with no copy.
             chunks = spans(start - start % limits.rows, stop, limits.rows)
@@ -69,19 +70,19 @@ class NpyShard(Shard):
                 f"{self.path}: {self.size - end:,} bytes follow the rows that its header counts, "
                 "and may be more rows; save all the rows again with numpy.save"
             )
-        self.notes.append(f"passed over {self.size - end:,} bytes after the array's end")
+        self.notes.append(f"skipped {self.size - end:,} bytes after the array's end")
 
-    def _chunk(self, descriptor: int, start: int, stop: int) -> Chunk:
+    def _chunk(self, descriptor: int, start: int, stop: int) -> Rows:
         count, size = stop - start, self._dtype.itemsize
         if not self._is_by_column and (cached := self._cached(descriptor, start, stop)) is not None:
-            return Chunk(cached.reshape(count, -1), [])
+            return Rows.of(cached.reshape(count, -1))
         rows = np.empty((count, *self._row_shape), self._dtype, "F" if self._is_by_column else "C")
         if self._is_by_column:
             for index, column in enumerate(rows.T.reshape(-1, count)):
                 self._fill(column, descriptor, (index * self.count + start) * size)
         else:
             self._fill(rows, descriptor, start * (rows.nbytes // count))
-        return Chunk(rows.reshape(count, -1), [])
+        return Rows.of(rows.reshape(count, -1))
 
     def _cached(self, descriptor: int, start: int, stop: int) -> NDArray[Any] | None:
         """Map the rows if they are in the page cache. From a disk, reading them is faster."""

@@ -10,9 +10,9 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from mpiinfer.arrow import text_column
 from mpiinfer.errors import InputError
-from mpiinfer.textfiles import is_number
+from mpiinfer.rows.arrow import text_column
+from mpiinfer.support.textfiles import is_number
 
 Keys = dict[str, str | None]
 _NULL = "__HIVE_DEFAULT_PARTITION__"

@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
@@ -13,30 +13,14 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from mpiinfer.errors import InputError
-from mpiinfer.fields import Field
-from mpiinfer.formatting import some_of
-from mpiinfer.matching import NoMatch, match_columns
+from mpiinfer.model.fields import Field
 from mpiinfer.readers import partitions
-from mpiinfer.readers.base import ReadSpec, Shard, ShareOut
+from mpiinfer.readers.base import ReadSpec, Selection, Shard, ShareOut
+from mpiinfer.rows.matching import NoMatch, match_columns
+from mpiinfer.support.formatting import some_of
 
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
 _TRUTH_NAMES = ("label", "guess", "truth", "class", "target", "y")
-
-
-@dataclass(frozen=True)
-class Selection:
-    names: tuple[str, ...]  # of all the file's columns; the rest are places among these
-    features: tuple[int, ...]
-    kept: tuple[int, ...]
-    truth: tuple[int, ...]  # none or one
-    is_by_position: bool = False  # whether nothing named the features
-
-    @property
-    def carried(self) -> tuple[int, ...]:
-        return self.kept + self.truth
-
-    def named(self, places: Sequence[int]) -> list[str]:
-        return [self.names[place] for place in places]
 
 
 def select(

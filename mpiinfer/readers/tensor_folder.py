@@ -7,20 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from mpiinfer.arrays import spans
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import either, first_few
-from mpiinfer.graph import RowShape
-from mpiinfer.network import Floats
+from mpiinfer.model.base import RowShape
+from mpiinfer.model.network import Floats
 from mpiinfer.readers import INPUT_FORMATS
-from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, ReadSpec, Shard
+from mpiinfer.readers.base import ANY_WIDTH, ChunkLimits, ReadSpec, Shard
 from mpiinfer.readers.locate import TENSOR_NAME
-from mpiinfer.textfiles import NAME_THE_ENCODING, is_title, parse_values, read_lines
+from mpiinfer.rows.arrays import spans
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.formatting import either, first_few
+from mpiinfer.support.textfiles import NAME_THE_ENCODING, is_title, parse_values, read_lines
 
 MAX_FILE_MIB = 16
 _FILES_A_CHUNK = 256
 
-# Passing over "07out (1).txt" or "07.txt" could lose a row.
+# Skipping "07out (1).txt" or "07.txt" could lose a row.
 _MISNAMED_TENSOR = re.compile(r"(\d|.*\dout).*\.txt", re.IGNORECASE)
 
 
@@ -51,16 +52,16 @@ class TensorFolder(Shard):
         self.numbers = sorted(files)
         self.count = len(files)
         if others:
-            self.notes.append(f"passed over what is not named NNout.txt: {first_few(others)}")
+            self.notes.append(f"skipped what is not named NNout.txt: {first_few(others)}")
         self.files = [files[number] for number in self.numbers]
         self._width, self._dtype = spec.width, np.float64 if spec.fields else spec.dtype.type
         self._encoding = spec.encoding
         if spec.width == ANY_WIDTH:
             self.row_shape = RowShape(self._read_row(self.files[0]).shape)
 
-    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
+    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Rows]:
         for first, end in spans(start, stop, min(limits.rows, _FILES_A_CHUNK)):
-            yield Chunk(np.array([self._read_row(path) for path in self.files[first:end]]), [])
+            yield Rows.of(np.array([self._read_row(path) for path in self.files[first:end]]))
 
     def _read_row(self, path: Path) -> Floats:
         lines = read_lines(path, MAX_FILE_MIB, None, self._encoding, NAME_THE_ENCODING)

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Ranges
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import some_of
-from mpiinfer.grid import Grid
-from mpiinfer.readers.base import Chunk, ChunkLimits, ReadSpec, ShareOut
+from mpiinfer.readers.base import ChunkLimits, ReadSpec, ShareOut
 from mpiinfer.readers.inputs import Inputs, open_inputs
 from mpiinfer.readers.locate import Location
-from mpiinfer.textfiles import MISSING
+from mpiinfer.rows.arrays import Ranges
+from mpiinfer.rows.block import Rows
+from mpiinfer.rows.grid import Grid
+from mpiinfer.support.formatting import some_of
+from mpiinfer.support.textfiles import MISSING
 
 UNLABELLED = -1
 _LIMITS = ChunkLimits(2**16)
@@ -72,22 +73,22 @@ class TruthColumn:
         if len(self._exact) < len(names):
             raise InputError("--truth needs a name of its own for each class; correct --labels")
 
-    def indices(self, first_row: int, chunk: Chunk) -> NDArray[np.int32]:
+    def indices(self, chunk: Rows) -> NDArray[np.int32]:
         """The class indices in the chunk's last carried column, or else in its only values."""
         if chunk.carried:
-            from mpiinfer.arrow import as_rows
+            from mpiinfer.rows.arrow import as_rows
 
             coded = chunk.carried[-1].dictionary_encode("encode")
             values = coded.dictionary.to_pylist()
             codes = as_rows([coded.indices], len(coded), np.int32)[:, 0]
         else:
-            distinct, codes = np.unique(np.asarray(chunk.rows)[:, 0], return_inverse=True)
+            distinct, codes = np.unique(chunk.array[:, 0], return_inverse=True)
             values = distinct.tolist()
         found = [self._index(value) for value in values]
         if None in found:
             row = int(np.argmax(np.array([index is None for index in found])[codes]))
             raise InputError(
-                f"{self._source}, row {first_row + row:,} (counting from 0): the true label "
+                f"{self._source}, row {chunk.numbers[row]:,} (counting from 0): the true label "
                 f"{str(values[codes[row]])[:40]!r} is none of the classes, {some_of(self._names)}; "
                 "correct it, or name the classes with --labels"
             )
@@ -106,15 +107,15 @@ class TruthFile:
         column = TruthColumn(classes, file.name)
 
         def labels() -> Iterator[NDArray[np.int32]]:
-            return (column.indices(*found) for found in file.read(ranges, _LIMITS))
+            return map(column.indices, file.read(ranges, _LIMITS))
 
         for _ in labels():  # refuse a bad label before the work
             pass
         self._labels, self._rest = labels(), np.empty(0, np.int32)
 
-    def indices(self, first_row: int, chunk: Chunk) -> NDArray[np.int32]:
+    def indices(self, chunk: Rows) -> NDArray[np.int32]:
         """The class indices for the next chunk of the inputs."""
-        count = len(chunk.rows)
+        count = len(chunk)
         while len(self._rest) < count:
             self._rest = np.concatenate([self._rest, next(self._labels)])
         taken, self._rest = self._rest[:count], self._rest[count:]

@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mpiinfer.arrow import as_floats, as_rows, as_values
-from mpiinfer.fields import Field
-from mpiinfer.textfiles import MISSING
-from mpiinfer.typed_rows import TypedRows, from_parts
+from mpiinfer.model.fields import Field
+from mpiinfer.rows.arrow import as_floats, as_rows, as_values
+from mpiinfer.rows.block import Rows
+from mpiinfer.rows.typed import from_parts
+from mpiinfer.support.textfiles import MISSING
 
 
 def field_of_each_value(fields: Sequence[Field]) -> list[Field]:
@@ -19,7 +20,7 @@ def field_of_each_value(fields: Sequence[Field]) -> list[Field]:
 
 def typed_rows(
     fields: Sequence[Field], columns: Sequence[Any], count: int, is_csv: bool = False
-) -> TypedRows:
+) -> Rows:
     """Each column is an Arrow array, or an array of rows that a list column gave.
 
     `is_csv` is for CSV, where a gap, a stray space and "NA" are all just text.

@@ -6,12 +6,11 @@ from statistics import median_low
 from typing import NamedTuple
 
 from mpiinfer.config import MIN_TRUSTED_SECONDS, TARGET_SECONDS
-from mpiinfer.report.record import JobRecord, RankRecord, Straggler, Verdict
-from mpiinfer.timing import Phase, Seconds
+from mpiinfer.report.record import ON_ROWS, JobRecord, RankRecord, Straggler, Verdict
+from mpiinfer.support.timing import Phase, Seconds
 
 Interval = tuple[Phase, float]  # and its seconds
 
-ON_ROWS: tuple[Phase, ...] = ("read", "copy_in", "verify", "copy_out")
 _BEFORE: tuple[Phase, ...] = ("setup", "load", "read", "compile", "warmup", *ON_ROWS[1:], "wait")
 _EARLY_END_FRACTION = 0.8  # a pass of --seconds 1 may end this early, and still be long enough
 _COLD_SECONDS, _COLD_FACTOR = 0.002, 4  # a few cold rows run that much slower than many
@@ -20,12 +19,8 @@ _LEADING, _UNSTEADY = 1.25, 0.1
 _LEAST_DELAY_SECONDS = 0.05  # the scheduler alone can cause less
 
 
-def before_barrier(record: JobRecord, rank: RankRecord) -> list[Interval]:
-    seconds = rank.seconds_to_barrier
-    if seconds is None:  # an older record: take off what must have come later
-        seconds = rank.seconds | dict.fromkeys(ON_ROWS if record.is_streamed else (), 0)
-        seconds["wait"] = max(0, seconds["wait"] - _lead(record, rank))
-    return [(phase, seconds.get(phase, 0.0)) for phase in _BEFORE]
+def before_barrier(rank: RankRecord) -> list[Interval]:
+    return [(phase, rank.seconds_to_barrier.get(phase, 0.0)) for phase in _BEFORE]
 
 
 def after_barrier(record: JobRecord, rank: RankRecord) -> list[Interval]:
@@ -34,7 +29,7 @@ def after_barrier(record: JobRecord, rank: RankRecord) -> list[Interval]:
     timed.append(("wait", _lead(record, rank)))
     timed.append(("repeat", rank.seconds["repeat"]))
     if rank.rank == 0:
-        rest = record.total_seconds - total(before_barrier(record, rank)) - total(timed)
+        rest = record.total_seconds - total(before_barrier(rank)) - total(timed)
     else:
         rest = 0 if record.is_streamed else rank.seconds["write"] + rank.seconds["gather"]
     return [*timed, ("write", max(0, rest))]
@@ -115,7 +110,7 @@ def bound_by(record: JobRecord) -> tuple[str, float]:
     def longest(*phases: Phase) -> float:
         return max(sum(rank.seconds[p] for p in phases) for rank in ranks)
 
-    befores = [before_barrier(record, rank) for rank in ranks]
+    befores = [before_barrier(rank) for rank in ranks]
     # One rank's reading is the others' waiting, and no part of the start-up.
     work_on_rows = max(total([each for each in before if each[0] in ON_ROWS]) for before in befores)
     seconds = {

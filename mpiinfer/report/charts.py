@@ -6,10 +6,10 @@ from collections.abc import Callable
 from statistics import median_high
 from xml.etree.ElementTree import Element
 
-from mpiinfer.formatting import counted, duration, printable, rate, shortened
 from mpiinfer.report.analysis import Interval, after_barrier, before_barrier, stragglers, total
 from mpiinfer.report.comparison import Run, baseline, does_the_same_work
 from mpiinfer.report.record import JobRecord, RankRecord
+from mpiinfer.support.formatting import counted, duration, printable, rate, shortened
 
 WIDTH, LEFT, RIGHT, TOP, _BOTTOM = 880, 72, 856, 24, 44
 MAX_DRAWN = 1024
@@ -97,7 +97,7 @@ def drawn_ranks(record: JobRecord) -> list[RankRecord]:
 def timeline(record: JobRecord) -> list[Element]:
     """The chart and its legend. Ranks share no clock, so their bars are lined up at the barrier."""
     ranks = drawn_ranks(record)
-    befores = [before_barrier(record, rank) for rank in ranks]
+    befores = [before_barrier(rank) for rank in ranks]
     afters = [after_barrier(record, rank) for rank in ranks]
     barrier = max(map(total, befores))
     end = max(barrier + max(map(total, afters)), 1e-6)

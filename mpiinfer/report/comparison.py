@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import NamedTuple
 
-from mpiinfer.formatting import and_more, duration, rate, shortened
 from mpiinfer.report import analysis
 from mpiinfer.report.layout import Column, Remark, group_by, labelled_all, table
 from mpiinfer.report.record import JobRecord
 from mpiinfer.report.text import describe_start
+from mpiinfer.support.formatting import and_more, duration, rate, shortened
 
 _MAX_LABEL_LENGTH = 40
 

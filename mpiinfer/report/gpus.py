@@ -4,9 +4,9 @@ from collections.abc import Callable, Container
 from functools import partial
 
 from mpiinfer.devices.assignment import SEEMS_TAKEN, HostAssignment, idle_ids, obstacle
-from mpiinfer.formatting import and_more, counted, named_ranks, number_ranges
 from mpiinfer.report.layout import Column, Remark, group_by, grouped, labelled, table
 from mpiinfer.report.record import GpuRecord, HostRecord
+from mpiinfer.support.formatting import and_more, counted, named_ranks, number_ranges
 
 _UNKNOWN = "unknown"
 

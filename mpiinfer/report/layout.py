@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from mpiinfer.formatting import counted, printable
+from mpiinfer.support.formatting import counted, printable
 
 WIDTH = 80
 _LABEL_WIDTH = 11

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from mpiinfer.formatting import counted
 from mpiinfer.report import comparison
 from mpiinfer.report.charts import MAX_DRAWN, element, rates, scaling, timeline
 from mpiinfer.report.comparison import Run
 from mpiinfer.report.layout import Remark
 from mpiinfer.report.text import describe_work, render, speed_figures, verdict
+from mpiinfer.support.formatting import counted
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 

@@ -2,10 +2,10 @@
 
 from statistics import median_low
 
-from mpiinfer.formatting import counted, rate, shortened
 from mpiinfer.report.layout import Column, group_by, table
 from mpiinfer.report.record import RankRecord
-from mpiinfer.timing import PHASES, Phase
+from mpiinfer.support.formatting import counted, rate, shortened
+from mpiinfer.support.timing import PHASES, Phase
 
 MAX_ROWS = 32
 _MAX_OUTLIERS = 8
@@ -13,12 +13,13 @@ _OUTLYING = 0.1  # of the median
 _MAX_HOST_LENGTH = 32
 
 
-def rank_tables(ranks: list[RankRecord]) -> list[list[str]]:
+def rank_tables(ranks: list[RankRecord], is_streamed: bool) -> list[list[str]]:
     if len(ranks) > MAX_ROWS:
         return [_hosts(ranks), _spread_of_phases(ranks), _outliers(ranks)]
     phases = [Column(p, [f"{rank.seconds[p]:.3f}" for rank in ranks]) for p in _phases(ranks)]
+    iterations, *work = _work_columns(ranks)
     return [
-        table(_numbers(ranks), [*_place_columns(ranks), *_work_columns(ranks)]),
+        table(_numbers(ranks), [*_place_columns(ranks), *[iterations] * (not is_streamed), *work]),
         ["Seconds by phase", *table(_numbers(ranks), phases)],
     ]
 

@@ -1,4 +1,4 @@
-"""The timing record, and its JSON. docs/report.md says what each field means.
+"""The timing record, and its JSON. docs/formats.md says what each field means.
 
 The fields' names are the JSON's keys, and users keep these files. So never rename or drop one, and
 give a new one its value for older files in `from_json`.
@@ -15,9 +15,10 @@ from typing import Any, Literal, Union, get_args, get_origin
 from mpiinfer.backends.precision import PrecisionLoss
 from mpiinfer.config import Emit
 from mpiinfer.errors import InputError
-from mpiinfer.timing import PHASES, Seconds, per_second
+from mpiinfer.support.timing import PHASES, Phase, Seconds, per_second
 
 SCHEMA = 1
+ON_ROWS: tuple[Phase, ...] = ("read", "copy_in", "verify", "copy_out")
 
 
 @dataclass
@@ -92,7 +93,7 @@ class RankRecord:
     inferences: int
     inferences_per_second: float
     seconds: Seconds
-    seconds_to_barrier: Seconds | None
+    seconds_to_barrier: Seconds
     seconds_from_barrier: float
     stalled_seconds: Seconds | None  # None from the first releases, which never streamed rows
     verified: bool
@@ -241,8 +242,13 @@ def from_json(stored: dict[str, Any]) -> JobRecord:
         record.imbalance = imbalance(record.ranks)
     record.input_paths = record.input_paths or [record.input_path]
     record.precision_asked = record.precision_asked or record.precision
-    record.verified_inferences = record.verified_inferences or record.inferences
+    if "verified_inferences" not in stored:
+        record.verified_inferences = record.inferences
     record.repeat_seconds = record.repeat_seconds or [record.inference_seconds]
+    for rank in (rank for rank in record.ranks if not rank.seconds_to_barrier):
+        before = rank.seconds | dict.fromkeys(ON_ROWS if record.is_streamed else (), 0.0)
+        lead = max(0, record.inference_seconds - rank.pass_seconds)  # that wait came later
+        rank.seconds_to_barrier = before | {"wait": max(0, before["wait"] - lead)}
     return record
 
 

@@ -6,11 +6,11 @@ from statistics import median_high
 from typing import NamedTuple
 
 from mpiinfer.devices.discovery import NO_SIGN_OF_A_GPU
-from mpiinfer.formatting import and_more, counted, named_ranks, rate
 from mpiinfer.report import analysis
 from mpiinfer.report.comparison import Run
 from mpiinfer.report.layout import Remark, group_by
 from mpiinfer.report.record import JobRecord, RankRecord
+from mpiinfer.support.formatting import and_more, counted, named_ranks, rate
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,12 @@ from collections.abc import Callable
 
 from mpiinfer.backends.base import describe_slower_kernel
 from mpiinfer.config import MAX_NAMED_ROWS, TARGET_SECONDS
-from mpiinfer.formatting import (
+from mpiinfer.report import analysis
+from mpiinfer.report.gpus import gpu_remarks, gpu_tables
+from mpiinfer.report.layout import Remark, grouped, labelled_all
+from mpiinfer.report.rank_tables import MAX_ROWS, rank_tables
+from mpiinfer.report.record import JobRecord, RankRecord, Truth
+from mpiinfer.support.formatting import (
     and_more,
     counted,
     duration,
@@ -14,11 +19,6 @@ from mpiinfer.formatting import (
     rate,
     some_of,
 )
-from mpiinfer.report import analysis
-from mpiinfer.report.gpus import gpu_remarks, gpu_tables
-from mpiinfer.report.layout import Remark, grouped, labelled_all
-from mpiinfer.report.rank_tables import MAX_ROWS, rank_tables
-from mpiinfer.report.record import JobRecord, RankRecord, Truth
 
 _MUCH_STALLING = 0.1  # of the timed pass
 _MANY_REDONE = 0.001  # of the inferences
@@ -37,7 +37,7 @@ def render(record: JobRecord) -> str:
     parts = [
         labelled_all(_heading(record)),
         *gpu_tables(record.hosts, MAX_ROWS),
-        *rank_tables(record.ranks),
+        *rank_tables(record.ranks, record.is_streamed),
         labelled_all(_totals(record)),
         labelled_all(verdict(record)),
     ]
@@ -97,6 +97,7 @@ def _heading(record: JobRecord) -> list[Remark]:
 
 def _totals(record: JobRecord) -> list[Remark]:
     slowest = max(record.ranks, key=lambda rank: rank.seconds["inference"]).rank
+    imbalance = f"{record.imbalance:.1%} (the slowest, rank {slowest}, over the mean)"
     cause = "with NaN or infinity" if record.runtime == "fused" else "with a missing or bad value"
     invalid = f"{counted(record.invalid_rows, 'row')} {cause} got no answer"
     unknown = and_more([f"{n:,} in {name}" for name, n in record.unknown_categories.items()], 40)
@@ -106,7 +107,7 @@ def _totals(record: JobRecord) -> list[Remark]:
         ("Whole run", f"{record.total_seconds:.3f} s on the root"),
         ("Inference", f"{record.inference_seconds:.3f} s, barrier to the slowest rank's end"),
         *speed_figures(record),
-        ("Imbalance", f"{record.imbalance:.1%} (the slowest, rank {slowest}, over the mean)"),
+        ("Imbalance", "" if record.is_streamed and len(record.ranks) == 1 else imbalance),
         *_held_back(record.ranks),
         ("Stalled", _stalls(record)),
         ("Checksum", _checksum(record)),
@@ -203,7 +204,7 @@ def _stalls(record: JobRecord) -> str:
 def _checksum(record: JobRecord) -> str:
     count = record.verified_inferences
     if not record.verified:
-        return "FAILED"
+        return "not checked, since this model's last bits may vary; --verify computes rows twice"
     if not count:
         return "nothing was left to compute"
     if count == record.inferences:
@@ -233,8 +234,9 @@ def _redone(record: JobRecord) -> str:
 
 def speed_figures(record: JobRecord) -> list[Remark]:
     figures = [("Total rate", f"{rate(record.inferences_per_second)} inferences/s")]
-    if billion := analysis.seconds_per_billion(record):
+    if not (record.is_streamed and analysis.is_short(record)):
         figures += [("Repeats", _repeats(record)), ("Arithmetic", _arithmetic(record))]
+    if (billion := analysis.seconds_per_billion(record)) and not record.is_streamed:
         figures += [("A billion", f"{duration(billion)} at that rate")]
     return figures
 
@@ -271,8 +273,6 @@ def _arithmetic(record: JobRecord) -> str:
     if skipped:
         share = percent(skipped / record.multiply_adds / record.inferences)
         return f"{text}, nominal: {share} of it was skipped as zeros"
-    if skipped is None and any(rank.backend == "cpu" for rank in record.ranks):  # an older record
-        text += ", nominal: the CPU kernel skips zeros"
     return text
 
 

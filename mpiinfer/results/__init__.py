@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mpiinfer.config import FOLDER
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import either
+from mpiinfer.support.formatting import either
 
 
 class OutputFormat(NamedTuple):

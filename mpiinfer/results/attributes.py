@@ -9,7 +9,7 @@ from typing import Any
 
 import mpiinfer
 from mpiinfer.errors import InputError, unreadable
-from mpiinfer.formatting import printable
+from mpiinfer.support.formatting import printable
 
 Attributes = dict[str, dict[str, Any]]  # by variable, with "" for the file's own
 

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results, ResultSpec
-from mpiinfer.grid import Grid
+from mpiinfer.rows.arrays import Results, ResultSpec
+from mpiinfer.rows.grid import Grid
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mpiinfer.errors import InputError
-from mpiinfer.resources import native
 from mpiinfer.results.base import Batch, ResultColumns, Writer
 from mpiinfer.results.top import top_classes
+from mpiinfer.support.resources import native
 
 
 class CsvWriter(Writer):
@@ -46,6 +46,6 @@ class CsvWriter(Writer):
 
 
 def _as_text(column: Any) -> Any:
-    from mpiinfer.arrow import as_text
+    from mpiinfer.rows.arrow import as_text
 
     return as_text(column)

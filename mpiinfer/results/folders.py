@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from mpiinfer.errors import InputError, OutputError
-from mpiinfer.folders import files_below
 from mpiinfer.results.files import temporary_beside, writing
+from mpiinfer.support.folders import files_below
 
 IsOwn = Callable[[Path], bool]
 _FOREIGN = (

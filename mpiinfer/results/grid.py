@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import some_of
-from mpiinfer.grid import BOUNDS, Box, linked_names, shape_of
 from mpiinfer.results.base import ResultColumns, Writer
+from mpiinfer.rows.arrays import Results
+from mpiinfer.rows.grid import BOUNDS, Box, linked_names, shape_of
+from mpiinfer.support.formatting import some_of
 
 _MAX_NAME_LENGTH = 60
 
@@ -63,6 +63,13 @@ class GridWriter(Writer):
                 self._placed(name, slice(first, first + width), levels.get(name))
             )
             first += width
+        sizes = () if columns.has_named_scores else self._grid.feature_sizes.items()
+        unnamed = [each for each in self._variables if each.width > 1 and not each.level]
+        if pairs := [f"{e.output}={dim}" for e in unnamed for dim, n in sizes if n == e.width]:
+            self.notes.append(
+                "an output has a dimension of its own; if its values lie along the inputs', "
+                f"give --output-dims {','.join(pairs)}"
+            )
 
     def prepare(self) -> None:
         """Name the variables, and keep the coordinates that they need."""
@@ -136,12 +143,6 @@ class GridWriter(Writer):
         if level:
             before = grid.order[: grid.order.index(level)]
             return OutputVariable(name, columns, len(grid.sizes.keys() & before), level)
-        alike = [dim for dim, size in grid.feature_sizes.items() if size == width > 1]
-        if alike and not self._columns.has_named_scores:
-            self.notes.append(
-                f"{name} has a dimension of its own; if its {width:,} values lie along "
-                f"{alike[0]}, give --output-dims {name}={alike[0]}"
-            )
         return OutputVariable(name, columns, len(grid.sizes) if width > 1 else None)
 
     def _free_name(self, wanted: str, taken: set[str]) -> str:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import transpose_into
-from mpiinfer.grid import Box, boxes, import_library, shape_of
 from mpiinfer.results.base import Batch, Extent
 from mpiinfer.results.grid import GridWriter, OutputVariable
+from mpiinfer.rows.arrays import transpose_into
+from mpiinfer.rows.grid import Box, boxes, import_library, shape_of
 
 CHUNK_BYTES = 2**24  # of a variable with an unlimited dimension, which HDF5 cannot keep in one run
 

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results, joined_columns, transpose_into
-from mpiinfer.arrow import as_column, as_rows, as_values, row_bytes, text_column
 from mpiinfer.errors import InputError
 from mpiinfer.results.base import Batch, ResultColumns, Writer
 from mpiinfer.results.top import top_classes
+from mpiinfer.rows.arrays import Results, joined_columns, transpose_into
+from mpiinfer.rows.arrow import as_column, as_rows, as_values, row_bytes, text_column
 
 GROUP_BYTES = 2**25
 _TEXT_WEIGHT = 4  # texts and lists are copied several times on their way to the file

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mpiinfer.folders import listing_digest
 from mpiinfer.results.base import Batch
 from mpiinfer.results.parquet import ParquetWriter
+from mpiinfer.support.folders import listing_digest
 
-_MARK = "_mpiinfer-"  # readers pass over an empty file whose name starts with _
+_MARK = "_mpiinfer-"  # readers skip an empty file whose name starts with _
 
 
 class PartsWriter(ParquetWriter):

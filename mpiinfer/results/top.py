@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.network import Floats
+from mpiinfer.model.network import Floats
 
 _MAX_PASSES = 16  # for more classes, sorting is quicker
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from mpiinfer.folders import listing_digest
-from mpiinfer.grid import boxes, import_library, shape_of
 from mpiinfer.results.base import Batch
 from mpiinfer.results.grid import GridWriter
+from mpiinfer.rows.grid import boxes, import_library, shape_of
+from mpiinfer.support.folders import listing_digest
 
 CHUNK_BYTES = 2**24  # of all the variables together
 _MARK = "mpiinfer_digest"  # the attribute by which a later job knows the store as untouched

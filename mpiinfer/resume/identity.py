@@ -8,10 +8,10 @@ from typing import Any
 
 from mpiinfer.config import FOLDER, JobConfig
 from mpiinfer.errors import unreadable
-from mpiinfer.folders import stamp
-from mpiinfer.formatting import some_of
-from mpiinfer.graph import Model, model_fingerprint
+from mpiinfer.model.base import Model
 from mpiinfer.readers.inputs import Inputs
+from mpiinfer.support.folders import stamp
+from mpiinfer.support.formatting import some_of
 
 Identity = dict[str, Any]  # by the words that a message uses for each part
 _COORDINATES = "the inputs' coordinates"
@@ -75,7 +75,7 @@ def digest_of(value: Any) -> str:
 
 def _model_digest(path: Path, model: Model) -> str:
     if not path.is_file():  # a pipe can be read only once
-        return model_fingerprint(model)
+        return model.digest()
     digests = []
     for each in (path, *model.other_files):
         with each.open("rb") as file:

@@ -1,7 +1,7 @@
 """The finished pieces of a results file, and the list of them, on disk where they outlive the job.
 
 Each job has a folder of its own beside its results, so two jobs never share a file.
-docs/resuming.md has the format. Users keep these across releases: read every earlier one.
+docs/formats.md has the format. Users keep these across releases: read every earlier one.
 """
 
 import errno
@@ -19,9 +19,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mpiinfer.arrays import Ranges
 from mpiinfer.results.base import Extent, Writer
 from mpiinfer.results.folders import remove
+from mpiinfer.rows.arrays import Ranges
 
 Payload = bytes | memoryview
 _WORTH_FLUSHING = 2**17

@@ -8,11 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mpiinfer.arrays import Ranges
 from mpiinfer.config import FOLDER, PRECISIONS, JobConfig
-from mpiinfer.console import say
 from mpiinfer.errors import BAD_INPUT, InputError, OutputError, exit_status
-from mpiinfer.folders import stamp
 from mpiinfer.results import files, folders
 from mpiinfer.results.base import Writer
 from mpiinfer.resume.identity import Identity, device_kind, differences, digest_of
@@ -26,6 +23,9 @@ from mpiinfer.resume.journal import (
     open_pieces,
 )
 from mpiinfer.resume.parts import PartFolder
+from mpiinfer.rows.arrays import Ranges
+from mpiinfer.support.console import say
+from mpiinfer.support.folders import stamp
 
 LOCK_TIMEOUT_SECONDS = 5.0  # the root of a job that was just killed may still be going
 _LITTLE_WORK_SECONDS = 30.0

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mpiinfer.console import Say
 from mpiinfer.errors import InputError
-from mpiinfer.folders import stamp
 from mpiinfer.report.record import JobRecord, to_json
 from mpiinfer.report.stored import MAX_MIB, read_run
 from mpiinfer.results.files import ForeignFile, Signature, write_whole, writing
+from mpiinfer.support.console import Say
+from mpiinfer.support.folders import stamp
 from mpiinfer.sweep.plan import Experiment
 
 FORMAT = 1

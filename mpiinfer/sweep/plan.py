@@ -7,10 +7,10 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from mpiinfer.console import Say
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import number_ranges
-from mpiinfer.textfiles import PADDING, read_lines
+from mpiinfer.support.console import Say
+from mpiinfer.support.formatting import number_ranges
+from mpiinfer.support.textfiles import PADDING, read_lines
 
 MAX_ROWS, MAX_LABEL_LENGTH = 10_000, 200
 _MAX_MIB = 4

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpiinfer.config import RECORD_COPY, RETRY_SECONDS
-from mpiinfer.console import Say, say
 from mpiinfer.devices.assignment import HostAssignment, idle_ids
 from mpiinfer.devices.discovery import discover_gpus
 from mpiinfer.errors import FAILED, DeviceError
-from mpiinfer.formatting import counted, duration, rate, shortened, some_of
 from mpiinfer.report.comparison import Run, render_comparison
 from mpiinfer.report.layout import labelled
 from mpiinfer.report.record import JobRecord
 from mpiinfer.results.files import writing
+from mpiinfer.support.console import Say, say
+from mpiinfer.support.formatting import counted, duration, rate, shortened, some_of
 from mpiinfer.sweep.folder import Files, claimed, other_records
 from mpiinfer.sweep.plan import Experiment, read_plan
 

@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpiinfer
-from mpiinfer.arrays import LABELS, result_spec
 from mpiinfer.backends.checksum import expected_checksum
 from mpiinfer.backends.cpu import CpuBackend
 from mpiinfer.backends.startup_check import startup_check
-from mpiinfer.network import Network
+from mpiinfer.model.network import Network
+from mpiinfer.rows.arrays import LABELS, result_spec
+from mpiinfer.rows.block import Rows
 from tests.support.backends import compute, cuda_backend, spoil_rows_and_check
 from tests.support.networks import (
     CONTEST_WIDTHS,
@@ -75,7 +76,7 @@ def test_any_row_count_gives_a_row_the_same_bits(make_backend, widths):
 def test_inferences_go_round_the_rows_from_any_start(make_backend, widths, emit):
     backend = make_backend(random_network(widths))
     rows = random_rows(7, widths[0])
-    once, held = compute(backend, rows, emit), backend.upload(rows)
+    once, held = compute(backend, rows, emit), backend.upload(Rows.of(rows))
     wanted = result_spec(backend.network, emit)
     stored = wanted.empty(600)
     backend.run_resident(held, 5, 600, wanted, stored)
@@ -94,7 +95,7 @@ def test_inferences_go_round_the_rows_from_any_start(make_backend, widths, emit)
 def test_cuda_starts_from_an_inference_past_32_bits(widths, precision):
     backend, rows = cuda_backend(random_network(widths), precision), random_rows(7, widths[0])
     once, stored, first = compute(backend, rows, "labels"), np.empty(300, np.int32), 2**33 + 5
-    done = backend.run_resident(backend.upload(rows), first, 300, LABELS, stored)
+    done = backend.run_resident(backend.upload(Rows.of(rows)), first, 300, LABELS, stored)
     assert stored.tolist() == once[(first + np.arange(300)) % 7].tolist()
     before, after = (expected_checksum(once, count) for count in (first, first + 300))
     assert done.checksum == (after - before) % 2**64
@@ -123,7 +124,7 @@ def test_one_launch_of_more_than_32_bits_of_inferences(pytestconfig, precision):
         pytest.skip("needs a real card")
     backend, rows, count = cuda_backend(random_network(SMALL), precision), random_rows(7, 33), 2**32
     once = compute(backend, rows, "labels")
-    done = backend.run_resident(backend.upload(rows), 0, count + 300, LABELS, None)
+    done = backend.run_resident(backend.upload(Rows.of(rows)), 0, count + 300, LABELS, None)
     assert done.checksum == expected_checksum(once, count + 300)
 
 
@@ -182,7 +183,7 @@ def test_random_networks_on_the_cpu(variant, widths, count, zeros, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.seeds(on_a_card=40, on_the_shim=4)
+@pytest.mark.seeds(on_a_gpu=40, on_the_shim=4)
 def test_random_networks_on_cuda(seed):
     rng = np.random.default_rng(seed)
     widths = rng.integers(1, (301, 20)[seed % 2], rng.integers(2, 5)).tolist()
@@ -214,6 +215,6 @@ def test_cuda_writes_nothing_past_its_results(widths):
     results = cupy.asarray(np.full((400, widths[-1]), 7, np.float32))
     counts, flags = map(np.int64, (129, 0, 129)), map(np.int32, (True, True))
     work = Work(*counts, *flags, results, cupy.zeros(513, np.uint64))
-    backend._launcher.launch(backend.upload(random_rows(129, widths[0])), work)
+    backend._launcher.launch(backend.upload(Rows.of(random_rows(129, widths[0]))), work)
     assert (results.get()[:129] <= 1).all()
     assert (results.get()[129:] == 7).all()

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import mpiinfer
 from mpiinfer.backends.cpu import BF16_VARIANTS, CpuBackend
 from mpiinfer.backends.startup_check import startup_check
-from mpiinfer.network import Network, reference_buffers
-from mpiinfer.steps import Dense
+from mpiinfer.model.network import Network, reference_buffers
+from mpiinfer.model.steps import Dense
 from tests.support.backends import assert_near_float64, compute, scores_of, spoil_rows_and_check
 from tests.support.bf16 import KERNEL_TYPES, emulating, emulating_library
 from tests.support.graphs import (

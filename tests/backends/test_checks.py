@@ -11,7 +11,8 @@ import mpiinfer
 from mpiinfer.backends.checksum import expected_checksum
 from mpiinfer.backends.cpu import CpuBackend
 from mpiinfer.backends.startup_check import startup_check
-from mpiinfer.network import dense_steps
+from mpiinfer.model.network import dense_steps
+from mpiinfer.rows.block import Rows
 from tests.support.graphs import Graph
 from tests.support.networks import CONTEST_WIDTHS, network_of, random_network
 from tests.support.samples import sample_files
@@ -64,7 +65,7 @@ def test_the_startup_check_catches_a_device_that_contradicts_itself(spoil, compl
 def test_the_startup_check_catches_an_answer_to_a_row_that_holds_nan(spoilt):
     class Faulty(CpuBackend):
         def run_resident(self, held, first, count, wanted, out):
-            rows = np.nan_to_num(held) if wanted.name == spoilt else held
+            rows = Rows.of(np.nan_to_num(held.array)) if wanted.name == spoilt else held
             return super().run_resident(rows, first, count, wanted, out)
 
     with pytest.raises(mpiinfer.DeviceError, match="a row that holds NaN got an answer"):

@@ -12,9 +12,9 @@ import pytest
 import mpiinfer
 from mpiinfer.backends.cpu import BF16_VARIANTS, CpuBackend, cpu_program
 from mpiinfer.backends.program import only_readers
-from mpiinfer.models.precision import held_for
-from mpiinfer.network import Network, deciding_buffer, float_type, reference_buffers
-from mpiinfer.steps import Activate, Pick
+from mpiinfer.model.network import Network, deciding_buffer, float_type, reference_buffers
+from mpiinfer.model.steps import Activate, Pick
+from mpiinfer.rows.block import Rows
 from tests.support.backends import compute
 from tests.support.bf16 import (
     CXX,
@@ -81,7 +81,7 @@ def every_function(precision):
     steps += [
         Pick(tuple(range(3, len(steps) + 1)), np.arange(len(names)), np.zeros(len(names), int))
     ]
-    return held_for(Network(1, tuple(steps), tuple(names)), precision)
+    return Network(1, tuple(steps), tuple(names)).held_for(precision)
 
 
 def harness(variant, tmp_path, precision="fp32"):
@@ -130,7 +130,7 @@ def test_a_bf16_variant_keeps_within_its_memory(variant, tmp_path):
 def test_variant_is_right_and_keeps_within_its_memory(variant, precision, tmp_path):
     answers, real = harness(variant, tmp_path, precision), float_type(precision)
     network, pixels = (
-        held_for(random_network((7, 3)), precision),
+        random_network((7, 3)).held_for(precision),
         np.arange(37 * 7).reshape(37, 7) % 256,
     )
     forms = (pixels.astype(dtype, order) for dtype in KERNEL_TYPES for order in "CF")
@@ -152,7 +152,7 @@ def test_variant_is_right_and_keeps_within_its_memory(variant, precision, tmp_pa
     shapes = [CONTEST_WIDTHS, (1, 1), (3, 2), (4, 13, 7), tuple(range(5, 27)), (64, 270, 3)]
     for widths, count in zip(shapes, (701, 1, 33, 64, 95, 35), strict=True):
         network, rows = random_network(widths), random_rows(count, widths[0], zeros=0.9)
-        scores, labels = run(held_for(network, precision), rows)
+        scores, labels = run(network.held_for(precision), rows)
         assert_right(network, rows, labels=labels)
         assert_close(scores, exact_scores(network, rows))
     for graph in (random_graph(seed, 20, 30) for seed in range(8)):
@@ -180,6 +180,6 @@ def test_every_float16_and_any_strides_give_the_bits_of_float32(variant):
         forms = (halves, np.asfortranarray(halves)[3:], wide[5:, ::2], halves[::-1], halves[::3])
         for rows in (*forms, np.broadcast_to(halves[9], (40, 2))):
             scores = np.empty(rows.shape, np.float32)
-            backend.predict(rows, backend.scores, scores)
+            backend.predict(Rows.of(rows), backend.scores, scores)
             plain = np.ascontiguousarray(rows, np.float32)
             assert scores.tobytes() == compute(backend, plain, "scores").tobytes()

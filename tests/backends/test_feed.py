@@ -8,8 +8,9 @@ import weakref
 import numpy as np
 import pytest
 
-from mpiinfer.arrays import LABELS
 from mpiinfer.backends.cuda import feed
+from mpiinfer.rows.arrays import LABELS
+from mpiinfer.rows.block import Rows
 from tests.support.backends import compute, cuda_backend, pinned_copy
 from tests.support.networks import random_network, random_rows
 
@@ -25,7 +26,7 @@ def _chunks_of_20_rows(monkeypatch):
 
 def streamed(backend, rows):
     scores = np.empty((len(rows), 3), np.float32)
-    backend.predict(rows, backend.scores, scores)
+    backend.predict(Rows.of(rows), backend.scores, scores)
     return scores
 
 
@@ -80,9 +81,11 @@ def test_short_rows_cross_the_bus_in_their_own_type(monkeypatch, standin, dtype)
 
 def test_rows_stay_on_the_gpu_and_the_streams_are_timed():
     backend, labels = cuda_backend(NETWORK, "fp16"), np.empty(90, np.int32)
-    held, busy = backend.upload_and_predict(ROWS[:90], LABELS, labels, lambda: None)
+    held, busy = backend.upload_and_predict(Rows.of(ROWS[:90]), LABELS, labels, lambda: None)
     assert held.rows.get().tobytes() == ROWS[:90].tobytes()
-    assert held.rounded.get().tobytes() == backend.upload(ROWS[:90]).rounded.get().tobytes()
+    assert (
+        held.rounded.get().tobytes() == backend.upload(Rows.of(ROWS[:90])).rounded.get().tobytes()
+    )
     assert labels.tolist() == compute(backend, ROWS[:90], "labels").tolist()
     assert min(busy.copy_in, busy.compute, busy.copy_out) > 0
 
@@ -93,7 +96,7 @@ def test_a_job_can_stop_between_chunks_and_the_engine_still_works():
 
     backend = cuda_backend(NETWORK)
     with pytest.raises(KeyboardInterrupt):
-        backend.upload_and_predict(ROWS, LABELS, np.empty(len(ROWS), np.int32), stop)
+        backend.upload_and_predict(Rows.of(ROWS), LABELS, np.empty(len(ROWS), np.int32), stop)
     assert streamed(backend, ROWS[:5]).tobytes() == compute(backend, ROWS[:5], "scores").tobytes()
 
 
@@ -140,7 +143,7 @@ def test_later_chunks_are_queued_while_the_first_is_waited_for(standin, monkeypa
 
 def test_a_timed_pass_sleeps_while_the_gpu_works(standin):
     backend = cuda_backend(NETWORK)
-    held = backend.upload(ROWS)
+    held = backend.upload(Rows.of(ROWS))
     gc.collect()
     standin.journal.clear()
     backend.run_resident(held, 0, 5, LABELS, None)
@@ -165,7 +168,9 @@ def test_the_threads_serve_every_call_hold_no_rows_and_end_with_the_backend():
 def test_each_call_counts_its_own_redone_rows():
     backend, rows = cuda_backend(NETWORK, "fp16"), ROWS[:70].copy()
     rows[[3, 25, 69]] *= 1e5
-    counts = (backend.predict(rows[:n], LABELS, np.empty(n, "i4")).redone for n in (70, 30, 2))
+    counts = (
+        backend.predict(Rows.of(rows[:n]), LABELS, np.empty(n, "i4")).redone for n in (70, 30, 2)
+    )
     assert list(counts) == [3, 2, 0]
 
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import mpiinfer
 from mpiinfer.backends.cpu import CpuBackend
 from mpiinfer.backends.startup_check import startup_check
-from mpiinfer.network import Network, reference_buffers
-from mpiinfer.steps import Activate
+from mpiinfer.model.network import Network, reference_buffers
+from mpiinfer.model.steps import Activate
+from mpiinfer.rows.block import Rows
 from tests.support.backends import compute, scores_of, spoil_rows_and_check
 from tests.support.graphs import (
     Graph,
@@ -95,10 +96,10 @@ def test_the_startup_check_catches_a_device_that_narrows(rounded):
 
     class NarrowRows(CpuBackend):
         def upload(self, rows):
-            return rows.astype("f4")
+            return Rows.of(rows.array.astype("f4"))
 
         def predict(self, rows, wanted, out):
-            return super().predict(rows.astype("f4"), wanted, out)
+            return super().predict(Rows.of(rows.array.astype("f4")), wanted, out)
 
     narrow_weights = CpuBackend(replace(graph.network("fp32"), precision="fp64"), 1)
     backend = NarrowRows(network, 1) if rounded == "rows" else narrow_weights

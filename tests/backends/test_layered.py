@@ -7,7 +7,7 @@ import pytest
 
 from mpiinfer.backends.cuda import LAYERED, tensor_plan
 from mpiinfer.backends.startup_check import startup_check
-from mpiinfer.network import Network, reference_buffers
+from mpiinfer.model.network import Network, reference_buffers
 from tests.support.backends import (
     TYPES,
     assert_near_float64,
@@ -60,7 +60,7 @@ def test_operands_are_rounded_to_nearest_and_sums_are_fp32(layered, precision):
     assert_close(compute(backend, rows, "scores"), x @ weight.T + layer.bias, 3e-6)
 
 
-@pytest.mark.seeds(on_a_card=20, on_the_shim=2)
+@pytest.mark.seeds(on_a_gpu=20, on_the_shim=2)
 def test_random_graphs(layered, seed):
     graph = random_graph(seed, size=12, widest=(20, 5)[seed % 2])
     graph.gives(*graph.outputs, graph.dense("x", graph.shape[1], 2))

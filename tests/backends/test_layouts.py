@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from mpiinfer.backends.cuda.plan import make_plan
 from mpiinfer.backends.program import buffer_offsets
 from mpiinfer.devices.discovery import Gpu
-from mpiinfer.network import buffer_widths
-from mpiinfer.steps import Dense, Pick
+from mpiinfer.model.network import buffer_widths
+from mpiinfer.model.steps import Dense, Pick
 from tests.support.graphs import random_graph
 from tests.support.networks import CONTEST_WIDTHS, random_network
 

@@ -3,22 +3,26 @@
 import numpy as np
 import pytest
 
-from mpiinfer.arrays import result_spec
 from mpiinfer.backends.cpu import CpuBackend
 from mpiinfer.backends.precision import SAMPLE_ROWS, PrecisionLoss, combine_losses, measure_loss
-from mpiinfer.network import Network
-from mpiinfer.steps import Dense
+from mpiinfer.model.network import Network
+from mpiinfer.model.steps import Dense
+from mpiinfer.rows.arrays import result_spec
+from mpiinfer.rows.block import Rows
 
 COPY = Network(2, (Dense(0, np.eye(2, dtype="f4"), np.zeros(2, "f4")),), ("a", "b"))
 
 
 class OffByATenth(CpuBackend):
     def predict(self, rows, wanted, out):
-        return super().predict(np.where(rows == 7, np.nan, rows + np.array([0, 0.1])), wanted, out)
+        moved = np.where(rows.array == 7, np.nan, rows.array + np.array([0, 0.1]))
+        return super().predict(Rows.of(moved), wanted, out)
 
 
 def gap_of(rows, emit="scores"):
-    return measure_loss(OffByATenth(COPY, 1), np.array(rows, np.float32), result_spec(COPY, emit))
+    return measure_loss(
+        OffByATenth(COPY, 1), Rows.of(np.array(rows, np.float32)), result_spec(COPY, emit)
+    )
 
 
 def test_neither_a_wild_row_nor_a_large_column_hides_a_difference():

@@ -9,8 +9,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import mpiinfer
-from mpiinfer.backends.runtime.batches import batch_size
-from mpiinfer.typed_rows import from_side_by_side
+from mpiinfer.backends.onnxruntime.batches import batch_size
+from mpiinfer.rows.typed import from_side_by_side
 from tests.support import other_models as models
 from tests.support.graphs import Graph, assert_close
 from tests.support.runtime_standin import pretend_cuda

@@ -4,8 +4,9 @@ import _mpiinfer_cpu
 import numpy as np
 import pytest
 
-from mpiinfer.arrays import result_spec
 from mpiinfer.backends.cpu import CpuBackend
+from mpiinfer.rows.arrays import result_spec
+from mpiinfer.rows.block import Rows
 from tests.support.backends import compute
 from tests.support.bf16 import emulating, emulating_library
 from tests.support.graphs import every_step_network, random_graph, residual_graph
@@ -46,7 +47,7 @@ def test_every_batch_size_gives_the_same_bits(variant):
                 expected, out = whole[start : start + count], np.empty_like(whole[:count])
                 for order in "CF":
                     backend.predict(
-                        rows[start : start + count].copy(order),
+                        Rows.of(rows[start : start + count].copy(order)),
                         result_spec(backend.network, emit),
                         out,
                     )

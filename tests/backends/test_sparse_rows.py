@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpiinfer.arrays import LABELS
 from mpiinfer.backends.cpu import CpuBackend
-from mpiinfer.network import Network, reference_buffers
-from mpiinfer.steps import Combine, Dense
+from mpiinfer.model.network import Network, reference_buffers
+from mpiinfer.model.steps import Combine, Dense
+from mpiinfer.rows.arrays import LABELS
+from mpiinfer.rows.block import Rows
 from tests.support.backends import compute, scores_of
 from tests.support.networks import assert_right, network_of, random_network, random_rows
 
@@ -64,7 +65,7 @@ def test_every_zero_of_a_hidden_layer_is_skipped(variant):
     """Each row lights 8 units of its own, so a tile as a whole has few zeros."""
     backend = CpuBackend(network_of(*[(np.eye(128), np.zeros(128))] * 3), 1, variant)
     rows = np.eye(16, dtype=np.float32).repeat(8, axis=1)
-    assert backend.run_resident(rows, 0, 64, LABELS, None).skipped == 3 * 64 * 120 * 128
+    assert backend.run_resident(Rows.of(rows), 0, 64, LABELS, None).skipped == 3 * 64 * 120 * 128
 
 
 def test_a_lone_value_counts_in_every_place_and_a_bad_one_cannot_hide(variant):

@@ -9,8 +9,8 @@ import mpiinfer
 from mpiinfer.backends.cuda import tensor_plan
 from mpiinfer.backends.cuda.plan import Shape
 from mpiinfer.backends.startup_check import startup_check
-from mpiinfer.network import Network, reference_buffers
-from mpiinfer.steps import Activate, Dense, Pick
+from mpiinfer.model.network import Network, reference_buffers
+from mpiinfer.model.steps import Activate, Dense, Pick
 from tests.support.backends import assert_near_float64, compute, cuda_backend, redone
 from tests.support.graphs import assert_close, every_step_network, random_graph
 from tests.support.networks import assert_right, network_of, random_network, random_rows
@@ -42,7 +42,7 @@ def test_functions_keep_their_digits_where_all_outputs_are_small(function):
     assert_near_float64(split_backend(Network(8, steps, ())), random_rows(64, 8) / 200)
 
 
-@pytest.mark.seeds(on_a_card=20, on_the_shim=2)
+@pytest.mark.seeds(on_a_gpu=20, on_the_shim=2)
 def test_random_graphs(seed):
     graph = random_graph(seed, size=12, widest=(20, 5)[seed % 2])
     graph.gives(*graph.outputs, graph.dense("x", graph.shape[1], 2))

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpiinfer.activations import ACTIVATIONS
 from mpiinfer.backends.cpu import CpuBackend
 from mpiinfer.backends.cuda import plan
 from mpiinfer.backends.startup_check import startup_check
-from mpiinfer.network import Network, reference_buffers
-from mpiinfer.steps import COMBINATIONS, Activate, Combine, Normalise, Pick, Reduce, Softmax
+from mpiinfer.model.activations import ACTIVATIONS
+from mpiinfer.model.network import Network, reference_buffers
+from mpiinfer.model.steps import COMBINATIONS, Activate, Combine, Normalise, Pick, Reduce, Softmax
 from tests.support.backends import compute, cuda_backend
 from tests.support.graphs import Graph, assert_close, random_graph, residual_graph
 
@@ -133,7 +133,7 @@ def test_random_graphs_on_the_cpu(variant, seed, size, widest, count):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["fused", "cuBLAS"])
-@pytest.mark.seeds(on_a_card=40, on_the_shim=4)
+@pytest.mark.seeds(on_a_gpu=40, on_the_shim=4)
 def test_random_graphs_on_cuda(pytestconfig, request, kernel, seed):
     if kernel == "cuBLAS":
         request.getfixturevalue("unfused")

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import mpiinfer
-from mpiinfer.arrays import result_spec
 from mpiinfer.backends.checksum import expected_checksum
 from mpiinfer.backends.cuda import tensor_plan
 from mpiinfer.backends.cuda.plan import Shape
 from mpiinfer.backends.startup_check import startup_check
-from mpiinfer.network import Network, reference_buffers
+from mpiinfer.model.network import Network, reference_buffers
+from mpiinfer.rows.arrays import result_spec
+from mpiinfer.rows.block import Rows
 from tests.support.backends import (
     TYPES,
     assert_near_float64,
@@ -99,14 +100,16 @@ def test_rows_that_pass_through_shared_memory_give_the_bits_of_those_that_do_not
     backend, rows = cuda_backend(random_network((inputs, 9, 3)), "fp16"), random_rows(80, inputs)
     assert backend._launcher._plan.is_staged
     staged, direct = np.empty((2, 80, 3), np.float32)
-    backend.predict(rows, backend.scores, staged)
+    backend.predict(Rows.of(rows), backend.scores, staged)
     for start in range(0, 80, 20):
-        backend.predict(rows[start : start + 20], backend.scores, direct[start : start + 20])
+        backend.predict(
+            Rows.of(rows[start : start + 20]), backend.scores, direct[start : start + 20]
+        )
     assert staged.tobytes() == direct.tobytes()
     assert_close(staged, reference_buffers(backend.network, rows)[-1], 4e-3)
 
 
-@pytest.mark.seeds(on_a_card=30, on_the_shim=3)
+@pytest.mark.seeds(on_a_gpu=30, on_the_shim=3)
 def test_random_networks(seed):
     rng = np.random.default_rng(seed)
     widths = rng.integers(2, 150, rng.integers(2, 6)).tolist()
@@ -115,7 +118,7 @@ def test_random_networks(seed):
     startup_check(backend)
 
 
-@pytest.mark.seeds(on_a_card=20, on_the_shim=2)
+@pytest.mark.seeds(on_a_gpu=20, on_the_shim=2)
 def test_random_graphs(seed):
     graph = random_graph(seed, size=12, widest=(20, 5)[seed % 2])
     graph.gives(*graph.outputs, graph.dense("x", graph.shape[1], 2))
@@ -236,15 +239,15 @@ def test_a_row_has_the_same_bits_wherever_it_is_and_however_it_is_held(emit, sha
     rows[7::50] *= 1e-6
     rows[-9, 4] = np.nan
     whole = compute(backend, rows, emit)
-    assert backend.upload(rows).rounded is not None
+    assert backend.upload(Rows.of(rows)).rounded is not None
     wanted, unrounded = result_spec(SMALL, emit), np.empty_like(whole)
-    backend.predict(rows, wanted, unrounded)
+    backend.predict(Rows.of(rows), wanted, unrounded)
     assert unrounded.tobytes() == whole.tobytes()
     for count in (1, 31, 33, 257):
         assert compute(backend, rows[-count:], emit).tobytes() == whole[-count:].tobytes()
 
     for count in (1, 7, 52):  # going round, from any start
-        stored, held = wanted.empty(1100), backend.upload(rows[:count])
+        stored, held = wanted.empty(1100), backend.upload(Rows.of(rows[:count]))
         backend.run_resident(held, 5 % count, 1100, wanted, stored)
         assert stored.tobytes() == whole[(5 + np.arange(1100)) % count].tobytes()
         assert backend.run_resident(held, 0, 1100, wanted, None).checksum == expected_checksum(

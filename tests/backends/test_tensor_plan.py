@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mpiinfer.backends.base import Unsupported
 from mpiinfer.backends.cuda.tensor_balance import balanced
 from mpiinfer.backends.cuda.tensor_plan import make_tensor_plan, plan_or_cublas, tensor_kernel
-from mpiinfer.network import deciding_buffer, dense_steps, reference_buffers
+from mpiinfer.model.network import deciding_buffer, dense_steps, reference_buffers
 from tests.cuda.compiled import TARGETS, card_for
 from tests.support.graphs import Graph
 from tests.support.networks import CONTEST_WIDTHS, network_of, random_network, random_rows

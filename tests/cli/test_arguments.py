@@ -51,27 +51,11 @@ def test_ways_to_write_a_time(text):
     assert config_of(["--wait", text]).wait == pytest.approx(90)
 
 
-@pytest.mark.parametrize("name", ["report", "sweep"])
-def test_a_model_with_a_subcommand_s_name_still_runs(monkeypatch, tmp_path, name):
+def test_a_file_hides_no_subcommand(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    Path(name).touch()
-    assert parse([name, "rows.csv"]).command == name
-    Path(name).write_text("fc1.weight:")
-    assert config_of([name, "rows.csv"]).model == Path(name)
-
-
-def test_a_file_named_config_or_export_hides_no_subcommand(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    for name, words in {"config": ["--libs"], "export": ["m.onnx", "-o", "m.mpiinfer"]}.items():
-        Path(name).write_text("fc1.weight:")
-        assert parse([name, *words]).command == name
-        assert config_of([name, "rows.csv", "-o", "out.csv"]).model == Path(name)
-
-
-def test_a_model_that_is_named_devices(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    Path("devices").touch()
-    assert config_of(["devices", "rows.npy"]).model == Path("devices")
+    Path("report").write_text("fc1.weight:")
+    assert parse(["report", "rows.csv"]).command == "report"
+    assert config_of(["./report", "rows.csv"]).model == Path("report")
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_no_idle_gpu_is_an_error(job, machine):
 
 def test_without_cupy_the_gpus_are_still_shown(job, machine):
     machine(cards=[{}, BUSY], driver="550.54")
-    without_cupy = calling(faults.hide_cupy)
+    without_cupy = calling(faults.surroundings.hide_cupy)
     log = words_of(job.run("devices", gpus="stand-in", program=without_cupy))
     assert 'pip install "cupy-cuda12x[ctk]"' in log
     assert "01:00.0 9.0 0.5/1.0 87%" in log
@@ -79,7 +79,7 @@ def test_without_cupy_the_gpus_are_still_shown(job, machine):
 
 def test_without_a_driver_it_says_what_to_install(job, machine):
     machine(nvml_errors={"nvmlInit": "NVML Shared Library Not Found"})
-    no_cuda = calling(faults.set_cuda_driver, is_installed=False)
+    no_cuda = calling(faults.surroundings.set_cuda_driver, is_installed=False)
     log = words_of(job.run("devices", gpus="stand-in", program=no_cuda))
     assert "0 detected" in log
     assert "NVIDIA's driver and then pip install" in log

@@ -32,7 +32,7 @@ def mpi():
 def test_the_batch_script_of_the_docs(job, machine, slurm, mpi):
     machine(cards=[{}, {}])
     job.files(NETWORK, ROWS)
-    script = re.search(r"#!/bin/bash.*?(?=```)", (ROOT / "docs/clusters.md").read_text(), re.S)[0]
+    script = re.search(r"#!/bin/bash.*?(?=```)", (ROOT / "docs/gpus.md").read_text(), re.S)[0]
     (job.folder / "job.sh").write_text(script.replace("--mpi=pmi2", mpi))
     (job.folder / ".venv").symlink_to(Path(sys.prefix))
     submit = ("-c", "import os; os.execlp('sbatch', 'sbatch', '--wait', 'job.sh')")
@@ -58,8 +58,8 @@ def test_srun_that_does_not_join_the_ranks_up(job, files, slurm):
 @pytest.mark.parametrize(
     "program",
     [
-        calling(faults.kill_while_timed, rank=1),
-        calling(faults.kill_while_the_others_are_inside_mpi, rank=1),
+        calling(faults.timed_pass.kill_while_timed, rank=1),
+        calling(faults.mpi.kill_while_the_others_are_inside_mpi, rank=1),
     ],
     ids=["while the others compute", "while the others are inside MPI"],
 )

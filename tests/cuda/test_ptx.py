@@ -7,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mpiinfer.arrays import LABELS
 from mpiinfer.backends.cuda import LAYERED, source, tensor_plan
 from mpiinfer.backends.cuda.launchers import Resident
 from mpiinfer.backends.cuda.tensor_plan import make_tensor_plan
-from mpiinfer.network import reference_buffers
-from mpiinfer.resources import KERNELS
+from mpiinfer.model.network import reference_buffers
+from mpiinfer.rows.arrays import LABELS
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.resources import KERNELS
 from tests.cuda import ptx
 from tests.cuda.compiled import cache_lines_read, card_for, ptx_of
 from tests.support.backends import assert_near_float64, compute, cuda_backend, redone
@@ -75,7 +76,7 @@ def test_no_inline_assembly_is_left_out_above():
 @pytest.mark.parametrize("precision", ["fp16", "fp16x3"])
 def test_rows_from_the_host_pass_through_shared_memory_to_the_same_bits(executed, precision):
     backend, scores = cuda_backend(NETWORK, precision), np.empty((len(ROWS), 3), np.float32)
-    backend.predict(ROWS, backend.scores, scores)
+    backend.predict(Rows.of(ROWS), backend.scores, scores)
     assert "st.shared.f32" in executed
     assert scores.tobytes() == compute(backend, ROWS, "scores").tobytes()
 
@@ -100,7 +101,9 @@ def test_the_kernels_around_cublas_round_and_redo(executed, monkeypatch, precisi
 def test_rows_that_overflow_fp16_are_redone_from_the_host(executed):
     backend, rows = cuda_backend(NETWORK, "fp16"), ROWS[:9].copy()
     rows[4, 0], scores = 7e4, np.empty((9, 3), np.float32)
-    assert backend.predict(rows, backend.scores, scores).redone == redone(backend, rows) == 1
+    assert (
+        backend.predict(Rows.of(rows), backend.scores, scores).redone == redone(backend, rows) == 1
+    )
     assert_close(scores[4:5], reference_buffers(NETWORK, rows[4:5])[-1])
     assert scores.tobytes() == compute(backend, rows, "scores").tobytes()
 

@@ -11,6 +11,7 @@ from mpiinfer.backends.cuda import launchers, source
 from mpiinfer.backends.cuda.backend import CudaBackend
 from mpiinfer.backends.cuda.source import read_source
 from mpiinfer.devices.discovery import discover_gpus
+from mpiinfer.rows.block import Rows
 from tests.support.backends import assert_near_float64, compute, cuda_backend
 from tests.support.graphs import Graph, assert_close
 from tests.support.networks import CONTEST_WIDTHS, assert_right, random_network, random_rows
@@ -29,7 +30,7 @@ def check_scores(widths):
     assert backend.full_load <= 384
     rows = random_rows(530, widths[0])
     scores = backend.scores.empty(len(rows))
-    backend.run_resident(backend.upload(rows), 0, len(rows), backend.scores, scores)
+    backend.run_resident(backend.upload(Rows.of(rows)), 0, len(rows), backend.scores, scores)
     assert_right(network, rows, scores=scores)
     return backend.kernel
 
@@ -97,7 +98,7 @@ def check_tensor_cores():
     backend, rows = cuda_backend(random_network((33, 20, 3)), "fp16"), random_rows(1100, 33)
     assert_near_float64(backend, rows)
     staged = np.empty((200, 3), np.float32)
-    backend.predict(rows[:200], backend.scores, staged)
+    backend.predict(Rows.of(rows[:200]), backend.scores, staged)
     assert staged.tobytes() == compute(backend, rows[:200], "scores").tobytes(), "bits are off"
     tiny = rows[:40] * np.float32(1e-6)
     assert_right(backend.network, tiny, scores=compute(backend, tiny, "scores"))

@@ -178,6 +178,6 @@ def test_gpus_on_the_bus_with_no_driver(monkeypatch, tmp_path):
         (tmp_path / name / "vendor").write_text(f"0x{vendor}\n")
         (tmp_path / name / "class").write_text(f"0x{kind}00\n")
     monkeypatch.setattr(discovery, "_PCI_DEVICES", tmp_path)
-    assert "has 1 of NVIDIA's cards; install the driver" in discovery._why_no_driver(
+    assert "has 1 of NVIDIA's GPUs; install the driver" in discovery._why_no_driver(
         "Library Not Found"
     )

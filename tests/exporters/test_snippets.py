@@ -1,4 +1,4 @@
-"""Each snippet of docs/exporting.md and docs/recipes.md, and then the command on what it wrote."""
+"""Each snippet of docs/models.md and docs/recipes.md, and then the command on what it wrote."""
 
 import re
 
@@ -10,7 +10,7 @@ from tests.support.graphs import assert_close
 from tests.support.grids import stacked
 from tests.support.samples import ROOT
 
-SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/exporting.md").read_text(), re.DOTALL)
+SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("code", SNIPPETS, ids=range(len(SNIPPETS)))
@@ -26,7 +26,7 @@ def test_a_snippet(job, monkeypatch, code):
 
 
 RECIPES = re.findall(
-    r"```python\n(.*?)```\s*```sh\nmpirun -np 2 mpiinfer (.*?)\n",
+    r"```python\n((?:(?!```).)*)```\s*```sh\nmpirun -np 2 mpiinfer (.*?)\n",
     (ROOT / "docs/recipes.md").read_text(),
     re.DOTALL,
 )

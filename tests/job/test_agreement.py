@@ -14,7 +14,7 @@ from tests.support.networks import model_text, random_network, random_rows
 
 
 def on_rank_1(old, new):
-    return calling(faults.replace_word_on_rank_1, old, new)
+    return calling(faults.surroundings.replace_word_on_rank_1, old, new)
 
 
 def test_different_weights(job, files):
@@ -35,7 +35,7 @@ def test_different_inputs(job, files):
 
 
 def test_a_wrong_timed_result(job, files):
-    program = calling(faults.spoil_a_timed_checksum, rank=1, number=0)
+    program = calling(faults.timed_pass.spoil_a_timed_checksum, rank=1, number=0)
     message = job.fail(*files, 5, status=1, ranks=2, program=program)
     assert "checksum mismatch" in message
     assert "rank 1" in message
@@ -43,14 +43,14 @@ def test_a_wrong_timed_result(job, files):
 
 @pytest.mark.parametrize(("odd", "iterations"), [(0, 3), (2, 4)])
 def test_a_rank_that_is_one_bit_off_is_named(job, files, odd, iterations):
-    one_bit = calling(faults.flip_an_untimed_bit, odd)
+    one_bit = calling(faults.devices.flip_an_untimed_bit, odd)
     message = job.fail(*files, iterations, "--emit", "scores", status=1, ranks=3, program=one_bit)
     assert message.startswith(f"mpiinfer: rank {odd} (on ")
     assert "gave other answers than 2 ranks on the same kind of device, for rows 0 to 9" in message
 
 
 def test_a_large_job_compares_a_sample_of_the_rows(job, files):
-    sampled = calling(faults.differ_on_rank_1_in_a_sampled_job)
+    sampled = calling(faults.devices.differ_on_rank_1_in_a_sampled_job)
     assert "rank 1" in job.fail(*files, 2, status=1, ranks=3, program=sampled)
 
 

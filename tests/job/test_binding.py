@@ -12,7 +12,7 @@ from tests.support.networks import assert_right, random_network, random_rows
 
 NETWORK = random_network((33, 20, 3))
 ROWS = random_rows(10, 33)
-QUICK_RETRIES = calling(faults.retry_gpus_quickly)
+QUICK_RETRIES = calling(faults.sizes.retry_gpus_quickly)
 
 
 def cards_of(job):
@@ -43,7 +43,7 @@ def test_a_host_that_mpi_takes_for_several_is_still_one(job, machine, setting):
 @pytest.mark.parametrize(("places", "used"), [(range(4), 4), ([7] * 4, 1)])
 def test_a_scheduler_that_shows_each_rank_only_its_own_gpu(job, places, used):
     machines = [json.dumps({"cards": [{"pci_id": f"0:{place}:0.0"}]}) for place in places]
-    own_card = calling(faults.set_machines, machines)
+    own_card = calling(faults.surroundings.set_machines, machines)
     report = job.run(*job.files(NETWORK, ROWS), ranks=4, gpus="stand-in", program=own_card)
     assert [rank["gpu"]["index"] for rank in job.record()["ranks"]] == [0, 0, 0, 0]
     assert f"{used} detected, {used} used" in report
@@ -75,7 +75,7 @@ def test_a_policy_that_cannot_be_met_claims_nothing(job, machine, words, status,
     assert machine.attempts() == []
 
 
-def test_a_taken_exclusive_gpu_is_passed_over(job, machine):
+def test_a_taken_exclusive_gpu_is_skipped(job, machine):
     machine(cards=[TAKEN, EXCLUSIVE, EXCLUSIVE])
     report = job.run(*job.files(NETWORK, ROWS), "--device", "gpu", ranks=2, gpus="stand-in")
     assert (machine.refusals(), machine.contexts()) == ([(0, 0)], {(0, 2), (1, 1)})
@@ -137,14 +137,14 @@ def test_one_failed_gpu_falls_back_or_aborts(job, machine, fault, reason):
 
 
 def test_a_gpu_without_cupy_says_what_to_install(job):
-    without_cupy = calling(faults.hide_cupy)
+    without_cupy = calling(faults.surroundings.hide_cupy)
     report = job.run(*job.files(NETWORK, ROWS), gpus="stand-in", program=without_cupy)
     assert "1 detected, 0 used" in report
     assert "cupy-cuda13x[ctk]" in job.record()["ranks"][0]["fallback_reason"]
 
 
 def test_a_cache_folder_that_the_real_cupy_cannot_create_does_not_stop_it(job):
-    a_driver = calling(faults.set_cuda_driver, is_installed=True)
+    a_driver = calling(faults.surroundings.set_cuda_driver, is_installed=True)
     job.run(*job.files(NETWORK, ROWS), env={"CUPY_CACHE_DIR": "/proc/none"}, program=a_driver)
     assert {"CuPy", "NVRTC"} <= set(job.record()["ranks"][0]["versions"])
 

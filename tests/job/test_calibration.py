@@ -39,7 +39,7 @@ def test_the_slowest_rank_sets_the_count_and_shares_stay_even(job):
     inputs = save(job.folder / "rows.csv", ROWS, id=list(range(101)), y=true)
     words = (job.files(NETWORK, ROWS)[0], inputs, "--keep", "id", "--truth", "y")
     job.run(*words, "-o", "once.csv")
-    program = calling(faults.compute_at, [50_000, 10_100, 80_000])
+    program = calling(faults.timed_pass.compute_at, [50_000, 10_100, 80_000])
     job.run(*words, "--seconds", "1.5m", ranks=3, program=program)
     record = job.record()
     assert (record["iterations"], record["seconds_asked"]) == (90 * 300, 90)
@@ -49,7 +49,7 @@ def test_the_slowest_rank_sets_the_count_and_shares_stay_even(job):
 
 @pytest.mark.exhaustive
 def test_a_fast_device_raises_the_default_job_and_the_report_says_so(job):
-    report = " ".join(job.run(ranks=2, program=calling(faults.trial_at, 2.7e6)).split())
+    report = " ".join(job.run(ranks=2, program=calling(faults.timed_pass.trial_at, 2.7e6)).split())
     assert [rank["iterations"] for rank in job.record()["ranks"]] == [104_000] * 2
     assert "Note 100,000 iterations would be too quick to time well here" in report
 
@@ -57,7 +57,9 @@ def test_a_fast_device_raises_the_default_job_and_the_report_says_so(job):
 @pytest.mark.parametrize("ranks", [None, 3])
 def test_one_iteration_of_rows_that_the_trial_took_a_part_of(job, ranks):
     words = (*job.files(NETWORK, ROWS), "--seconds", "0.01", "-o", "results.npy")
-    report = job.run(*words, ranks=ranks, program=calling(faults.compute_at, [100] * 3, 7 * 33))
+    report = job.run(
+        *words, ranks=ranks, program=calling(faults.timed_pass.compute_at, [100] * 3, 7 * 33)
+    )
     assert_right(NETWORK, ROWS, labels=np.load(job.folder / "results.npy"))
     assert job.record()["inferences"] == 101
     assert "every timed result matches" in report
@@ -80,5 +82,5 @@ def test_a_timing_is_not_told_to_ask_for_the_seconds_that_it_asked_for(asked, ta
 
 
 def test_ranks_must_ask_for_the_same_seconds(job, files):
-    differing = calling(faults.add_words_on_rank_1, "--seconds", "1")
+    differing = calling(faults.surroundings.add_words_on_rank_1, "--seconds", "1")
     assert "different arguments" in job.fail(*files, status=2, ranks=2, program=differing)

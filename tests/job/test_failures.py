@@ -43,7 +43,7 @@ def test_swapped_arguments(job, files):
 
 
 def test_no_message_is_left_unread_when_one_arrives_as_the_root_stops(job, files):
-    late_data = calling(faults.send_data_as_the_root_stops)
+    late_data = calling(faults.mpi.send_data_as_the_root_stops)
     job.fail(*files, "-o", "missing/results.csv", status=2, ranks=3, program=late_data)
 
 
@@ -53,7 +53,7 @@ def test_a_truncated_model_on_every_rank(job, files):
 
 
 def test_rows_past_the_memory_of_the_host(job, files):
-    small_host = calling(faults.set_host_memory, 8)
+    small_host = calling(faults.surroundings.set_host_memory, 8)
     assert "split the inputs" in job.fail(
         *files, 2, "--emit", "scores", status=2, program=small_host
     )
@@ -64,7 +64,7 @@ def test_device_gpu_with_none(job, files):
 
 
 def test_a_log_on_a_full_disk_keeps_the_results(job, files):
-    program = calling(faults.fill_standard_output)
+    program = calling(faults.surroundings.fill_standard_output)
     done = job.finish(job.start(*files, program=program))
     (message,) = done.stderr.splitlines()
     assert (done.returncode, job.read()[:9]) == (1, b"row,label")
@@ -73,6 +73,6 @@ def test_a_log_on_a_full_disk_keeps_the_results(job, files):
 
 def test_a_full_disk_while_ranks_are_still_sending(job, files):
     job.files(NETWORK, random_rows(100_000, 33))
-    small_disk = calling(faults.fill_the_disk, "writing", 4096, has_small_pieces=False)
+    small_disk = calling(faults.writing.fill_the_disk, "writing", 4096, has_small_pieces=False)
     message = job.fail(*files, 2, status=1, ranks=3, program=small_disk)
     assert "results.csv: writing failed" in message

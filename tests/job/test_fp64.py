@@ -145,14 +145,14 @@ def test_a_model_that_onnx_runtime_cannot_run_in_float64_needs_the_option(job):
 
 
 def test_a_wrong_low_bit_fails_the_verification(job):
-    program = calling(faults.flip_a_scored_bit, [60])
+    program = calling(faults.devices.flip_a_scored_bit, [60])
     done = job.finish(job.start(*FILES, ranks=2, program=program))
     assert (done.returncode, "checksum mismatch" in done.stderr) == (1, True)
 
 
 def test_a_job_resumes_to_the_same_bytes(job):
     job.run(*FILES, "-o", "whole.csv")
-    job.finish(job.start(*FILES, program=calling(faults.fill_the_disk, "writing", 2500)))
+    job.finish(job.start(*FILES, program=calling(faults.writing.fill_the_disk, "writing", 2500)))
     job.run(*FILES, "--resume", ranks=2)
     assert 0 < job.record()["resumed_rows"] < len(ROWS)
     assert job.read() == job.read("whole.csv")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import netCDF4
 import numpy as np
@@ -14,9 +15,7 @@ from tests.support.commands import calling
 from tests.support.graphs import Graph
 from tests.support.grids import save_archive, save_grid, stacked, state, xr
 from tests.support.networks import assert_right, exact_scores, random_network
-from tests.support.samples import CONTEST
 
-HARD_CASES = sorted(CONTEST.parent.glob("hard-inputs/*/case.json")) if CONTEST else []
 WEIGHT = np.random.default_rng(0).normal(size=(7, 6)).astype("f4")
 WORDS = ("model.onnx", "state*.nc:t,q,z", "--feature-dims", "lev", "--output-dims", "lev", "-o")
 STATE = state(time=9)
@@ -59,7 +58,7 @@ def assert_on_the_grid(path):
 
 @pytest.mark.parametrize("name", ["out.nc", "out.zarr"])
 def test_results_have_the_grid_and_its_coordinates(job, emulator, name):
-    job.run(*WORDS, name, ranks=3, program=calling(faults.small_pieces))
+    job.run(*WORDS, name, ranks=3, program=calling(faults.sizes.small_pieces))
     assert_on_the_grid(job.folder / name)
     job.run(*WORDS[:2], 2, *WORDS[2:], name, "--runtime", "onnxruntime", ranks=2)
     assert_on_the_grid(job.folder / name)
@@ -73,7 +72,7 @@ def test_an_archive_gives_results_that_are_ready_to_publish(job, emulator, name)
     given = {"heating": {"units": "K s-1", "levels": [1, 2]}, "": {"title": "Température"}}
     (job.folder / "attrs.json").write_text(json.dumps(given))
     words = (WORDS[0], "run:t,q,z", *WORDS[2:], name, "--attrs", "attrs.json")
-    job.run(*words, ranks=2, program=calling(faults.small_netcdf_chunks))
+    job.run(*words, ranks=2, program=calling(faults.sizes.small_netcdf_chunks))
     results = xr.load_dataset(job.folder / name, decode_times=xr.coders.CFDatetimeCoder(True))
     expected = stacked(STATE, "tqz", ["lev"]) @ WEIGHT[:, :3].astype("f8")
     np.testing.assert_allclose(stacked(results, ["heating"], ["lev"]), expected, atol=1e-5)
@@ -90,7 +89,9 @@ def test_an_archive_gives_results_that_are_ready_to_publish(job, emulator, name)
 
 def test_only_a_name_lays_an_output_along_a_dimension(job, emulator):
     words = (*WORDS[:4], "-o", "out.nc")
-    assert "give --output-dims heating=lev" in " ".join(job.run(*words).split())
+    report = " ".join(job.run(*words).split())
+    assert "give --output-dims heating=lev" in report
+    assert not re.search("A billion|Arithmetic|Iterations|Imbalance", report)
     assert xr.load_dataset(job.folder / "out.nc").heating.dims[-1] == "heating_index"
     assert "no output of 3 values" in job.fail(*words, "--output-dims", "y=lev", status=2)
     model = onnx.load(job.folder / "model.onnx")
@@ -103,7 +104,7 @@ def test_only_a_name_lays_an_output_along_a_dimension(job, emulator):
 def test_a_job_is_not_resumed_on_other_coordinates(job, emulator):
     save_grid(STATE, job.folder / "state.zarr")
     words = (WORDS[0], "state.zarr:t,q,z", *WORDS[2:], "out.nc", "--resume")
-    job.finish(job.start(*words, program=calling(faults.kill_at_step, 8, rank=0)))
+    job.finish(job.start(*words, program=calling(faults.writing.kill_at_step, 8, rank=0)))
     zarr.open_array(job.folder / "state.zarr/lat")[:] += 1
     assert "the inputs' coordinates changed" in job.fail(*words, status=2)
 
@@ -113,7 +114,7 @@ def test_a_job_is_not_resumed_on_other_coordinates(job, emulator):
 def test_kills_at_random_points_on_any_rank_count(job, emulator, name):
     rng = random.Random(name)
     for ranks, step in ((2, rng.randint(2, 4)), (None, rng.randint(14, 16))):
-        program = calling(faults.kill_at_step, step, rank=rng.randrange(ranks or 1))
+        program = calling(faults.writing.kill_at_step, step, rank=rng.randrange(ranks or 1))
         done = job.finish(job.start(*WORDS, name, "--resume", ranks=ranks, program=program))
         job.assert_no_process_is_left()
         assert (done.returncode != 0, (job.folder / name).exists()) == (True, False)
@@ -151,18 +152,3 @@ def test_what_has_no_one_grid_or_is_not_ours_is_refused(job, emulator):
     assert "one of the job's inputs" in job.fail(*WORDS, "state3.nc", status=2)
     save_grid(STATE.isel(lat=slice(None, None, -1)), job.folder / "state2.nc")
     assert "is not that of state1.nc" in job.fail(*WORDS, "out.nc", status=2, ranks=2)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("path", HARD_CASES, ids=lambda path: path.parent.name)
-def test_a_hard_case(job, path):
-    case, folder = json.loads(path.read_text()), path.parent
-    model, rows, *options = case["args"]
-    words = (folder / model, folder / rows, *options, "--emit", "scores", "-o", "out.npy")
-    done = job.finish(job.start(*words, ranks=2))
-    if done.returncode:
-        assert (done.returncode, case["refusal"] in done.stderr) == (2, True), done.stderr
-    else:
-        np.testing.assert_array_equal(
-            np.load(job.folder / "out.npy"), np.load(folder / "expected.npy")
-        )

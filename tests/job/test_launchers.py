@@ -43,7 +43,7 @@ def test_ranks_that_mpi_did_not_join_up(job, files, name):
 
 @pytest.mark.parametrize(("level", "warnings"), [("THREAD_SINGLE", 1), ("THREAD_FUNNELED", 0)])
 def test_an_mpi_that_allows_no_threads_is_pointed_out_once(job, files, level, warnings):
-    program = commands.calling(faults.grant_thread_level, level)
+    program = commands.calling(faults.mpi.grant_thread_level, level)
     done = job.finish(job.start(*files, ranks=2, program=program))
     assert (done.returncode, "verified" in done.stdout) == (0, True)
     assert done.stderr.count("granted only MPI_THREAD_SINGLE") == warnings
@@ -52,7 +52,7 @@ def test_an_mpi_that_allows_no_threads_is_pointed_out_once(job, files, level, wa
 
 @pytest.mark.parametrize(("level", "aborts"), [("THREAD_FUNNELED", 0), ("THREAD_MULTIPLE", 1)])
 def test_the_watching_thread_calls_mpi_only_if_that_was_granted(job, files, level, aborts):
-    program = commands.calling(faults.lose_a_neighbour_while_stuck, level)
+    program = commands.calling(faults.mpi.lose_a_neighbour_while_stuck, level)
     done = job.finish(job.start(*files, ranks=1, program=program))
     assert done.returncode != 0
     assert "was killed, or crashed" in done.stderr
@@ -61,8 +61,8 @@ def test_the_watching_thread_calls_mpi_only_if_that_was_granted(job, files, leve
 
 def test_only_the_launchers_warning_may_follow_the_one_message(job):
     warning = "[warn] Epoll MOD(1) on fd 25 failed. Old events were 6: Bad file descriptor"
-    program = commands.calling(faults.add_to_stderr_at_exit, warning)
+    program = commands.calling(faults.surroundings.add_to_stderr_at_exit, warning)
     assert "--no-such-option" in job.fail("--no-such-option", status=2, program=program)
-    program = commands.calling(faults.add_to_stderr_at_exit, "a second message")
+    program = commands.calling(faults.surroundings.add_to_stderr_at_exit, "a second message")
     with pytest.raises(AssertionError, match="a second message"):
         job.fail("--no-such-option", status=2, program=program)

@@ -11,8 +11,8 @@ from tests.support.networks import network_of
 
 ROWS = 11
 ECHO = network_of((np.eye(ROWS), np.zeros(ROWS)))  # row n has the label n
-WATCHED = calling(faults.log_parsed_files)
-ON_A_COPY = calling(faults.replace_word_on_rank_1, "tensors", "copy")
+WATCHED = calling(faults.reading.log_parsed_files)
+ON_A_COPY = calling(faults.surroundings.replace_word_on_rank_1, "tensors", "copy")
 
 
 def write_tensors(folder, labels):

@@ -90,7 +90,10 @@ def test_inspect_shows_labels_as_text(job):
         (["inspect"], "required: MODEL"),
         (["inspect", "absent.onnx"], "absent.onnx: cannot read it"),
         (["inspect", "model.pt"], "torch.onnx.export("),
-        (["absent.onnx", "rows.npy", "--activation", "relu"], "leave --activation out"),
+        (
+            ["absent.onnx", "rows.npy", "--activation", "relu"],
+            "--activation is for .safetensors and .npz",
+        ),
     ],
 )
 def test_mistakes(job, words, complaint):

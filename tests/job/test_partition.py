@@ -4,11 +4,11 @@ from unittest.mock import Mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpiinfer.arrays import rows_in
 from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.devices.host import fair_threads
 from mpiinfer.job.benchmark import Benchmark
 from mpiinfer.job.partition import even_shares, share_of
+from mpiinfer.rows.arrays import rows_in
 
 
 @given(st.integers(1, 20), st.integers(1, 30), st.integers(1, 9))

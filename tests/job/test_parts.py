@@ -37,7 +37,7 @@ def interrupt(job, words, **launch):
 
 def test_each_rank_writes_its_own_and_earlier_results_make_way(job, words):
     (job.folder / "out").mkdir()
-    job.run(*words, ranks=7, program=calling(faults.forbid_sending_results))
+    job.run(*words, ranks=7, program=calling(faults.writing.forbid_sending_results))
     assert_whole(job)
     assert "out is complete" in job.run(*words, "--resume")
     job.run(*words[:2], 3, *words[2:], ranks=2)
@@ -61,7 +61,7 @@ def test_no_other_folder_is_replaced(job, words):
 
 
 def test_a_folder_that_comes_during_the_job_is_kept_and_so_is_the_work(job, words):
-    process = job.start(*words, program=calling(faults.pause_after_100_rows))
+    process = job.start(*words, program=calling(faults.writing.pause_after_100_rows))
     job.wait_for("paused", process)
     (job.folder / "out").mkdir()
     (job.folder / "out" / "notes.txt").touch()
@@ -79,7 +79,9 @@ def test_kills_at_random_points_on_any_rank_count(job, words, seed):
     rng = random.Random(seed)
     for ranks in (3, 2, None):
         rank, number = rng.randrange(ranks or 1), rng.randint(2, 4) + (0 if ranks else 2)
-        interrupt(job, words, ranks=ranks, program=calling(faults.kill_at_a_part, number, rank))
+        interrupt(
+            job, words, ranks=ranks, program=calling(faults.writing.kill_at_a_part, number, rank)
+        )
         assert not (job.folder / "out").exists()
     gone, damaged, *others = sorted(job.folder.glob(".out.*/pieces/*"))
     gone.unlink()
@@ -94,7 +96,9 @@ def test_kills_at_random_points_on_any_rank_count(job, words, seed):
 def test_a_kill_at_each_rename_and_removal(job, words):
     for number in range(1, 9):
         job.run(*words, "--emit", "labels")
-        interrupt(job, words, program=calling(faults.kill_at_step, number, only_final_steps=True))
+        interrupt(
+            job, words, program=calling(faults.writing.kill_at_step, number, only_final_steps=True)
+        )
         if (job.folder / "out").exists():
             assert len(pq.read_table(job.folder / "out")) == len(ROWS)
         job.run(*words, "--resume")
@@ -102,5 +106,5 @@ def test_a_kill_at_each_rename_and_removal(job, words):
 
 
 def test_one_file_does_not_resume_a_folder_of_its_name(job, words):
-    interrupt(job, (*words, "-o", "a.parquet/"), program=calling(faults.kill_at_a_part, 3))
+    interrupt(job, (*words, "-o", "a.parquet/"), program=calling(faults.writing.kill_at_a_part, 3))
     assert "changed since" in job.fail(*words, "-o", "a.parquet", "--resume", status=2)

@@ -119,7 +119,7 @@ def with_bf16(request):
     """How to launch a job on a CPU that has bf16, and its variant."""
     if request.param != "real":
         return {
-            "program": calling(faults.emulate_bf16, emulating_library(), request.param)
+            "program": calling(faults.surroundings.emulate_bf16, emulating_library(), request.param)
         }, request.param
     variant, reason = _mpiinfer_cpu.bf16_choice()
     if not variant:
@@ -144,7 +144,7 @@ def test_bf16_on_a_cpu_is_reported_and_the_same_on_any_rank_count(job, with_bf16
 
 
 def test_a_cpu_that_may_not_use_bf16_runs_in_fp32_and_says_why(job):
-    rows, launch = random_rows(10, 33), {"program": calling(faults.offer_no_bf16)}
+    rows, launch = random_rows(10, 33), {"program": calling(faults.surroundings.offer_no_bf16)}
     files = job.files(NETWORK, rows)
     report = job.run(*files, "--precision", "bf16", "--emit", "scores", "-o", "r.npy", **launch)
     assert "Precision computing in fp32: the system refused AMX" in one_line(report)
@@ -181,7 +181,7 @@ def test_each_rank_that_cannot_use_tensor_cores_is_named_with_its_reason(job, ma
 
 
 def test_ranks_must_ask_for_one_precision(job):
-    differing = calling(faults.add_words_on_rank_1, "--precision", "fp16")
+    differing = calling(faults.surroundings.add_words_on_rank_1, "--precision", "fp16")
     files = job.files(NETWORK, random_rows(3, 33))
     assert "different arguments" in job.fail(*files, status=2, ranks=2, program=differing)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from mpiinfer.network import classifier, fingerprint
+from mpiinfer.model.network import classifier
 from tests.support import faults
 from tests.support.bf16 import emulating_library
 from tests.support.commands import calling
@@ -23,7 +23,7 @@ ROWS[::100, 0] = np.nan
 
 
 def killed_at(number, **options):
-    return calling(faults.kill_at_step, number, **options)
+    return calling(faults.writing.kill_at_step, number, **options)
 
 
 class Scene:
@@ -46,7 +46,7 @@ class Scene:
         return done.stderr
 
     def pause(self, *words, **launch):
-        program = calling(faults.pause_after_100_rows)
+        program = calling(faults.writing.pause_after_100_rows)
         process = self.job.start(*self.words, *words, program=program, **launch)
         self.job.wait_for("paused", process)
         self.names |= {self.job.folder / "paused"}
@@ -117,7 +117,7 @@ def test_a_schedulers_sigterm(job):
 @pytest.mark.parametrize("when", ["writing", "joining"])
 def test_a_full_disk(job, when):
     scene = Scene(job)
-    small_disk = calling(faults.fill_the_disk, when, 9000)
+    small_disk = calling(faults.writing.fill_the_disk, when, 9000)
     (message,) = scene.interrupt(ranks=2, program=small_disk).splitlines()
     assert "out.csv: writing failed" in message
     assert message.endswith(f". {scene.kept_rows()} of 600 rows are kept for --resume")
@@ -164,7 +164,7 @@ def test_a_job_that_forgot_resume_loses_nothing(job):
 def test_two_jobs_aimed_at_one_output(job):
     scene = Scene(job)
     first = scene.pause()
-    impatient = calling(faults.wait_for_no_lock)
+    impatient = calling(faults.sizes.wait_for_no_lock)
     refused = job.finish(job.start(*scene.words, "--resume", program=impatient))
     assert (refused.returncode, "still running" in refused.stderr) == (2, True)
     second = job.finish(job.start(*scene.words, "--emit", "labels"))
@@ -177,7 +177,7 @@ def test_two_jobs_aimed_at_one_output(job):
 
 def test_no_result_is_kept_of_a_device_that_contradicts_itself(job):
     scene = Scene(job)
-    flaky = calling(faults.flip_a_scored_bit, [500])
+    flaky = calling(faults.devices.flip_a_scored_bit, [500])
     assert "checksum mismatch" in scene.interrupt(ranks=2, program=flaky)
     assert 0 < scene.kept_rows() <= 300
     (journal,) = job.folder.glob(".*/journal")
@@ -189,7 +189,9 @@ def test_no_result_is_kept_of_a_device_that_contradicts_itself(job):
 def test_a_mismatch_that_comes_as_the_root_fails_is_still_heeded(job, rows, kept):
     """The root is interrupted, or has a mismatch of its own."""
     scene = Scene(job)
-    program = calling(faults.hide_a_mismatch_until_the_root_fails, rows, is_interrupted=kept > 0)
+    program = calling(
+        faults.devices.hide_a_mismatch_until_the_root_fails, rows, is_interrupted=kept > 0
+    )
     assert "checksum mismatch" in scene.interrupt(ranks=2, program=program)
     assert scene.kept_rows() == kept
 
@@ -197,8 +199,18 @@ def test_a_mismatch_that_comes_as_the_root_fails_is_still_heeded(job, rows, kept
 def test_a_job_that_asked_for_bf16_and_got_fp32_resumes_in_fp32(job):
     """As one did on any CPU before bf16 ran there, or on a host without the instructions."""
     scene, bf16 = Scene(job), ("--precision", "bf16")
-    scene.interrupt(*bf16, program=calling(faults.together, ["offer_no_bf16"], ["kill_at_step", 9]))
-    kept, on_amx = scene.kept_rows(), calling(faults.emulate_bf16, emulating_library(), "amx")
+    scene.interrupt(
+        *bf16,
+        program=calling(
+            faults.surroundings.together,
+            ["surroundings.offer_no_bf16"],
+            ["writing.kill_at_step", 9],
+        ),
+    )
+    kept, on_amx = (
+        scene.kept_rows(),
+        calling(faults.surroundings.emulate_bf16, emulating_library(), "amx"),
+    )
     report = job.run(*scene.words, *bf16, "--resume", ranks=2, program=on_amx)
     assert "computing in fp32: the interrupted job did" in " ".join(report.split())
     assert job.record("out.timing.json")["resumed_rows"] == kept > 0
@@ -206,22 +218,28 @@ def test_a_job_that_asked_for_bf16_and_got_fp32_resumes_in_fp32(job):
 
 
 def test_a_job_in_bf16_resumes_in_bf16_and_not_on_a_cpu_without_it(job):
-    scene, amx = Scene(job), ["emulate_bf16", emulating_library(), "amx"]
+    scene, amx = Scene(job), ["surroundings.emulate_bf16", emulating_library(), "amx"]
     words, in_fp32 = (*scene.words, "--precision", "bf16"), scene.expected
-    job.run(*words, program=calling(faults.together, amx))
+    job.run(*words, program=calling(faults.surroundings.together, amx))
     scene.expected = job.read(scene.output)
-    scene.interrupt(*words[-2:], program=calling(faults.together, amx, ["kill_at_step", 9]))
-    refused = job.finish(job.start(*words, "--resume", program=calling(faults.offer_no_bf16)))
+    scene.interrupt(
+        *words[-2:], program=calling(faults.surroundings.together, amx, ["writing.kill_at_step", 9])
+    )
+    refused = job.finish(
+        job.start(*words, "--resume", program=calling(faults.surroundings.offer_no_bf16))
+    )
     assert refused.returncode == 2
     assert "ran on a CPU in bf16, and this one on a CPU in fp32" in refused.stderr
-    assert "finished before" in job.run(*words, "--resume", program=calling(faults.together, amx))
+    assert "finished before" in job.run(
+        *words, "--resume", program=calling(faults.surroundings.together, amx)
+    )
     assert job.read(scene.output) == scene.expected != in_fp32
 
 
 def test_a_wide_network_that_fell_back_to_fp32_on_a_gpu_resumes_in_fp32(job, machine):
     machine(cards=[{"capability": 75}])
     words = (*job.files(random_network((5, 1100, 3)), ROWS[:9]), "--precision", "fp16")
-    full_disk = calling(faults.fill_the_disk, "joining", 10)
+    full_disk = calling(faults.writing.fill_the_disk, "joining", 10)
     assert job.finish(job.start(*words, program=full_disk, gpus="stand-in")).returncode == 1
     machine(cards=[{}])
     job.run(*words, "--resume", gpus="stand-in")
@@ -257,7 +275,7 @@ def test_the_names_in_resume_state_are_those_of_format_1(job, machine):
     options |= {"--empty-rows": "skip", "--emit": "scores", "--precision": "fp16"}
     words = [f"{k}={','.join(v) if isinstance(v, list) else v}" for k, v in options.items()]
     for gpus, device in (("none", "a CPU in fp32"), ("stand-in", "a GPU in fp16")):
-        launch = {"program": calling(faults.fill_the_disk, "joining", 10), "gpus": gpus}
+        launch = {"program": calling(faults.writing.fill_the_disk, "joining", 10), "gpus": gpus}
         job.finish(job.start("model.npz", "rows.csv", "--truth", "y", *words, **launch))
         (journal,) = job.folder.glob(".*/journal")
         head, devices, piece, *_ = map(json.loads, journal.read_text().splitlines())
@@ -273,4 +291,4 @@ def test_the_names_in_resume_state_are_those_of_format_1(job, machine):
 
 def test_the_fingerprint_of_a_piped_model_is_that_of_format_1():
     layer = np.eye(2, dtype=np.float32), np.ones(2, np.float32)
-    assert fingerprint(classifier([layer, layer], ("a", "b")))[:16] == "1e64f21539187625"
+    assert classifier([layer, layer], ("a", "b")).digest()[:16] == "1e64f21539187625"

@@ -53,7 +53,7 @@ def test_scores_are_the_same_bytes_on_any_rank_count_and_message_size(job):
     files = job.files(NETWORK, rows)
     job.run(*files, "--emit", "scores", "-o", "one.npy")
     assert_right(NETWORK, rows, scores=np.load(job.folder / "one.npy"))
-    tiny_messages = calling(faults.small_messages, 24)
+    tiny_messages = calling(faults.sizes.small_messages, 24)
     for ranks, iterations in ((3, 1), (4, 3), (3, 7)):
         words = (*files, iterations, "--emit", "scores", "-o", "many.npy")
         job.run(*words, ranks=ranks, program=tiny_messages)

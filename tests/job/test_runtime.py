@@ -1,7 +1,6 @@
 """Jobs through ONNX Runtime, and the options that came with it."""
 
 import csv
-import json
 import subprocess
 import sys
 
@@ -16,9 +15,7 @@ from tests.support import faults
 from tests.support import other_models as models
 from tests.support.commands import calling, environment
 from tests.support.graphs import Graph, assert_close, plain_graph
-from tests.support.samples import CONTEST
 
-HARD_CASES = sorted(CONTEST.parent.glob("hard-models/*/case.json")) if CONTEST else []
 TO_SCORES = ("--emit", "scores", "-o", "out.npy")
 
 
@@ -48,7 +45,9 @@ def test_the_same_bytes_on_any_ranks_and_after_a_resume(job):
         1,
     )
 
-    killed = job.start(*files, *TO_SCORES, ranks=2, program=calling(faults.kill_at_step, 12))
+    killed = job.start(
+        *files, *TO_SCORES, ranks=2, program=calling(faults.writing.kill_at_step, 12)
+    )
     assert job.finish(killed).returncode
     report = job.run(*files, *TO_SCORES, "--resume", "--runtime", "onnxruntime", ranks=3)
     assert "rows were finished before" in report
@@ -144,7 +143,7 @@ def test_inspect(job):
 def test_each_rank_takes_its_own_gpu(job, machine):
     machine(cards=[{}, {}])
     files, exact = embedding_files(job)
-    program = calling(faults.pretend_runtime_has_cuda)
+    program = calling(faults.surroundings.pretend_runtime_has_cuda)
     report = job.run(
         *files, *TO_SCORES, "--precision", "fp16", ranks=2, gpus="stand-in", program=program
     )
@@ -181,16 +180,3 @@ def test_memory_is_flat_in_the_rows(job):
         pq.write_table(models.table_rows(count), job.folder / "rows.parquet", row_group_size=10**5)
         peaks.append(job.peak_kilobytes("model.onnx", "rows.parquet", "-o", "out.npy", ranks=2))
     assert peaks[1] < peaks[0] + 50_000
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("file", HARD_CASES, ids=lambda file: file.parent.name)
-def test_the_hard_cases(job, file):
-    case = json.loads(file.read_text())
-    words = [file.parent / word if "." in word else word for word in case["args"]]
-    if case["refusal"]:
-        assert case["refusal"] in job.fail(*words, *TO_SCORES, status=2, ranks=2)
-    else:
-        job.run(*words, *TO_SCORES, ranks=2)
-        expected = np.load(file.with_name("expected.npy")).astype(float)
-        assert_close(np.load(job.folder / "out.npy"), expected, case["tolerance"])

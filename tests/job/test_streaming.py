@@ -38,7 +38,12 @@ def test_every_format_and_rank_count_gives_the_same_bytes(job, model):
         (4, [f"{name}:run/rows" for name in shards]),
     ):
         job.run(
-            model, *inputs, "--emit", "scores", ranks=ranks, program=calling(faults.small_pieces)
+            model,
+            *inputs,
+            "--emit",
+            "scores",
+            ranks=ranks,
+            program=calling(faults.sizes.small_pieces),
         )
         assert job.read() == job.read("one.csv")
         counts = [rank["inferences"] for rank in job.record()["ranks"]]
@@ -52,7 +57,7 @@ def test_kept_ids_invalid_rows_and_true_labels_in_a_column(job, model, suffix, i
     inputs = save(job.folder / f"rows.{suffix}", rows[:, ::-1], id=IDS, y=true)
     words = (model, inputs, iterations, "--columns", "x4,x3,x2,x1,x0", "--keep", "id")
     words += ("--truth", "y", "-o", f"out.{suffix}")
-    report = job.run(*words, ranks=3, program=calling(faults.small_pieces))
+    report = job.run(*words, ranks=3, program=calling(faults.sizes.small_pieces))
     if suffix == "csv":
         _, ids, labels = zip(*csv.reader(job.read("out.csv").decode().split()[1:]), strict=True)
     else:
@@ -78,7 +83,9 @@ def test_true_labels_in_a_file_beside_scores(job, model):
 def test_a_flaw_that_only_the_last_rank_meets_leaves_nothing(job, model):
     lines = job.read(save(job.folder / "rows.csv", ROWS)).splitlines(keepends=True)
     (job.folder / "rows.csv").write_bytes(b"".join([*lines[:-1], b"1,2,oops,4,5\n"]))
-    message = job.fail(model, "rows.csv", status=2, ranks=3, program=calling(faults.small_pieces))
+    message = job.fail(
+        model, "rows.csv", status=2, ranks=3, program=calling(faults.sizes.small_pieces)
+    )
     assert "rows.csv, line 302, column 'x2': 'oops' is not a number" in message
 
 
@@ -90,19 +97,19 @@ def test_an_output_among_the_shards_is_refused(job, model):
 
 
 def test_inputs_that_are_rewritten_during_the_job(job, model):
-    rewriting = calling(faults.touch_while_scoring, "rows.npy")
+    rewriting = calling(faults.reading.touch_while_scoring, "rows.npy")
     assert "changed during the job" in job.fail(model, "rows.npy", status=2, program=rewriting)
 
 
 def test_ranks_read_their_own_rows_and_send_small_messages(job, model):
-    watched = calling(faults.log_reads_and_require_small_posts)
+    watched = calling(faults.reading.log_reads_and_require_small_posts)
     job.run(model, "rows.npy", "--emit", "scores", "-o", "out.npy", ranks=2, program=watched)
     assert_right(NETWORK, ROWS, scores=np.load(job.folder / "out.npy"))
     assert (job.read("read0"), job.read("read1")) == (b"0 151\n", b"151 301\n")
 
 
 def test_reading_computing_and_writing_overlap_and_a_slow_disk_shows(job, model):
-    entangled = calling(faults.entangle_reading_computing_and_writing, read_seconds=0.02)
+    entangled = calling(faults.reading.entangle_reading_computing_and_writing, read_seconds=0.02)
     report = job.run(model, "rows.npy", program=entangled)
     (rank,) = job.record()["ranks"]
     assert rank["seconds"]["read"] >= 0.02 * len(ROWS) / 20
@@ -136,7 +143,7 @@ def test_short_rows_on_the_gpu(job, pytestconfig):
     rows = np.random.default_rng(0).integers(4, size=(50, 5), dtype=np.uint8)
     gpus = "real" if pytestconfig.getoption("--gpu") else "stand-in"
     words = (*job.files(NETWORK, rows), "--device", "gpu", "--emit", "scores", "-o", "out.npy")
-    job.run(*words, gpus=gpus, program=calling(faults.small_pieces))
+    job.run(*words, gpus=gpus, program=calling(faults.sizes.small_pieces))
     assert_right(NETWORK, rows, scores=np.load(job.folder / "out.npy"))
     (rank,) = job.record("out.timing.json")["ranks"]
     assert all(rank["seconds"][phase] > 0 for phase in ("copy_in", "inference", "copy_out"))
@@ -146,7 +153,7 @@ def test_a_stream_keeps_the_gpu_fed_from_the_same_few_threads_and_never_spins(jo
     """Each of 16 chunks is launched for its scores, for its sample and for its labels."""
     np.save(job.folder / "truth.npy", exact_scores(NETWORK, ROWS).argmax(axis=1))
     words = (model, "rows.npy", "--emit", "scores", "--truth", "truth.npy", "-o", "out.npy")
-    program = calling(faults.hold_each_wait_until_more_is_queued, 48)
+    program = calling(faults.devices.hold_each_wait_until_more_is_queued, 48)
     output = job.run(*words, "--device", "gpu", gpus="stand-in", program=program)
     assert_right(NETWORK, ROWS, scores=np.load(job.folder / "out.npy"))
     assert job.record("out.timing.json")["accuracy"] == 1

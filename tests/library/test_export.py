@@ -13,9 +13,9 @@ from mpiinfer.backends.cpu import BF16_VARIANTS, CpuBackend
 from mpiinfer.backends.startup_check import choose_probes
 from mpiinfer.cli.export import export_model
 from mpiinfer.config import ModelFile
-from mpiinfer.models.exported import encode_exported
-from mpiinfer.network import Network, fingerprint, reference_buffers
-from mpiinfer.steps import Activate, Combine, Dense, Pick
+from mpiinfer.importers.exported import encode_exported
+from mpiinfer.model.network import Network, reference_buffers
+from mpiinfer.model.steps import Activate, Combine, Dense, Pick
 from tests.support.backends import compute
 from tests.support.bf16 import emulating, emulating_library
 from tests.support.graphs import (
@@ -60,7 +60,7 @@ def test_a_network_comes_back_whole(seed, precision, tmp_path):
         random_graph(seed, 25, 20).network(precision) if seed else every_step_network(precision)
     )
     names = tuple(f"é{index}" for index in range(network.outputs))
-    network = replace(network, output_names=names, notes=("a note",))
+    network = replace(network, output_names=names, notes=("a note",), runtime_reason=None)
     loaded = mpiinfer.load(exported(network, tmp_path))
     assert vars(loaded) | {"steps": ()} == vars(network) | {"steps": (), "unrounded": ()}
     assert encode_exported(loaded, []) == encode_exported(network, [])
@@ -70,7 +70,7 @@ def test_a_network_comes_back_whole(seed, precision, tmp_path):
 
 
 def test_a_plain_network_keeps_its_digest(tmp_path):
-    assert fingerprint(mpiinfer.load(exported(NETWORK, tmp_path))) == fingerprint(NETWORK)
+    assert mpiinfer.load(exported(NETWORK, tmp_path)).digest() == NETWORK.digest()
 
 
 def test_format_1_still_opens():

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mpiinfer.models.exported import encode_exported
+from mpiinfer.importers.exported import encode_exported
 from tests.support.bf16 import CXX, FLAGS, KERNEL, SANITIZERS
 from tests.support.graphs import every_step_network, random_graph
 from tests.support.library import SOURCES, exported, run

@@ -73,6 +73,12 @@ def test_how_it_was_saved_changes_nothing(load, monkeypatch, text, many_columns)
     assert load(text) == (CLEAN,)
 
 
+@pytest.mark.parametrize("suffix", ["dat", "data", "tab", "TXT"])
+def test_other_endings(tmp_path, suffix):
+    (tmp_path / f"rows.{suffix}").write_text("1.5 -2 3\n4 5.25 6\n")
+    assert read(opened(tmp_path / f"rows.{suffix}")) == (CLEAN,)
+
+
 def test_a_missing_value_is_never_a_zero(load):
     found = load('a,b,c\n,1,2\n1,NA,2\n1,2,""\n"","",""\nnan, ,1e39\n')[0]
     assert found == [[None, 1, 2], [1, None, 2], [1, 2, None], [None] * 3, [None, None, 1e999]]

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from mpiinfer import InputError
 from mpiinfer.errors import ReadError
-from mpiinfer.grid import boxes
 from mpiinfer.readers.grid import reader, tiles
+from mpiinfer.rows.grid import boxes
 from tests.support.grids import SIZES, save_grid, stacked, state
 from tests.support.tables import opened, read
 

@@ -12,7 +12,7 @@ def read_folder(folder, files):
     return source, read(source)[0]
 
 
-def test_tensors_go_by_number_and_other_files_are_passed_over(tmp_path):
+def test_tensors_go_by_number_and_other_files_are_skipped(tmp_path):
     names = {"100out.txt": 100, "99OUT.TXT": 99, "007out.txt": 7, "0out.txt": 0}
     files = {name: f"{number},0,0" for name, number in names.items()}
     others = {".DS_Store": "", "._1out.txt": "", "README.txt": "", "007out.txt~": ""}

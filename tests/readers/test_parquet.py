@@ -40,14 +40,14 @@ def test_lists_that_pack_well_still_come_in_small_batches(tmp_path):
     lists = pa.FixedSizeListArray.from_arrays(np.zeros(3000 * 2000, "f4"), 2000)
     pq.write_table(pa.table({"v": lists}), tmp_path / "rows.parquet")
     chunks = opened(tmp_path / "rows.parquet", width=2000).read([(0, 3000)], ChunkLimits(3000))
-    assert max(chunk.rows.nbytes for _, chunk in chunks) < groups.BATCH_BYTES
+    assert max(chunk.array.nbytes for chunk in chunks) < groups.BATCH_BYTES
 
 
 @pytest.mark.parametrize("kind", ["u1", "f2"])
 def test_short_types_stay_short(tmp_path, kind):
     save(tmp_path / "rows.parquet", np.ones((3, 3), kind))
     chunks = opened(tmp_path / "rows.parquet").read([(0, 3)], ChunkLimits(9))
-    assert {chunk.rows.dtype for _, chunk in chunks} == {np.dtype(kind)}
+    assert {chunk.array.dtype for chunk in chunks} == {np.dtype(kind)}
 
 
 def test_a_list_is_as_many_features(load):
@@ -154,4 +154,4 @@ def test_tensors_and_nested_lists(load):
 def test_a_long_text_that_repeats_comes_in_small_batches(tmp_path):
     save(tmp_path / "rows.parquet", np.ones((3000, 3)), note=[""] * 99 + ["x" * 10**5] * 2901)
     chunks = opened(tmp_path / "rows.parquet", keep=("note",)).read([(0, 3000)], ChunkLimits(3000))
-    assert max(chunk.carried[0].nbytes for _, chunk in chunks) < groups.BATCH_BYTES
+    assert max(chunk.carried[0].nbytes for chunk in chunks) < groups.BATCH_BYTES

@@ -93,7 +93,7 @@ def test_a_file_that_changed_since_it_was_surveyed(tmp_path, suffix):
 @pytest.mark.parametrize("kind", ["u1", "f2"])
 def test_short_types_stay_short(tmp_path, suffix, kind):
     inputs = opened(tmp_path / save(tmp_path / f"rows.{suffix}", np.ones((9, 3), kind)))
-    assert {chunk.rows.dtype for _, chunk in inputs.read([(0, 9)], ChunkLimits(4))} == {
+    assert {chunk.array.dtype for chunk in inputs.read([(0, 9)], ChunkLimits(4))} == {
         np.dtype(kind)
     }
     with pytest.raises(InputError, match="its columns have no names"):

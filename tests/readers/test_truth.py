@@ -6,10 +6,10 @@ import pytest
 
 from mpiinfer import InputError
 from mpiinfer.readers import CSV
-from mpiinfer.readers.base import Chunk
 from mpiinfer.readers.inputs import in_turn
 from mpiinfer.readers.locate import locate
 from mpiinfer.readers.truth import TruthFile, open_truth
+from mpiinfer.rows.block import Rows
 
 NAMES = ("cat", "big dog", "A", "a")
 
@@ -17,8 +17,8 @@ NAMES = ("cat", "big dog", "A", "a")
 def truth_in(path, names=NAMES, rows=3):
     file = open_truth(locate([path], CSV)[0], names, rows, in_turn, 0)
     truth = TruthFile(file, names, [(0, file.count)])
-    chunks = (Chunk(np.empty((count, 0)), []) for count in (1, file.count - 1))
-    return [index for chunk in chunks for index in truth.indices(0, chunk)]
+    chunks = (Rows.of(np.empty((count, 0))) for count in (1, file.count - 1))
+    return [index for chunk in chunks for index in truth.indices(chunk)]
 
 
 @pytest.mark.parametrize(

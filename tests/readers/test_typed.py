@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mpiinfer.errors import InputError
-from mpiinfer.fields import Field
+from mpiinfer.model.fields import Field
 from mpiinfer.readers.base import ChunkLimits, ReadSpec
 from tests.support.samples import open_inputs
 
@@ -27,8 +27,8 @@ def read(path, *fields, **options):
         sum(sizes.values()), fields=fields, keeps_types=True, tensor_sizes=sizes, **options
     )
     inputs, found = open_inputs([path], spec), []
-    for first, (rows, _) in inputs.read([(0, inputs.count)], ChunkLimits(2)):
-        assert rows.numbers.tolist() == list(range(first, first + len(rows)))
+    for rows in inputs.read([(0, inputs.count)], ChunkLimits(2)):
+        assert rows.numbers.tolist() == list(range(len(found), len(found) + len(rows)))
         values = np.hstack([each.astype(object) for each in rows.values]).tolist()
         found += [
             row if is_valid else None for row, is_valid in zip(values, rows.is_valid, strict=True)

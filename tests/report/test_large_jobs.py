@@ -1,6 +1,6 @@
 """The report of thousands of ranks is short, and names the few that matter."""
 
-from mpiinfer.formatting import rate
+from mpiinfer.support.formatting import rate
 from tests.support.records import record_of, report_of, slow_down
 
 

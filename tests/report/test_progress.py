@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from mpiinfer import console
+from mpiinfer.support import console
 from tests.support import faults
 from tests.support.commands import calling, command, environment
 
@@ -25,7 +25,7 @@ def test_lines_in_a_log_grow_sparse_and_count_from_where_the_job_resumed(monkeyp
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_under_the_launcher(job, files, is_terminal):
     """Rank 0 ends its half first, so all later progress is that of rank 1."""
-    program = calling(faults.hold_timed_slices_of_rank_1, [320, 384])
+    program = calling(faults.progress.hold_timed_slices_of_rank_1, [320, 384])
     words = command(*files, 64, "--threads", 1, ranks=2, program=program)
     screen, stderr = pty.openpty() if is_terminal else os.pipe()
     env = environment(TERM="xterm")
@@ -42,6 +42,6 @@ def test_under_the_launcher(job, files, is_terminal):
 
 
 def test_a_streamed_job_counts_rows(job, files):
-    program = calling(faults.hold_scoring_of_rank_1, 5)
+    program = calling(faults.progress.hold_scoring_of_rank_1, 5)
     done = job.finish(job.start(*files, ranks=2, program=program))
     assert "progress: 50% of 10 rows" in done.stderr

@@ -17,7 +17,7 @@ from mpiinfer.mpi.world import SingleProcess
 from mpiinfer.report.comparison import Run
 from mpiinfer.report.record import from_json
 from mpiinfer.report.slowdown import check_slowdown
-from mpiinfer.timing import Stopwatch
+from mpiinfer.support.timing import Stopwatch
 from tests.support.machine import pci_id
 from tests.support.networks import model_text, random_network
 from tests.support.records import STORED, STORED_PATH, record_of, slow_down, totalled

@@ -1,6 +1,6 @@
 import copy
 
-from mpiinfer.formatting import number_ranges
+from mpiinfer.support.formatting import number_ranges
 from tests.support.records import STORED, report_of
 from tests.support.samples import sample_files
 

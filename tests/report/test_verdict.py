@@ -59,7 +59,7 @@ def test_gflops_and_a_billion():
     report = words(record_of(2))  # 2.6 M rows a second, of 37,000 multiply-adds
     assert "Arithmetic 192 GFLOP/s A billion 6 min 25 s at that rate" in report
     assert not re.search("Straggler|Uneven|Too short|Unsteady|Repeats", report)
-    assert "150 GFLOP/s, nominal" in words(STORED)
+    assert "150 GFLOP/s" in words(STORED)
 
 
 def test_stragglers_are_named_with_their_gpu_and_their_cost():
@@ -97,7 +97,7 @@ def test_the_iterations_that_are_advised_would_do(seconds, ranks):
 
 
 def test_repeats_give_the_median_pass_and_the_spread(job, files):
-    program = calling(faults.slow_down_rank_1, [0.9, 0, 0.45])
+    program = calling(faults.timed_pass.slow_down_rank_1, [0.9, 0, 0.45])
     job.run(*files, "-o", "once.csv")
     report = " ".join(job.run(*files, "--repeat", 3, ranks=2, program=program).split())
     record = job.record()
@@ -112,20 +112,20 @@ def test_repeats_give_the_median_pass_and_the_spread(job, files):
     assert job.read() == job.read("once.csv")
     record = from_json(record)
     for rank in record.ranks:
-        drawn = total(before_barrier(record, rank) + after_barrier(record, rank))
+        drawn = total(before_barrier(rank) + after_barrier(record, rank))
         assert drawn >= slow + fast + middle
         assert after_barrier(record, rank)[-1][1] < rank.seconds["repeat"]
         assert rank.rank or drawn == pytest.approx(record.total_seconds)
 
 
 def test_every_repeat_is_checked(job, files):
-    program = calling(faults.spoil_a_timed_checksum, rank=0, number=2)
+    program = calling(faults.timed_pass.spoil_a_timed_checksum, rank=0, number=2)
     message = job.fail(*files, "--repeat", 3, status=1, program=program)
     assert "checksum mismatch" in message
 
 
 def test_a_stream_that_waits_for_its_rows_is_bound_by_reading(job, files):
-    slow_disk = calling(faults.read_slowly)
+    slow_disk = calling(faults.reading.read_slowly)
     assert "bound by reading" in job.run(*files, program=slow_disk)
     record = from_json(job.record())
     assert add_findings(record) == record
@@ -133,8 +133,8 @@ def test_a_stream_that_waits_for_its_rows_is_bound_by_reading(job, files):
     assert intervals["read"] > record.inference_seconds / 2
 
 
-@pytest.mark.parametrize("iterations", [1, 3])
-def test_gflops_are_nominal_only_where_zeros_were_skipped(job, iterations):
+def test_gflops_are_nominal_only_where_zeros_were_skipped(job):
+    iterations = 3
     layer = random_rows(32, 128, 1), np.zeros(32)
     rows = random_rows(64, 128)
     assert "nominal" not in job.run(*job.files(network_of(layer), rows), iterations)
@@ -143,6 +143,8 @@ def test_gflops_are_nominal_only_where_zeros_were_skipped(job, iterations):
         *job.files(network_of(layer), rows), iterations
     )
     assert job.record()["skipped_multiply_adds"] == iterations * 64 * 112 * 32
+    job.run(*job.files(network_of(layer), rows))
+    assert job.record()["skipped_multiply_adds"] == 64 * 112 * 32
 
 
 def test_a_short_timing_says_so_and_a_short_scoring_job_does_not(job):

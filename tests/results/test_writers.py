@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpiinfer import InputError
-from mpiinfer.arrays import LABELS, ResultSpec
 from mpiinfer.results import parquet
 from mpiinfer.results.base import Batch, ResultColumns
 from mpiinfer.results.csv import CsvWriter
+from mpiinfer.rows.arrays import LABELS, ResultSpec
 
 
 def written(writer_type, results, labels, numbers=None, size=2, **kept):

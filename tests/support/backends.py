@@ -3,11 +3,11 @@
 import ml_dtypes
 import numpy as np
 
-from mpiinfer.arrays import result_spec
 from mpiinfer.backends.checksum import expected_checksum
 from mpiinfer.devices.discovery import discover_gpus
-from mpiinfer.models.precision import held_for
-from mpiinfer.network import deciding_buffer, reference_buffers
+from mpiinfer.model.network import deciding_buffer, reference_buffers
+from mpiinfer.rows.arrays import result_spec
+from mpiinfer.rows.block import Rows
 from tests.support.graphs import assert_close
 
 TYPES = {"fp64": np.float64, "fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -17,14 +17,14 @@ TYPES["fp16x3"] = np.float32  # what a peer needs to be as exact
 def cuda_backend(network, precision=None, shape=None):
     from mpiinfer.backends.cuda.backend import CudaBackend
 
-    network = held_for(network, precision or network.precision)
+    network = network.held_for(precision or network.precision)
     return CudaBackend(network, discover_gpus().gpus[0], precision, shape)
 
 
 def compute(backend, rows, emit):
     wanted = result_spec(backend.network, emit)
     results = wanted.empty(len(rows))
-    done = backend.run_resident(backend.upload(rows), 0, len(rows), wanted, results)
+    done = backend.run_resident(backend.upload(Rows.of(rows)), 0, len(rows), wanted, results)
     assert done.checksum == expected_checksum(results, len(rows)), "the checksum is off"
     return results
 
@@ -32,13 +32,15 @@ def compute(backend, rows, emit):
 def scores_of(backend, rows):
     """From rows on the host, in any type and order."""
     scores = backend.scores.empty(len(rows))
-    backend.predict(rows, backend.scores, scores)
+    backend.predict(Rows.of(rows), backend.scores, scores)
     return scores
 
 
 def redone(backend, rows):
     """How many of the rows a 16-bit kernel leaves to fp32."""
-    return backend.run_resident(backend.upload(rows), 0, len(rows), backend.scores, None).redone
+    return backend.run_resident(
+        backend.upload(Rows.of(rows)), 0, len(rows), backend.scores, None
+    ).redone
 
 
 def assert_near_float64(backend, rows):

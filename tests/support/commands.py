@@ -47,9 +47,13 @@ def command(*words, ranks=None, launcher=(), program=("-m", "mpiinfer")):
     return [str(word) for word in (*launcher, sys.executable, *program, *words)]
 
 
+def name_of(fault):
+    return f"{fault.__module__.rpartition('.')[2]}.{fault.__name__}"
+
+
 def calling(fault, *arguments, **options):
     """The command, after each rank has called this function of `faults`."""
-    return "-m", fault.__module__, repr((fault.__name__, arguments, options))
+    return "-m", faults.__name__, repr((name_of(fault), arguments, options))
 
 
 class Job:
@@ -104,7 +108,7 @@ class Job:
 
     def peak_kilobytes(self, *words, chunk_bytes=None, **options):
         """Of the rank that took most."""
-        program = calling(faults.print_peak_memory, chunk_bytes)
+        program = calling(faults.surroundings.print_peak_memory, chunk_bytes)
         peaks = re.findall(r"VmHWM:\s*(\d+)", self.run(*words, program=program, **options))
         return max(map(int, peaks))
 

@@ -13,10 +13,9 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 import mpiinfer
-from mpiinfer import steps
-from mpiinfer.activations import ACTIVATIONS
-from mpiinfer.models.precision import held_for
-from mpiinfer.network import Network
+from mpiinfer.model import steps
+from mpiinfer.model.activations import ACTIVATIONS
+from mpiinfer.model.network import Network
 
 _ML = {"Scaler", "Normalizer", "Binarizer", "ZipMap", "ArrayFeatureExtractor", "Imputer"}
 _ML |= {"LinearClassifier", "LinearRegressor", "LabelEncoder", "OneHotEncoder"}
@@ -108,7 +107,7 @@ class Graph:
         """As if it were stored in that precision. The graph is float64 for the reference's sake."""
         with tempfile.TemporaryDirectory() as folder:
             network = mpiinfer.load(self.save(Path(folder) / "model.onnx"), runtime="fused")
-        return replace(held_for(network, precision), is_float64=precision == "fp64")
+        return replace(network.held_for(precision), is_float64=precision == "fp64")
 
     def rows(self, count=24):
         return self.normal(count, *self.shape[1:]).astype(np.float32)
@@ -179,7 +178,7 @@ def every_step_network(precision="fp32"):
     cells = np.array([(n, j) for n, step in enumerate(program) for j in range(step.outputs)])
     program.append(steps.Pick(tuple(range(1, len(program) + 1)), *cells.T))
     network = Network(5, tuple(program), tuple(map(str, range(len(cells)))))
-    return replace(held_for(network, precision), is_float64=precision == "fp64")
+    return replace(network.held_for(precision), is_float64=precision == "fp64")
 
 
 _CURVES = [

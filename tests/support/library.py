@@ -13,8 +13,8 @@ import pytest
 
 from mpiinfer.backends.startup_check import choose_probes
 from mpiinfer.cli.build_flags import build_flags
-from mpiinfer.models.exported import encode_exported
-from mpiinfer.resources import library_prefix
+from mpiinfer.importers.exported import encode_exported
+from mpiinfer.support.resources import library_prefix
 from tests.support.samples import ROOT
 
 SOURCES = ROOT / "tests" / "library"

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from mpiinfer.models.labels import default_labels
-from mpiinfer.network import classifier, dense_steps
+from mpiinfer.importers.labels import default_labels
+from mpiinfer.model.network import classifier, dense_steps
 
 CONTEST_WIDTHS = (225, 98, 65, 50, 30, 25, 40, 52)
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from mpiinfer.models.onnx.nodes import attributes_of
+from mpiinfer.importers.onnx.nodes import attributes_of
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
@@ -16,7 +16,7 @@ def pretend_cuda(patch, fault=None):
 
     `fault` is "no libraries" or "other CUDA" (it falls back silently), "tf32" or "crash".
     """
-    from mpiinfer.models.runtime.session import library
+    from mpiinfer.backends.onnxruntime.session import library
 
     runtime, given = library(), []
 

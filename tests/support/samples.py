@@ -7,7 +7,7 @@ from mpiinfer.readers import inputs
 from mpiinfer.readers.base import ReadSpec
 from mpiinfer.readers.inputs import in_turn
 from mpiinfer.readers.locate import locate
-from mpiinfer.resources import BUNDLED_INPUTS, BUNDLED_MODEL
+from mpiinfer.support.resources import BUNDLED_INPUTS, BUNDLED_MODEL
 
 ROOT = Path(__file__).resolve().parents[2]
 _REFERENCE_DATA = os.environ.get("MPIINFER_REFERENCE_DATA")
@@ -26,7 +26,7 @@ def open_inputs(names, spec):
 
 def all_rows(path, width):
     opened = open_inputs([path], ReadSpec(width))
-    return opened.read_all([(0, opened.count)], width, lambda: None).rows
+    return opened.read_all([(0, opened.count)], width, lambda: None).array
 
 
 def exported_models():

@@ -40,11 +40,11 @@ def opened(*paths, width=3, **table):
 def read(inputs, start=0, stop=None, limits=(7, 1)):
     """The rows, and each kept column, as lists."""
     rows, kept = [], [[] for _ in inputs.kept_names]
-    for first, chunk in inputs.read(
+    for chunk in inputs.read(
         [(start, inputs.count if stop is None else stop)], ChunkLimits(*limits)
     ):
-        assert (first, len(chunk.rows) <= limits[0]) == (start + len(rows), True)
-        rows += [[None if v != v else v for v in row] for row in chunk.rows.tolist()]
+        assert (chunk.first, len(chunk) <= limits[0]) == (start + len(rows), True)
+        rows += [[None if v != v else v for v in row] for row in chunk.array.tolist()]
         for values, column in zip(kept, chunk.carried, strict=True):
             values += column.to_pylist()
     return rows, *kept

@@ -92,7 +92,7 @@ struct Plus {
   __device__ __forceinline__ T operator()(T a, T b) const { return a + b; }
 };
 
-struct Larger {  // passes over a NaN
+struct Larger {  // skips a NaN
   __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 

@@ -8,12 +8,12 @@ from typing import Any
 import cupy
 import numpy as np
 
-from mpiinfer.arrays import ResultSpec, check_out, require_real, torch_of
 from mpiinfer.backends.cuda.feed import restoring_stream
 from mpiinfer.devices.discovery import Gpu, claim
 from mpiinfer.devices.kernel_cache import compiling
 from mpiinfer.errors import InputError
-from mpiinfer.network import Network, float_type
+from mpiinfer.model.network import Network, float_type
+from mpiinfer.rows.arrays import ResultSpec, check_out, require_real, torch_of
 
 
 def predict_on_gpu(

@@ -13,8 +13,7 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import LABELS, Results, ResultSpec, as_kernel_rows
-from mpiinfer.backends.base import Backend, RunStats, Unsupported
+from mpiinfer.backends.base import NetworkBackend, RunStats, Unsupported
 from mpiinfer.backends.cuda import feed
 from mpiinfer.backends.cuda.arrays import predict_on_gpu
 from mpiinfer.backends.cuda.feed import FeedRequest
@@ -27,13 +26,15 @@ from mpiinfer.config import ON_TENSOR_CORES
 from mpiinfer.devices import kernel_cache
 from mpiinfer.devices.discovery import Gpu, claim
 from mpiinfer.errors import DeviceError
-from mpiinfer.network import Floats, Network
-from mpiinfer.threads import abandon
+from mpiinfer.model.network import Floats, Network
+from mpiinfer.rows.arrays import LABELS, Results, ResultSpec, as_kernel_rows
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.threads import abandon
 
 _CHUNK_MULTIPLY_ADDS = 2**39  # a fraction of a second, after which a job can stop
 
 
-class CudaBackend(Backend):
+class CudaBackend(NetworkBackend):
     gpu: Gpu
     is_asynchronous = True
 
@@ -62,28 +63,26 @@ class CudaBackend(Backend):
         in_use = (self._launcher, self._unread_tallies)
         weakref.finalize(self, _await_gpu, gpu, in_use).atexit = False
 
-    def upload(self, rows: Floats) -> Resident:
+    def upload(self, rows: Rows) -> Resident:
         claim(self.gpu)
-        target = self._room_for(rows)
-        target.set(as_kernel_rows(rows, self.dtype))
+        target = self._room_for(rows.array)
+        target.set(as_kernel_rows(rows.array, self.dtype))
         return self._make_resident(target)
 
-    def predict(self, rows: NDArray[Any], wanted: ResultSpec, out: Results) -> RunStats:
-        return self._run_requests(self._requests(rows, wanted, out), lambda: None)
+    def predict(self, rows: Rows, wanted: ResultSpec, out: Results) -> RunStats:
+        return self._run_requests(self._requests(rows.array, wanted, out), lambda: None)
 
-    def submit(
-        self, rows: NDArray[Any], wanted: ResultSpec, out: Results
-    ) -> list[Future[RunStats]]:
-        return list(map(self._feed.submit, self._requests(rows, wanted, out)))
+    def submit(self, rows: Rows, wanted: ResultSpec, out: Results) -> list[Future[RunStats]]:
+        return list(map(self._feed.submit, self._requests(rows.array, wanted, out)))
 
     def upload_and_predict(
-        self, rows: Floats, wanted: ResultSpec, out: Results, check: Callable[[], None]
+        self, rows: Rows, wanted: ResultSpec, out: Results, check: Callable[[], None]
     ) -> tuple[Resident, RunStats]:
         began = time.perf_counter()
         claim(self.gpu)
-        target = self._room_for(rows)
+        target = self._room_for(rows.array)
         cupy.cuda.get_current_stream().synchronize()  # whatever had that room before is done
-        stats = self._run_requests(self._requests(rows, wanted, out, target), check)
+        stats = self._run_requests(self._requests(rows.array, wanted, out, target), check)
         return self._make_resident(target), stats.with_host_copying(time.perf_counter() - began)
 
     def run_resident(

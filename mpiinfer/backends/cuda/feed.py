@@ -18,11 +18,11 @@ import cupyx
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import Results
 from mpiinfer.backends.base import RunStats
 from mpiinfer.devices.discovery import Gpu, claim
 from mpiinfer.devices.kernel_cache import compiling
-from mpiinfer.threads import ThreadPool
+from mpiinfer.rows.arrays import Results
+from mpiinfer.support.threads import ThreadPool
 
 # A 50 GB/s bus copies a chunk in 0.7 ms. Python can take as long to queue one, so no smaller.
 CHUNK_BYTES = 2**25

@@ -18,7 +18,7 @@ from mpiinfer.backends.cuda.source import NVRTC_OPTIONS
 from mpiinfer.backends.cuda.tensor_plan import tensor_kernel
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.devices.kernel_cache import compiling
-from mpiinfer.network import Network
+from mpiinfer.model.network import Network
 
 
 class Resident(NamedTuple):

@@ -15,8 +15,8 @@ from mpiinfer.backends.cuda.tensor_balance import balanced, needs_tiny_operands
 from mpiinfer.backends.cuda.tensor_plan import rounded_weights
 from mpiinfer.backends.program import buffer_offsets, lower, only_readers, tile_features
 from mpiinfer.devices.discovery import Gpu
-from mpiinfer.network import Floats, Network, deciding_buffer, dense_steps, float_type
-from mpiinfer.steps import Dense
+from mpiinfer.model.network import Floats, Network, deciding_buffer, dense_steps, float_type
+from mpiinfer.model.steps import Dense
 
 _BATCH_FLOATS = 2**26  # of all a batch's buffers together
 _FEATURE_BLOCKS = 16

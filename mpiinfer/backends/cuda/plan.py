@@ -10,8 +10,8 @@ import numpy as np
 from mpiinfer.backends.cuda.source import step_list, with_settings
 from mpiinfer.backends.program import buffer_offsets, lower, tile_features
 from mpiinfer.devices.discovery import Gpu
-from mpiinfer.network import Floats, Network, deciding_buffer, dense_steps, reader_counts
-from mpiinfer.steps import Dense, Scale
+from mpiinfer.model.network import Floats, Network, deciding_buffer, dense_steps, reader_counts
+from mpiinfer.model.steps import Dense, Scale
 
 _RESERVED_BYTES = 1024  # the driver's own shared memory in each block
 _REGISTERS = 65_536  # a multiprocessor's

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from mpiinfer.backends.program import Program
-from mpiinfer.network import Network
-from mpiinfer.resources import KERNELS
+from mpiinfer.model.network import Network
+from mpiinfer.support.resources import KERNELS
 
 THREADS = 256  # a block's in layered.cu
 CHECKSUM_PARTS = 512  # a thread adds to one of them, so no block may have more

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from mpiinfer.activations import Array
 from mpiinfer.backends.base import Unsupported
-from mpiinfer.network import Network, reader_counts
-from mpiinfer.steps import Activate, Dense, Scale, Step
+from mpiinfer.model.activations import Array
+from mpiinfer.model.network import Network, reader_counts
+from mpiinfer.model.steps import Activate, Dense, Scale, Step
 
 _SMALLEST = 2.0**-13  # below this fp16 starts to lose bits
 _LARGEST_OF_OUTPUT = 2.0**15

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mpiinfer.activations import Array
 from mpiinfer.backends.base import Unsupported, require_a_dense_step
 from mpiinfer.backends.cuda.plan import Shape, streamed_steps
 from mpiinfer.backends.cuda.source import CHECKSUM_PARTS, step_list, with_settings
@@ -13,8 +12,9 @@ from mpiinfer.backends.cuda.tensor_balance import balanced, needs_tiny_operands
 from mpiinfer.backends.program import buffer_offsets, lower, tile_features
 from mpiinfer.config import IN_FP16
 from mpiinfer.devices.discovery import Gpu
-from mpiinfer.network import Floats, Network, buffer_widths, deciding_buffer, dense_steps
-from mpiinfer.steps import Dense, Pick, Step
+from mpiinfer.model.activations import Array
+from mpiinfer.model.network import Floats, Network, buffer_widths, deciding_buffer, dense_steps
+from mpiinfer.model.steps import Dense, Pick, Step
 
 MAX_STEPS = 96
 MAX_VALUES = 4096  # in all buffers together: the code is unrolled, and compiling it takes time

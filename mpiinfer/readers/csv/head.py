@@ -9,10 +9,10 @@ from statistics import multimode
 from typing import NamedTuple
 
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import exported_name, some_of
 from mpiinfer.readers.base import ReadSpec
 from mpiinfer.readers.csv.rows import SETTLE_QUOTES
-from mpiinfer.textfiles import MISSING, NAME_THE_ENCODING, is_number
+from mpiinfer.support.formatting import exported_name, some_of
+from mpiinfer.support.textfiles import MISSING, NAME_THE_ENCODING, is_number
 
 MAX_TITLE_LINES = 30
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
@@ -122,7 +122,7 @@ class Head:
         # Without a header, empty rows above the first are data too, unless they follow a title.
         self.lines = rows[top].next_line if self.has_header else rows[top].line if top else 0
         if top:
-            self.notes.append(f"passed over a title, up to line {rows[top - 1].next_line}")
+            self.notes.append(f"skipped a title, up to line {rows[top - 1].next_line}")
 
     def _columns(self, rows: list[Row]) -> list[list[str]]:
         whole = [row.cells for row in rows if len(row.cells) == self.width]

@@ -12,11 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from mpiinfer.arrow import as_column
 from mpiinfer.errors import InputError
-from mpiinfer.fields import Field
-from mpiinfer.formatting import counted
-from mpiinfer.readers.base import cut_short
+from mpiinfer.model.fields import Field
+from mpiinfer.readers.base import Selection, cut_short
 from mpiinfer.readers.csv.layout import FALSE, TRUE, CsvLayout
 from mpiinfer.readers.csv.rows import (
     EMPTY,
@@ -27,8 +25,9 @@ from mpiinfer.readers.csv.rows import (
     split_rows,
     without_padding,
 )
-from mpiinfer.readers.table import Selection
-from mpiinfer.textfiles import MISSING, NAME_THE_ENCODING
+from mpiinfer.rows.arrow import as_column
+from mpiinfer.support.formatting import counted
+from mpiinfer.support.textfiles import MISSING, NAME_THE_ENCODING
 
 MANY_COLUMNS = 2**10  # pyarrow takes 20 kB for each column that it converts
 _ANY_WHOLE_NUMBER = pa.decimal128(38, 18)  # numpy.savetxt writes that many places

@@ -10,19 +10,20 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from mpiinfer.arrays import spans
-from mpiinfer.arrow import as_rows
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import counted
-from mpiinfer.graph import RowShape
-from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, ReadSpec, ShareOut, cut_short
+from mpiinfer.model.base import RowShape
+from mpiinfer.readers.base import ANY_WIDTH, ChunkLimits, ReadSpec, ShareOut, cut_short
 from mpiinfer.readers.csv.layout import find_layout
 from mpiinfer.readers.csv.parser import MANY_COLUMNS, BlockParser
 from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, SETTLE_QUOTES, Scan, scan
 from mpiinfer.readers.csv.text import Text, TextFile
 from mpiinfer.readers.table import TableShard, wrong_width
 from mpiinfer.readers.typed import field_of_each_value, typed_rows
-from mpiinfer.threads import in_order
+from mpiinfer.rows.arrays import spans
+from mpiinfer.rows.arrow import as_rows
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.formatting import counted
+from mpiinfer.support.threads import in_order
 
 SEGMENT_BYTES = 2**25
 
@@ -103,14 +104,14 @@ class CsvShard(TableShard):
             )
         rows = plain + marked
         if comments.any():
-            self.notes.append(f"passed over {counted(int(comments.sum()), 'line')} starting with #")
+            self.notes.append(f"skipped {counted(int(comments.sum()), 'line')} starting with #")
         if inner := int((lines - rows - empty - blank - comments).sum()):
             self.notes.append(f"{inner:,} of its line ends lie inside quotes, and end no row")
         if self._empty_rows == "invalid":
             rows = rows + empty
         elif first_empty:
             self.notes.append(
-                f"passed over {counted(int(empty.sum()), 'row')} of empty cells; "
+                f"skipped {counted(int(empty.sum()), 'row')} of empty cells; "
                 "--empty-rows invalid would count such rows"
             )
         self._places = np.cumsum([self.layout.start, *sizes])
@@ -119,7 +120,7 @@ class CsvShard(TableShard):
         self._has_gaps = empty + blank + comments > 0
         self.count = int(self._edges[-1])
 
-    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
+    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Rows]:
         first = int(np.searchsorted(self._edges, start, "right")) - 1
         blocks = range(first, int(np.searchsorted(self._edges, stop)))
         blocks_with_rows = (at for at in blocks if self._edges[at] < self._edges[at + 1])
@@ -147,7 +148,7 @@ class CsvShard(TableShard):
             raise cut_short(self.path)
         return text
 
-    def _chunk(self, parser: BlockParser, text: bytes, block: int, start: int, stop: int) -> Chunk:
+    def _chunk(self, parser: BlockParser, text: bytes, block: int, start: int, stop: int) -> Rows:
         first, last = self._edges[block : block + 2].tolist()
         columns = parser.columns(text, int(self._lines[block]), last - first, self._has_gaps[block])
         skipped, count = max(0, start - first), min(stop, last) - max(start, first)
@@ -159,12 +160,9 @@ class CsvShard(TableShard):
             if place >= self.layout.dialect.width:
                 columns.insert(index, self.key_column(chosen.names[place], count, kinds[index]))
         features, carried = columns[: len(chosen.features)], columns[len(chosen.features) :]
-        rows = (
-            typed_rows(fields, features, count, is_csv=True)
-            if fields
-            else as_rows(features, count, self.dtype)
-        )
-        return Chunk(rows, carried)
+        if fields:
+            return replace(typed_rows(fields, features, count, is_csv=True), carried=carried)
+        return Rows.of(as_rows(features, count, self.dtype), carried)
 
 
 def _count_rows(shards: Sequence[CsvShard], share_out: ShareOut) -> None:

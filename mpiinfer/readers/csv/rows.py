@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.readers.csv.text import Text, TextFile
-from mpiinfer.textfiles import is_number
+from mpiinfer.support.textfiles import is_number
 
 BLOCK_BYTES = 2**22
 MAX_ROW_BYTES = 2**24

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import counted, some_of
 from mpiinfer.readers.grid.survey import Coordinate, GridFile, Variable
 from mpiinfer.readers.grid.times import date_text
+from mpiinfer.support.formatting import counted, some_of
 
 
 class Stretch(NamedTuple):

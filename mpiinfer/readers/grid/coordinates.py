@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from mpiinfer.errors import InputError
-from mpiinfer.grid import BOUNDS, Box, MovingCoordinate, linked_names
 from mpiinfer.readers.base import require_decodable
 from mpiinfer.readers.conventions import Coding
 from mpiinfer.readers.grid.files import load_libraries, open_group, quietly, refusing_damage
 from mpiinfer.readers.grid.times import on_one_scale, time_units
+from mpiinfer.rows.grid import BOUNDS, Box, MovingCoordinate, linked_names
 
 NO_ONE_GRID = (
     "so the results would have no one grid; write .parquet or .npy, or run the files one at a time"

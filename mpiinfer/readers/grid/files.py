@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mpiinfer.errors import InputError, ReadError
-from mpiinfer.grid import import_library
 from mpiinfer.readers.hdf5 import filters_in
+from mpiinfer.rows.grid import import_library
 
 _DECODERS = ("mask_and_scale", "decode_times", "decode_timedelta", "decode_coords")
 _FILTERS = ("zlib", "szip", "zstd", "bzip2", "blosc", "shuffle", "fletcher32")

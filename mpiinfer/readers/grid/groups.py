@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from mpiinfer.grid import BOUNDS, linked_names
 from mpiinfer.readers.grid import files
+from mpiinfer.rows.grid import BOUNDS, linked_names
 
 
 class Groups(dict[str, Any]):

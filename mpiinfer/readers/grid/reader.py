@@ -11,11 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import counted, exported_name, some_of
-from mpiinfer.grid import Box, Grid, MovingCoordinate, boxes, shape_of
 from mpiinfer.readers.base import (
     ANY_WIDTH,
-    Chunk,
     ChunkLimits,
     EmptyShard,
     NoRows,
@@ -23,12 +20,16 @@ from mpiinfer.readers.base import (
     Shard,
     ShareOut,
 )
+from mpiinfer.readers.conventions import decoding_notes
 from mpiinfer.readers.grid.archive import Stretch, stretches_of
 from mpiinfer.readers.grid.coordinates import NO_ONE_GRID, read_coordinates
 from mpiinfer.readers.grid.files import load_libraries, quietly, refusing_damage
 from mpiinfer.readers.grid.groups import Groups
 from mpiinfer.readers.grid.survey import Coordinate, Variable, survey
 from mpiinfer.readers.grid.tiles import TileCache, TiledVariable, tile_shape
+from mpiinfer.rows.block import Rows
+from mpiinfer.rows.grid import Box, Grid, MovingCoordinate, boxes, shape_of
+from mpiinfer.support.formatting import counted, exported_name, some_of
 
 _CACHE_LINE_VALUES = 16
 
@@ -44,7 +45,7 @@ class GridShard(Shard):
         self._variables = [v._replace(sizes=stretch.sizes_of(v)) for v in stretch.variables]
         self.part = ",".join(each.name for each in self._variables)
         self.name = f"{self.path}:{self.part}"
-        self.notes += [note for each in self._variables for note in each.coding.notes(each.name)]
+        self.notes += decoding_notes({each.name: each.coding for each in self._variables})
         self._set_dimensions(spec)
         self._require_one_grid(spec)
         self.count = math.prod(self._rows.values())
@@ -109,7 +110,7 @@ class GridShard(Shard):
                 return start, min(start + lengths[dim] * step, row - row % span + span)
         return row, row + 1
 
-    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
+    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Rows]:
         with ExitStack() as stack:
             cache = stack.enter_context(TileCache())
             groups = {each.path: Groups(each.path, stack) for each in self._variables}
@@ -125,7 +126,7 @@ class GridShard(Shard):
                     for each, read in zip(self._variables, readers, strict=True)
                 ]
                 cache.drop_before(end)
-                yield Chunk(self._side_by_side(parts, shape_of(box)), [])
+                yield Rows.of(self._side_by_side(parts, shape_of(box)))
 
     def _set_dimensions(self, spec: ReadSpec) -> None:
         first, *others = self._variables

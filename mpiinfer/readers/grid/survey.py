@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.errors import InputError, unreadable
-from mpiinfer.formatting import exported_name, some_of
-from mpiinfer.grid import linked_names
 from mpiinfer.readers.base import ReadSpec, require_decodable
 from mpiinfer.readers.conventions import Coding
 from mpiinfer.readers.grid import files
 from mpiinfer.readers.grid.groups import Groups, data_names
 from mpiinfer.readers.grid.times import time_units
+from mpiinfer.rows.grid import linked_names
+from mpiinfer.support.formatting import exported_name, some_of
 
 # Along an axis of a coordinate. Of a longer one, only the ends are read.
 _COMPARED_VALUES, _MAX_TIMES = 2**16, 2**24

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpiinfer.errors import ReadError
-from mpiinfer.grid import Box, shape_of
+from mpiinfer.rows.grid import Box, shape_of
 
 HELD_BYTES = 96 * 2**20  # past this, tiles wait in a temporary file
 TILE_BYTES = 2**22  # smaller chunks are decoded together

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.grid import import_library
+from mpiinfer.rows.grid import import_library
 
 _EPOCH = "microseconds since 1970-01-01"
 _SECONDS = {

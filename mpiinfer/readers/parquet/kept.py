@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mpiinfer.arrow import as_values
+from mpiinfer.rows.arrow import as_values
 
 
 class PandasType(pa.ExtensionType):  # type: ignore[misc]

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mpiinfer.arrow import as_rows, as_values, lengths_of
+from mpiinfer.rows.arrow import as_rows, as_values, lengths_of
 
 
 class OddLength(Exception):

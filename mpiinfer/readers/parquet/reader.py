@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from mpiinfer.arrays import shape_problem
-from mpiinfer.arrow import as_column, as_rows, is_text_or_bytes, row_bytes
 from mpiinfer.errors import InputError
-from mpiinfer.formatting import some_of
-from mpiinfer.graph import RowShape
-from mpiinfer.readers.base import ANY_WIDTH, Chunk, ChunkLimits, NoRows, ReadSpec
+from mpiinfer.model.base import RowShape
+from mpiinfer.readers.base import ANY_WIDTH, ChunkLimits, NoRows, ReadSpec
 from mpiinfer.readers.parquet import kept, lists
 from mpiinfer.readers.parquet.groups import ColumnPath, column_at, read_group
 from mpiinfer.readers.table import TableShard, wrong_width
 from mpiinfer.readers.typed import field_of_each_value, typed_rows
-from mpiinfer.typed_rows import Rows
+from mpiinfer.rows.arrays import shape_problem
+from mpiinfer.rows.arrow import as_column, as_rows, is_text_or_bytes, row_bytes
+from mpiinfer.rows.block import Rows
+from mpiinfer.support.formatting import some_of
 
 _TEXTS = (pa.string(), pa.large_string())
 _LONG_TEXT_BYTES = 2**10
@@ -117,7 +118,7 @@ class ParquetShard(TableShard):
         group = bisect_right(self._edges, row) - 1
         return self._edges[group], self._edges[group + 1]
 
-    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Chunk]:
+    def read(self, start: int, stop: int, limits: ChunkLimits) -> Iterator[Rows]:
         chosen = self.selection
         features, carried = chosen.named(chosen.features), chosen.named(chosen.carried)
         unread = {*self._ranges, *self._keys}
@@ -145,7 +146,7 @@ class ParquetShard(TableShard):
             except (pa.ArrowException, OSError) as error:
                 raise self._damaged(error, f" near row {start:,}") from None
 
-    def _chunk(self, columns: dict[str, Any], start: int, count: int) -> Chunk:
+    def _chunk(self, columns: dict[str, Any], start: int, count: int) -> Rows:
         chosen = self.selection
         for name, (origin, step) in self._ranges.items():
             columns[name] = as_column(origin + step * np.arange(start, start + count))
@@ -159,7 +160,7 @@ class ParquetShard(TableShard):
             else self._as_type(name, columns[name], kind)
             for name, kind in zip(chosen.named(chosen.carried), self.carried_types, strict=True)
         ]
-        return Chunk(self._rows(features, start, count), carried)
+        return replace(self._rows(features, start, count), carried=carried)
 
     def _longest_texts(self, file: Any, group: int, paths: dict[str, ColumnPath]) -> int:
         """From their dictionaries. On disk, a long text that repeats takes next to nothing."""
@@ -295,14 +296,14 @@ class ParquetShard(TableShard):
             ]
             return typed_rows(self._fields, values, count)
         if not self._list_shapes:
-            return as_rows(list(columns.values()), count, self.dtype)
+            return Rows.of(as_rows(list(columns.values()), count, self.dtype))
         parts = [
             self._unlisted(name, column, start)
             if name in self._list_shapes
             else as_rows([column], count, self.dtype)
             for name, column in columns.items()
         ]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        return Rows.of(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1))
 
     def _unlisted(self, name: str, column: Any, start: int) -> NDArray[Any]:
         try:

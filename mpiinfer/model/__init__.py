@@ -1,0 +1,1 @@
+"""What a model is: the interface of every kind, and a dense network as steps."""

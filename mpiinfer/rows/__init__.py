@@ -1,0 +1,1 @@
+"""What a block of rows is, and how arrays, tables and grids become one."""
