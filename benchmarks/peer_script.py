@@ -39,8 +39,12 @@ def parts_of_array():
 def parts_of_table():
     start, stop = own_share(file.num_row_groups)
     first = sum(file.metadata.row_group(group).num_rows for group in range(start))
-    for part in file.iter_batches(PART, range(start, stop), feeds, use_threads=False):
-        yield first, [part[name].to_numpy(zero_copy_only=False)[:, None] for name in feeds]
+    names = feeds if len(feeds) > 1 else None
+    for part in file.iter_batches(PART, range(start, stop), names, use_threads=False):
+        if names:
+            yield first, [part[name].to_numpy(zero_copy_only=False)[:, None] for name in names]
+        else:
+            yield first, [np.asarray(part.to_tensor().to_numpy())]
         first += len(part)
 
 

@@ -100,7 +100,7 @@ class JobConfig:
     @property
     def is_streamed(self) -> bool:
         """Whether the job scores each row once. Otherwise it is a benchmark."""
-        return self.iterations == self.repeat == 1 and not self.is_calibrated
+        return self.iterations == self.repeat == 1 and not (self.is_calibrated or self.seconds)
 
     @property
     def model_options(self) -> tuple[Any, ...]:

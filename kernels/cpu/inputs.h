@@ -50,7 +50,27 @@ void transpose_in(const Real* const* rows, int width, Feature* features) {
   }
 }
 
-// Cheaper than that for a few rows. The other lanes get the first row.
+// A tile's rows that adjoin, and are too narrow for that. With a fixed WIDTH it becomes shuffles.
+template <int WIDTH>
+void transpose_narrow_in(const Real* __restrict rows, int width, Real* __restrict lanes) {
+  if constexpr (WIDTH > 1)
+    if (width < WIDTH) return transpose_narrow_in<WIDTH - 1>(rows, width, lanes);
+  _Pragma("GCC unroll 1") for (int row = 0; row < TILE_ROWS; ++row) {
+    UNROLL for (int k = 0; k < WIDTH; ++k) lanes[k * TILE_ROWS + row] = rows[row * WIDTH + k];
+  }
+}
+
+INLINE bool are_narrow_and_adjoin(const Matrix& rows, const int64_t* numbers) {
+  return rows.columns <= GROUP && rows.type == REAL_TYPE && is_by_row(rows) &&
+         rows.row_stride == rows.columns && numbers[TILE_ROWS - 1] == numbers[0] + TILE_ROWS - 1;
+}
+
+INLINE void load_narrow(const Matrix& rows, int64_t first, Feature* tile) {
+  const Real* values = static_cast<const Real*>(rows.values) + first * rows.columns;
+  transpose_narrow_in<GROUP>(values, int(rows.columns), reinterpret_cast<Real*>(tile));
+}
+
+// Cheaper than those for a few rows. The other lanes get the first row.
 void spread_in(const Real* const* rows, int count, int width, Feature* features) {
   const Real* first = rows[0];
   for (int column = 0; column < width; ++column) {

@@ -81,6 +81,15 @@ INLINE void transpose_out(const Feature* features, int width, int v, Value* out,
   }
 }
 
+template <int WIDTH, class Value>
+void transpose_narrow_out(const Real* __restrict lanes, int width, Value* __restrict rows) {
+  if constexpr (WIDTH > 1)
+    if (width < WIDTH) return transpose_narrow_out<WIDTH - 1>(lanes, width, rows);
+  _Pragma("GCC unroll 1") for (int row = 0; row < TILE_ROWS; ++row) {
+    UNROLL for (int k = 0; k < WIDTH; ++k) rows[row * WIDTH + k] = lanes[k * TILE_ROWS + row];
+  }
+}
+
 template <class Value>
 void store_scores_as(const Feature* scores, const Matrix& results, int64_t first, int count) {
   const int64_t row_stride = results.row_stride, column_stride = results.column_stride;
@@ -95,6 +104,8 @@ void store_scores_as(const Feature* scores, const Matrix& results, int64_t first
     }
     return;
   }
+  if (column_stride == 1 && width <= GROUP && row_stride == width && count == TILE_ROWS)
+    return transpose_narrow_out<GROUP>(lanes, width, out);
   if (column_stride == 1 && width >= GROUP)
     for (; row + LANES <= count; row += LANES)
       transpose_out(scores, width, row / LANES, out + row * row_stride, row_stride);

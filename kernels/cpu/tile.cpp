@@ -40,6 +40,8 @@ class TileRunner {
     step_ = program_.steps, count_ = count, operands_ = nullptr, skipped_ = 0;
     if (count <= FEW_ROWS)
       run_few_rows(rows, row_numbers, prefetcher);
+    else if (are_narrow_and_adjoin(rows, row_numbers))
+      load_narrow(rows, row_numbers[0], features_);
     else if (is_by_row(rows))
       begin_by_row(rows, row_numbers, prefetcher);
     else
@@ -195,9 +197,14 @@ Tally run(const Program& program, const Work& work, const Scratch& scratch) {
   for (int64_t done = 0; done < work.count; done += TILE_ROWS) {
     const int count = work.count - done < TILE_ROWS ? int(work.count - done) : TILE_ROWS;
     int64_t row_numbers[TILE_ROWS];
-    for (int row = 0; row < count; ++row) {
-      row_numbers[row] = next_row;
-      if (++next_row == work.rows.rows) next_row = 0;
+    if (count == TILE_ROWS && next_row + TILE_ROWS < work.rows.rows) {
+      for (int row = 0; row < TILE_ROWS; ++row) row_numbers[row] = next_row + row;
+      next_row += TILE_ROWS;
+    } else {
+      for (int row = 0; row < count; ++row) {
+        row_numbers[row] = next_row;
+        if (++next_row == work.rows.rows) next_row = 0;
+      }
     }
     for (int row = count; row < TILE_ROWS; ++row) row_numbers[row] = row_numbers[0];
     if (done % (TILES_A_LOOK * TILE_ROWS) == 0) tiles.look_for_zeros();

@@ -21,7 +21,7 @@ from mpiinfer.support.timing import Phase, Seconds, Stopwatch
 VERIFY_ONE_IN, _VERIFY_FIRST_ROWS = 64, 4096
 _CHUNK_BYTES, _MAX_CHUNK_BYTES = 2**24, 2**25  # for each thread, and in all
 _CHUNK_MULTIPLY_ADDS = 2**32  # about a tenth of a second for a thread
-_SLICE_SECONDS, _MAX_GROWTH = 0.2, 32
+SLICE_SECONDS, _MAX_GROWTH = 0.2, 32
 
 
 class Unsupported(Exception):
@@ -142,7 +142,7 @@ class Backend(ABC):
             done += len(rows)
         return replace(stats, checksum=stats.checksum % MODULUS)
 
-    def slices(self, total: int, seconds: float = _SLICE_SECONDS) -> Iterator[tuple[int, int]]:
+    def slices(self, total: int, seconds: float = SLICE_SECONDS) -> Iterator[tuple[int, int]]:
         """Yield (start, count) in whole loads that take about `seconds`, so that a job can stop."""
         start, loads = 0, 1
         while start < total:

@@ -201,7 +201,7 @@ def _add_job_options(parser: _Parser) -> None:
     )
     add("--precision", about, choices=config.PRECISIONS)
     add("--threads", "CPU threads a rank (default: its share of the cores)", "N")
-    about = "in place of ITERATIONS: as many as make the timed pass last about this long: 2, 10m"
+    about = "in place of ITERATIONS: every rank computes for this long: 2, 10m"
     add("--seconds", about, "S")
     add("--repeat", "time the job N times: a median and a spread", "N", default="1")
     add("--labels", "class names, one a line", "FILE", type=Path)
@@ -278,7 +278,7 @@ def _job_config(given: argparse.Namespace, words: Sequence[str]) -> config.JobCo
         "threads": threads,
         "repeat": parse_count("--repeat", given.repeat, config.MAX_REPEATS, "use more ITERATIONS"),
         "seconds": seconds,
-        "is_calibrated": given.model is None or seconds is not None,
+        "is_calibrated": given.model is None and seconds is None,
         "gpus": parse_policy(given.gpus),
         "wait": parse_seconds("--wait", given.wait),
         "output": output,

@@ -10,7 +10,7 @@ from mpiinfer.report.comparison import Run, render_comparison, what_was_asked_di
 from mpiinfer.report.layout import Remark, labelled, labelled_all
 from mpiinfer.report.page import render_page
 from mpiinfer.report.record import JobRecord
-from mpiinfer.report.slowdown import check_slowdown
+from mpiinfer.report.slowdown import check_slowdown, has_something_to_check
 from mpiinfer.report.stored import read_run
 from mpiinfer.report.text import render
 from mpiinfer.results.files import ForeignFile, Signature, check_writable, write_whole
@@ -87,6 +87,12 @@ def _check(
             raise InputError(
                 f"{path}: other work than the baseline {paths[0]} ({', '.join(unlike)}), so their "
                 "rates prove nothing; time the same job again, or leave --max-slowdown out"
+            )
+        if run.record == old.record if old else not has_something_to_check(run.record):
+            cause = "it is its own baseline" if old else "no two of its devices are of one kind"
+            raise InputError(
+                f"{path}: {cause}, so --max-slowdown has nothing to compare; "
+                "give --baseline an earlier run's record"
             )
         results.append(check_slowdown(run, old, max_slowdown))
     results.sort(key=lambda result: not result.has_passed)  # failures last, where they are seen

@@ -4,14 +4,14 @@ import os
 import platform
 import re
 from collections import Counter
-from fractions import Fraction
+from contextlib import suppress
 from pathlib import Path
 
 
 def fair_threads(own_cores: set[int], cores_by_rank: list[set[int]]) -> int:
     """A rank's part of its cores, each shared out among the host's ranks that may use it."""
     users = Counter(core for cores in cores_by_rank for core in cores)
-    return max(1, int(sum(Fraction(1, users[core]) for core in own_cores)))
+    return max(1, int(sum(1 / users[core] for core in own_cores) + 1e-6))
 
 
 def processor_name() -> str:
@@ -23,3 +23,18 @@ def processor_name() -> str:
 
 def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def spare_bytes() -> int:
+    """The memory that is free or only caches files, within any limit of this control group."""
+    found = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+    spare = 1024 * int(found[1]) if found else 0
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, kind, name = line.split(":", 2)
+            limit = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(kind)
+            own = Path("/sys/fs/cgroup", kind, name.lstrip("/"))
+            for group in (own, *own.parents) if limit else ():
+                with suppress(OSError, ValueError):
+                    spare = min(spare, int((group / str(limit)).read_text()))
+    return spare

@@ -1,36 +1,41 @@
-"""A job of several iterations or repeats. The rows stay on the device, so only computing is timed.
+"""A job of iterations, repeats or seconds. The rows stay on the device, so only computing is timed.
 
 An untimed pass gives each row's result. Every timed pass must then match their checksum.
 """
 
+import math
 import time
-from statistics import median_high
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpiinfer.backends.base import Backend, RunStats
+from mpiinfer.backends.base import SLICE_SECONDS, Backend, RunStats
 from mpiinfer.backends.checksum import MODULUS, expected_checksum
 from mpiinfer.backends.precision import can_lose, measure_loss
 from mpiinfer.devices.host import memory_bytes
 from mpiinfer.errors import DeviceError, InputError
 from mpiinfer.job.agreement import check_same_answers
 from mpiinfer.job.build_record import Measurement
-from mpiinfer.job.calibration import calibrate, trial_share
+from mpiinfer.job.calibration import calibrate, iterations_to_hold, trial_share
 from mpiinfer.job.partition import MAX_INFERENCES, Share, even_shares
+from mpiinfer.job.rate_log import RateLog
 from mpiinfer.job.setup import Job
 from mpiinfer.job.sink import Sink
 from mpiinfer.model.network import Floats, float_type
-from mpiinfer.mpi.world import MESSAGE_BYTES, World
+from mpiinfer.mpi.world import MESSAGE_BYTES
 from mpiinfer.rows.arrays import Results, spans
 from mpiinfer.rows.block import Rows
 from mpiinfer.support.console import Progress
 
 _POLL_SECONDS = 0.001
+_LEAST_SLICES = 50  # before a deadline, which the last one overshoots
 _PROGRESS_SECONDS_PER_RANK = 0.002  # between a rank's messages: the root gets about 500 a second
 
 
 class _TimedPass(NamedTuple):
+    inferences: int
     stats: RunStats
     seconds: float  # from the barrier
     wait_seconds: float  # for the slowest rank, afterwards
@@ -40,7 +45,8 @@ class Benchmark:
     """A rank's share of all the iterations."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._iterations = job, job.config.iterations
+        self._job, self._log = job, RateLog()
+        self._iterations = iterations_to_hold(job) if job.config.seconds else job.config.iterations
         _check_size(job, self._iterations)
         if job.config.is_calibrated:  # its share is not known until the trial has run
             self._rows = _read_share(job, trial_share(job))
@@ -55,15 +61,16 @@ class Benchmark:
             _check_size(job, self._iterations)
             self._read_own_rows()
         share, rows = self._share, self._rows
-        is_checked = backend.repeats_exactly
-        measured = Measurement(share.count, self._iterations, is_checked, share.count * is_checked)
+        measured = Measurement(0, self._iterations, backend.repeats_exactly)
 
         resident, results = None, job.result.empty(len(rows))
         if len(rows):
             resident, stats = backend.upload_and_predict(rows, job.result, results, job.world.check)
             clock.add(stats.by_phase("verify"))
         with clock.phase("verify"):
-            expected = expected_checksum(results, share.count)
+            expected = cache(partial(expected_checksum, results))
+            if backend.repeats_exactly and not job.config.seconds:
+                expected(share.count)  # now, so that no device waits for it
             measured.count_unknown(job.model, rows[: share.reported_rows])
             if can_lose(backend) and share.reported_rows:
                 reported = rows[: share.reported_rows]
@@ -73,11 +80,11 @@ class Benchmark:
             job.world.barrier()
         measured.seconds_to_barrier = dict(clock.seconds)
 
-        total, passes = job.inputs.count * self._iterations, []
-        with Progress(job.config.repeat * total, "inferences") as bar:
-            for number in range(job.config.repeat):
-                progress = _JobProgress(job.world, self._shares, bar, number * total)
-                passes.append(self._timed_pass(backend, resident, expected, progress))
+        with _JobProgress(job, self._shares) as progress:
+            passes = [
+                self._timed_pass(backend, resident, expected, progress)
+                for _ in range(job.config.repeat)
+            ]
         self._keep_median(passes, measured)
         self._write(backend, sink, results)
         return measured
@@ -91,39 +98,56 @@ class Benchmark:
             self._truth = job.true_labels([(share.start, share.start + share.reported_rows)])
 
     def _timed_pass(
-        self, backend: Backend, resident: Any, expected: int, progress: "_JobProgress"
+        self,
+        backend: Backend,
+        resident: Any,
+        expected: Callable[[int], int],
+        progress: "_JobProgress",
     ) -> _TimedPass:
-        """Compute the whole share once. It ends at a barrier, where the next pass begins."""
-        world, share, stats = self._job.world, self._share, RunStats()
-        began = time.perf_counter()
-        for start, count in backend.slices(share.count):
-            progress.update(start)
-            first = start % share.distinct_rows
-            stats += backend.run_resident(resident, first, count, self._job.result, None)
-        seconds = time.perf_counter() - began
-        if backend.repeats_exactly and stats.checksum % MODULUS != expected:
+        """Compute the share, or go round it until the deadline. The next pass begins at its end."""
+        job, share, stats = self._job, self._share, RunStats()
+        total, deadline = share.count, job.config.seconds or math.inf
+        if job.config.seconds:
+            total = MAX_INFERENCES
+        began, done, seconds = time.perf_counter(), 0, 0.0
+        for _, count in backend.slices(total, min(SLICE_SECONDS, deadline / _LEAST_SLICES)):
+            progress.update(done, seconds)
+            first = done % share.distinct_rows
+            stats += backend.run_resident(resident, first, count, job.result, None)
+            done, before, seconds = done + count, seconds, time.perf_counter() - began
+            self._log.add(count, seconds - before)
+            if seconds >= deadline:
+                break
+        if backend.repeats_exactly and stats.checksum % MODULUS != expected(done):
             raise DeviceError(
-                f"checksum mismatch on {world.host}, {backend.device}: the timed results differ "
-                "from the untimed pass, so nothing was written; check that device, and that the "
-                "inputs did not change during the run"
+                f"checksum mismatch on {job.world.host}, {backend.device}: the timed results "
+                "differ from the untimed pass, so nothing was written; check that device, and "
+                "that the inputs did not change during the run"
             )
         progress.finish()
-        world.barrier()
-        return _TimedPass(stats, seconds, time.perf_counter() - began - seconds)
+        job.world.barrier()
+        return _TimedPass(done, stats, seconds, time.perf_counter() - began - seconds)
 
     def _keep_median(self, passes: list[_TimedPass], measured: Measurement) -> None:
         """All ranks report the same pass: the job's median one, or the slower of the middle two."""
         world, clock = self._job.world, self._job.clock
         with clock.phase("wait"):
-            by_rank = world.gather([each.seconds for each in passes])
-            slowest = list(map(max, zip(*by_rank, strict=True)))
-            median = passes.pop(world.broadcast(slowest and slowest.index(median_high(slowest))))
+            by_rank = world.gather([(each.inferences, each.seconds) for each in passes])
+            by_pass = [list(zip(*ranks, strict=True)) for ranks in zip(*by_rank, strict=True)]
+            totals = [(sum(counts), max(seconds)) for counts, seconds in by_pass]
+            order = sorted(range(len(totals)), key=lambda at: totals[at][1] / totals[at][0])
+            middle = world.broadcast(order and order[len(order) // 2])
+        median = passes.pop(middle)
         others = sum(each.seconds + each.wait_seconds for each in passes)
         clock.add(
             {"inference": median.stats.compute, "wait": median.wait_seconds, "repeat": others}
         )
         measured.stats, measured.seconds_from_barrier = median.stats, median.seconds
-        measured.repeat_seconds = slowest
+        measured.inferences, measured.history = median.inferences, self._log.history()
+        measured.verified_inferences = median.inferences * measured.is_verified
+        measured.repeat_seconds = [
+            seconds * (totals[middle][0] / count) for count, seconds in totals
+        ]
 
     def _write(self, backend: Backend, sink: Sink, results: Results) -> None:
         """Write the results of this rank's part of the first iteration."""
@@ -140,23 +164,35 @@ class Benchmark:
         sink.await_the_rest()
 
 
-class _JobProgress:
-    """Each rank tells the root how far it is, and never waits for that to be heard."""
+class _JobProgress(Progress):
+    """Each rank tells the root how far it is, and never waits for that to be heard.
 
-    def __init__(self, world: World, shares: list[Share], bar: Progress, done_before: int) -> None:
-        self._world, self._bar, self._done_before = world, bar, done_before
+    Under a deadline the root's own clock says that.
+    """
+
+    def __init__(self, job: Job, shares: list[Share]) -> None:
+        self._world, self._deadline = job.world, job.config.seconds
         self._goals = [share.count for share in shares]
-        self._done = [0] * world.size
+        self._by_rank, self._passes = [0] * job.world.size, 0
         self._last_sent = time.monotonic()
+        if self._deadline:
+            super().__init__(
+                math.ceil(job.config.repeat * self._deadline), "the time", has_rate=False
+            )
+        else:
+            super().__init__(job.config.repeat * sum(self._goals), "inferences")
 
-    def update(self, done: int) -> None:
+    def update(self, done: int, seconds: float = 0) -> None:
         world = self._world
         world.check()
-        if world.is_root:
-            self._done[0] = done
+        if self._deadline:
+            if world.is_root:
+                self.show(int(self._passes * self._deadline + seconds))
+        elif world.is_root:
+            self._by_rank[0] = done
             while world.has_post():
-                rank, self._done[rank] = world.take_post()
-            self._bar.show(self._done_before + sum(self._done))
+                rank, self._by_rank[rank] = world.take_post()
+            self.show(self._passes * sum(self._goals) + sum(self._by_rank))
         elif time.monotonic() - self._last_sent > _PROGRESS_SECONDS_PER_RANK * world.size:
             world.post_if_free((world.rank, done))
             self._last_sent = time.monotonic()
@@ -164,14 +200,14 @@ class _JobProgress:
     def finish(self) -> None:
         """A rank's last count is its whole share, so the root knows that none is left unread."""
         world, goal = self._world, self._goals[self._world.rank]
-        if not world.is_root:
-            if goal:
-                world.post((world.rank, goal))
-            return
-        self.update(goal)
-        while self._done != self._goals:
-            time.sleep(_POLL_SECONDS)
+        if world.is_root and not self._deadline:
             self.update(goal)
+            while self._by_rank != self._goals:
+                time.sleep(_POLL_SECONDS)
+                self.update(goal)
+        elif goal and not self._deadline:
+            world.post((world.rank, goal))
+        self._by_rank, self._passes = [0] * world.size, self._passes + 1
 
 
 def _check_size(job: Job, iterations: int) -> None:

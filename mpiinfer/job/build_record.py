@@ -22,6 +22,7 @@ from mpiinfer.report.record import (
     JobRecord,
     RankGpu,
     RankRecord,
+    RateHistory,
     RejectedRow,
     Truth,
     imbalance,
@@ -46,6 +47,8 @@ class Measurement:
     job_iterations: int = 1
     is_verified: bool = True
     verified_inferences: int = 0
+    given_rows: int = 0
+    history: RateHistory | None = None
     stats: RunStats = field(default_factory=RunStats)
     precision_loss: PrecisionLoss | None = None
     seconds_to_barrier: Seconds = field(default_factory=dict)
@@ -89,7 +92,9 @@ def rank_record(
         full_load=backend.full_load,
         iterations=count / job.inputs.count if rest else iterations,
         inferences=count,
+        given_rows=measured.given_rows,
         inferences_per_second=per_second(count, job.clock.seconds["inference"]),
+        history=measured.history,
         seconds=dict(job.clock.seconds),
         seconds_to_barrier=measured.seconds_to_barrier,
         seconds_from_barrier=measured.seconds_from_barrier,
@@ -129,7 +134,7 @@ def job_record(
     detected = [host.gpus_detected for host in hosts if host.gpus_detected is not None]
     total = output.journal.total()  # of the whole file, of which an earlier job may have done part
     notes = [*model.notes, *inputs.notes, *job.writer.notes]
-    if not config.seconds and measured.job_iterations > config.iterations:
+    if config.is_calibrated and measured.job_iterations > config.iterations:
         notes.append(_RAISED)
     record = JobRecord(
         schema=SCHEMA,
@@ -150,7 +155,7 @@ def job_record(
         precision_asked=job.precision,
         emit=job.result.name,
         inputs=inputs.count,
-        iterations=measured.job_iterations,
+        iterations=-(-inferences // inputs.count) if config.seconds else measured.job_iterations,
         seconds_asked=config.seconds,
         inferences=inferences,
         verified=all(rank.verified for rank in ranks),

@@ -9,15 +9,16 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
 from mpiinfer.backends.base import Backend, RunStats
 from mpiinfer.backends.precision import SAMPLE_ROWS, can_lose, measure_loss
+from mpiinfer.devices.host import spare_bytes
 from mpiinfer.errors import DeviceError, Mismatch
 from mpiinfer.job.agreement import check_same_answers
 from mpiinfer.job.build_record import Measurement
+from mpiinfer.job.handover import Backlog, Pace
 from mpiinfer.job.partition import share_of
 from mpiinfer.job.setup import Job
 from mpiinfer.job.sink import Sink
@@ -41,30 +42,50 @@ _FIRST_BATCH_SECONDS = 0.05
 _MAX_READERS = 6  # threads; each holds a chunk, or a block of text and its cells
 _MAX_PENDING = 8  # chunks: about one for each of a GPU's copying threads
 _MAX_SAMPLE_VALUES = 2**23  # kept to measure the loss of precision on
+_MAX_SPARE_BYTES = 640 * 2**20  # so that a rank stays under 1 GB
 _JOIN_SECONDS = 1.0
 
 
 class Scoring:
-    """A rank's share of the rows that are missing from the results."""
+    """A rank's share of the rows that are missing from the results, and any that it takes over."""
 
     def __init__(self, job: Job, missing: Ranges) -> None:
-        self._job = job
-        better_cut = partial(job.inputs.cheaper_cut, width=job.model.inputs)
-        self._ranges = share_of(missing, job.world.rank, job.world.size, better_cut)
+        def better_cut(row: int, share: int) -> int:
+            row = job.inputs.cheaper_cut(row, share, job.model.inputs)
+            return row + -row % job.model.batch_rows
+
+        self._job, self._read_clock = job, Stopwatch()
+        self._share = share_of(missing, job.world.rank, job.world.size, better_cut)
         with job.clock.phase("read"):
-            self._truth = job.true_labels(self._ranges)
+            self._truth = job.true_labels(self._share)
 
     def run(self, backend: Backend, sink: Sink) -> Measurement:
-        job = self._job
+        job, ranges, truth = self._job, self._share, self._truth
         with job.clock.phase("wait"):
             check_same_answers(job.world, backend)
-            sink.begin_scoring(backend)
-        scorer, read_clock = Scorer(job, backend, self._ranges, self._truth), Stopwatch()
-        measured = scorer.measured
-        measured.seconds_to_barrier = dict(job.clock.seconds)
-        limits = ChunkLimits(backend.chunk_rows(job.result), min(job.threads, _MAX_READERS))
-        reading = Prefetcher(_timed_reads(job.inputs.read(self._ranges, limits), read_clock))
-        computing = Prefetcher(scorer.batches(reading))
+            sink.begin_scoring(backend, rows_in(ranges))
+        backlog = Backlog(job.inputs.block_start, job.model.batch_rows)
+        scorer = Scorer(job, backend, backlog, rows_in(ranges))
+        scorer.measured.seconds_to_barrier = dict(job.clock.seconds)
+        spare = min(spare_bytes() // (4 * len(job.world.cores_by_local_rank)), _MAX_SPARE_BYTES)
+        limits = ChunkLimits(backend.chunk_rows(job.result), min(job.threads, _MAX_READERS), spare)
+        with sink.scoring(backlog):
+            while True:
+                backlog.begin(ranges, limits.rows)
+                self._stream(scorer, sink, job.inputs.read(ranges, limits), truth)
+                if not (ranges := sink.more_rows(self._pace(backlog))):
+                    break
+                truth = job.true_labels(ranges)
+        scorer.sum_up()
+        job.clock.add(self._read_clock.seconds)
+        job.clock.add(scorer.clock.seconds)
+        return scorer.measured
+
+    def _stream(
+        self, scorer: "Scorer", sink: Sink, chunks: Iterator[Rows], truth: TrueLabels | None
+    ) -> None:
+        reading = Prefetcher(self._timed_reads(chunks))
+        computing = Prefetcher(scorer.batches(reading, truth))
         try:
             sink.put_all(computing)
         finally:
@@ -72,20 +93,23 @@ class Scoring:
                 thread.stop()
             for thread in (reading, computing):
                 thread.join(_JOIN_SECONDS)
-        job.clock.add(read_clock.seconds)
-        job.clock.add(scorer.clock.seconds)
-        measured.stalled_seconds["read"] = reading.seconds_awaited
-        measured.stalled_seconds["write"] = computing.seconds_blocked
-        return measured
+        scorer.measured.stalled_seconds["read"] += reading.seconds_awaited
+        scorer.measured.stalled_seconds["write"] += computing.seconds_blocked
 
+    def _timed_reads(self, chunks: Iterator[Rows]) -> Generator[Rows, None, None]:
+        while True:
+            with self._read_clock.phase("read"):
+                found = next(chunks, None)
+            if found is None:
+                return
+            yield found
 
-def _timed_reads(chunks: Iterator[Rows], clock: Stopwatch) -> Generator[Rows, None, None]:
-    while True:
-        with clock.phase("read"):
-            found = next(chunks, None)
-        if found is None:
-            return
-        yield found
+    def _pace(self, backlog: Backlog) -> Pace | None:
+        if not backlog.claimed_rows:
+            return None
+        return Pace(
+            backlog.seconds_a_row(), self._read_clock.seconds["read"] / backlog.claimed_rows
+        )
 
 
 @dataclass
@@ -105,21 +129,22 @@ class _Pending:
 class Scorer:
     """The computing thread's work: compute each chunk, verify a sample, and batch the results."""
 
-    def __init__(
-        self, job: Job, backend: Backend, ranges: Ranges, truth: TrueLabels | None
-    ) -> None:
-        self._job, self._backend, self._ranges, self._truth = job, backend, ranges, truth
+    def __init__(self, job: Job, backend: Backend, backlog: Backlog, share: int) -> None:
+        self._job, self._backend, self._backlog, self._share = job, backend, backlog, share
+        self._truth: TrueLabels | None = None
         self._random = np.random.default_rng(job.world.rank)
         self._rows_seen = 0
         self._loss_sample: list[Rows] = []
         self._check_stats, self._seconds_awaited = RunStats(), 0.0
-        self.clock, self.measured = Stopwatch(), Measurement(rows_in(ranges))
+        self.clock, self.measured = Stopwatch(), Measurement(0)
         self.measured.is_verified = backend.repeats_exactly or bool(job.config.verify)
 
-    def batches(self, chunks: Iterable[Rows]) -> Generator[Batch, None, None]:
+    def batches(
+        self, chunks: Iterable[Rows], truth: TrueLabels | None
+    ) -> Generator[Batch, None, None]:
         """Join adjoining chunks' results until they are large enough, or old enough, to write."""
         waiting: list[Batch] = []
-        size, last_sent = 0, 0.0
+        size, last_sent, self._truth = 0, 0.0, truth
         with closing(self._computed(chunks)) as finished:
             for chunk in finished:
                 batch = chunk.batch
@@ -134,13 +159,15 @@ class Scorer:
                     waiting, size, last_sent = [], 0, now
         if waiting:
             yield _joined(waiting)
-        self._sum_up()
+        self.measured.seconds_from_barrier = self.clock.elapsed()
 
     def _computed(self, chunks: Iterable[Rows]) -> Generator[_Pending, None, None]:
         """Yield verified chunks in order. Later ones are submitted first, so a GPU stays busy."""
         pending: deque[_Pending] = deque()
         try:
-            for chunk in chunks:
+            for whole in chunks:
+                if not len(chunk := whole[: self._backlog.claim(whole.start, len(whole))]):
+                    break
                 pending.append(self._submit(chunk))
                 self._submit_checks(pending[-1], chunk)
                 while pending and (pending[0].is_done() or len(pending) > _MAX_PENDING):
@@ -188,7 +215,7 @@ class Scorer:
                 "rows that were computed again gave other results, so none of that rank's are "
                 "kept; check that device"
             )
-            error.ranges = self._ranges
+            error.ranges = self._backlog.ranges
             raise error
         self.measured.verified_inferences += len(pending.sample_again)
         return pending
@@ -203,9 +230,9 @@ class Scorer:
                 "free some of its memory, or use another device"
             ) from None
 
-    def _sum_up(self) -> None:
+    def sum_up(self) -> None:
         measured, stats, checks = self.measured, self.measured.stats, self._check_stats
-        measured.seconds_from_barrier = self.clock.elapsed()
+        measured.inferences, measured.given_rows = self._rows_seen, self._backlog.given_rows
         # A GPU ran the checks in the background, where the clock did not see them. The rest of the
         # time spent waiting for it, beyond its own work, went to copying on the host.
         if self._backend.is_asynchronous:
@@ -229,9 +256,11 @@ class Scorer:
 
     def _add_to_loss_sample(self, rows: Rows) -> None:
         """Each chunk gives rows in proportion to its size."""
-        share, seen = self.measured.inferences, self._rows_seen
+        share, seen = self._share, self._rows_seen
+        if seen >= share:
+            return
         total = min(SAMPLE_ROWS, share, max(1, _MAX_SAMPLE_VALUES // self._job.model.inputs))
-        if count := total * (seen + len(rows)) // share - total * seen // share:
+        if count := total * min(seen + len(rows), share) // share - total * seen // share:
             chosen = self._random.choice(len(rows), count, replace=False)
             picked = rows[np.sort(chosen)]
             if not picked.is_typed:

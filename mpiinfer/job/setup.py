@@ -72,7 +72,7 @@ class Job:
         self, chunk: Rows, results: Results, truth: TrueLabels | None, predict: Predict
     ) -> Batch:
         """A chunk's results, with its kept columns and any labels to compare with --truth."""
-        start, predicted = int(chunk[:1].numbers[0]), results
+        start, predicted = chunk.start, results
         kept = list(chunk.carried[: len(self.inputs.kept_names)])
         if truth is None:
             return Batch(start, results, kept)

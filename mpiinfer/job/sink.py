@@ -3,7 +3,9 @@
 import os
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, cast
 
@@ -12,6 +14,7 @@ from mpiinfer.config import FOLDER, RECORD_COPY
 from mpiinfer.devices.assignment import HostAssignment
 from mpiinfer.errors import InputError, Mismatch, OutputError
 from mpiinfer.job.build_record import Measurement, job_record
+from mpiinfer.job.handover import Ask, Backlog, Dispatcher, Grant, Idle, Offer, Pace
 from mpiinfer.job.no_answer import no_answer
 from mpiinfer.job.setup import Job
 from mpiinfer.mpi.world import MESSAGE_BYTES
@@ -31,7 +34,7 @@ from mpiinfer.support.timing import Phase
 if TYPE_CHECKING:
     from mpiinfer.job.parts import PartSeries
 
-_LISTEN_SECONDS = 0.05  # between looks for a failure on another rank
+_LISTEN_SECONDS = 0.01  # between looks for a message from another rank
 _POLL_SECONDS = 0.001
 _LAST_POSTS_PER_RANK = 16
 
@@ -43,12 +46,16 @@ def open_sink(job: Job) -> "Sink":
 class Sink(ABC):
     """Use it in a `with` block. Leaving that waits until the root has finished the files."""
 
+    _timeout = _LISTEN_SECONDS
+
     def __init__(self, job: Job) -> None:
         self._job, self._world, self._clock = job, job.world, job.clock
         self._has_parts = job.config.output_suffix == FOLDER
         self._parts: PartSeries | None = None
         self.invalid_rows = 0
         self.resumed_in_fp32: list[str] = []  # kinds of device; `missing_rows` sets it
+        self._backlog: Backlog | None = None  # while it scores
+        self._grant: Grant | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -87,12 +94,29 @@ class Sink(ABC):
         return cast("Ranges | None", missing)
 
     @abstractmethod
-    def begin_scoring(self, backend: Backend) -> None:
+    def begin_scoring(self, backend: Backend, rows: int) -> None:
         """Note the devices for --resume, and open the file of pieces. This is a barrier too."""
 
     @abstractmethod
+    def scoring(self, backlog: Backlog) -> AbstractContextManager[None]:
+        """Around all calls of `put_all` and `more_rows`."""
+
     def put_all(self, own: Prefetcher[Batch]) -> None:
         """Store this rank's batches as they come. The root stores the others' meanwhile."""
+        while not own.is_done:
+            self._world.check()
+            if batch := own.take(0 if self._listen() else self._timeout):
+                self.put(batch)
+        self._finish_part()
+
+    def more_rows(self, pace: Pace | None) -> Ranges:
+        """Wait for rows that a slower rank gives up. There are none near the job's end."""
+        self._grant = None
+        self._tell_root(Idle(self._world.rank, pace))
+        while not self._grant:
+            if not self._listen():
+                self._pause("wait")
+        return self._grant.ranges
 
     def await_the_rest(self) -> None:
         """Finish this rank's pieces. The root stores the others' until no row is missing."""
@@ -128,10 +152,24 @@ class Sink(ABC):
             with self._clock.phase("write"):
                 self._parts.finish()
 
-    def _put_next(self, own: Prefetcher[Batch], timeout: float) -> None:
+    @abstractmethod
+    def _listen(self) -> bool:
+        """Deal with a message, if one has come."""
+
+    @abstractmethod
+    def _tell_root(self, message: Idle | Offer) -> None: ...
+
+    def _obey(self, message: Ask | Grant) -> None:
+        if isinstance(message, Grant):
+            self._grant = message
+        else:
+            assert self._backlog
+            self._tell_root(Offer(self._world.rank, self._backlog.give_away(message.pace)))
+
+    def _pause(self, phase: Phase) -> None:
         self._world.check()
-        if batch := own.take(timeout):
-            self.put(batch)
+        with self._clock.phase(phase):
+            time.sleep(_POLL_SECONDS)
 
 
 class WorkerSink(Sink):
@@ -139,22 +177,22 @@ class WorkerSink(Sink):
 
     _file: PieceFile | None = None
 
-    def begin_scoring(self, backend: Backend) -> None:
-        self._world.gather(_device(backend))
+    def begin_scoring(self, backend: Backend, rows: int) -> None:
+        self._world.gather((_device(backend), rows))
         path, self._job.writer.places = self._world.broadcast(None)
         if self._world.machine.first_rank == 0 and not self._parts:
             with suppress(OSError):  # a container may not show the file
                 self._file = open_pieces(path, self._job.writer, create=False)
 
-    def put_all(self, own: Prefetcher[Batch]) -> None:
+    @contextmanager
+    def scoring(self, backlog: Backlog) -> Iterator[None]:
+        self._backlog = backlog
         try:
-            while not own.is_done:
-                self._put_next(own, _LISTEN_SECONDS)
+            yield
         except Mismatch as error:  # the root must drop this rank's pieces, and then stop the job
             self._world.post(error)
-            self._world.receive(0)  # nothing comes: this ends when the root's alarm does
-            raise
-        self._finish_part()
+            while True:  # until the root's alarm
+                self._world.receive(0)
         if self._file:
             with writing(self._job.config.output):  # NFS may report a full disk only now
                 self._file.close()
@@ -164,7 +202,16 @@ class WorkerSink(Sink):
             with writing(self._job.config.output):
                 piece = self._file.write(piece, payload, self._job.writer.offset(piece.start))
         with self._clock.phase("gather"):
-            self._world.post((piece, None if self._file or payload is None else bytes(payload)))
+            sent = None if self._file or payload is None else bytes(payload)
+            self._world.post((piece, sent, self._world.rank))
+
+    def _listen(self) -> bool:
+        if has_message := self._world.has_message():
+            self._obey(self._world.receive(0))
+        return has_message
+
+    def _tell_root(self, message: Idle | Offer) -> None:
+        self._world.post(message)
 
 
 class RootSink(Sink):
@@ -175,7 +222,9 @@ class RootSink(Sink):
         self._output = ResumableOutput(
             job.config, job.identity, job.writer, job.inputs.count, job.results_format.is_folder
         )
-        self._timeout = _LISTEN_SECONDS
+        self._inbox: deque[Ask | Grant] = deque()  # from its own dispatcher
+        self._dispatcher: Dispatcher | None = None
+        self._bar: Progress | None = None
         self._copy = os.environ.get(RECORD_COPY)  # for a sweep, which must see if the files change
         read = [*job.files, *filter(Path.is_dir, job.config.inputs)] if self._copy else []
         self._stamps = {str(path.absolute()): stamp(path) for path in read}
@@ -197,24 +246,24 @@ class RootSink(Sink):
                 self._world.broadcast(missing)
         return missing
 
-    def begin_scoring(self, backend: Backend) -> None:
-        self._output.use_devices(set(self._world.gather(_device(backend))))
+    def begin_scoring(self, backend: Backend, rows: int) -> None:
+        devices, shares = zip(*self._world.gather((_device(backend), rows)), strict=True)
+        self._output.use_devices(set(devices))
+        self._dispatcher = Dispatcher(list(shares), self._send)
         self._world.broadcast((self._output.journal.pieces_path, self._job.writer.places))
 
-    def put_all(self, own: Prefetcher[Batch]) -> None:
-        journal, count = self._output.journal, self._job.inputs.count
+    @contextmanager
+    def scoring(self, backlog: Backlog) -> Iterator[None]:
+        assert self._dispatcher
+        self._backlog = backlog
         try:
-            with Progress(count, "rows", self._output.resumed_rows) as bar:
-                while journal.rows < count or not own.is_done:
-                    if self._collect():
-                        self._put_next(own, 0)
-                    elif own.is_done:
-                        self._finish_part()
+            with Progress(self._job.inputs.count, "rows", self._output.resumed_rows) as self._bar:
+                yield
+                while self._dispatcher.unreleased:  # each rank's pieces come before its last word
+                    if not self._listen():
                         self._pause("wait")
-                    else:
-                        self._put_next(own, self._timeout)
-                    bar.show(journal.rows)
         except BaseException as error:
+            self._dispatcher = None
             self._salvage(error)
             raise
 
@@ -246,12 +295,27 @@ class RootSink(Sink):
         return record
 
     def _store(self, piece: Piece, payload: Payload | None = None) -> None:
-        self._output.add(piece, payload)
+        self._add(piece, payload, 0)
 
-    def _pause(self, phase: Phase) -> None:
-        self._world.check()
-        with self._clock.phase(phase):
-            time.sleep(_POLL_SECONDS)
+    def _add(self, piece: Piece, payload: Payload | None, rank: int) -> None:
+        self._output.add(piece, payload)
+        if self._dispatcher:
+            self._dispatcher.note_progress(rank, piece.rows)
+
+    def _listen(self) -> bool:
+        if self._bar:
+            self._bar.show(self._output.journal.rows)
+        if self._inbox:
+            self._obey(self._inbox.popleft())
+            return True
+        return self._collect()
+
+    def _tell_root(self, message: Idle | Offer) -> None:
+        if self._dispatcher:
+            self._dispatcher.handle(message)
+
+    def _send(self, rank: int, message: Ask | Grant) -> None:
+        self._world.send(message, rank) if rank else self._inbox.append(message)
 
     def _collect(self) -> bool:
         """Write another rank's piece if one has come, or raise what it posted instead."""
@@ -261,11 +325,14 @@ class RootSink(Sink):
             post = self._world.take_post()
         if isinstance(post, Mismatch):
             raise post
-        piece, payload = post
+        if isinstance(post, Idle | Offer):
+            self._tell_root(post)
+            return True
+        piece, payload, rank = post
         if payload is not None:  # a rank that posts a payload spins until the root looks
             self._timeout = _POLL_SECONDS
         with self._clock.phase("write"):
-            self._output.add(piece, payload)
+            self._add(piece, payload, rank)
         return True
 
     def _salvage(self, error: BaseException) -> None:

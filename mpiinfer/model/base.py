@@ -54,6 +54,7 @@ class Model(ABC):
     fields: tuple[Field, ...] = ()  # its inputs, if their types matter
     output_sizes: dict[str, int] = field(default_factory=dict)  # of its outputs, by name
     output_axes: dict[str, str] = field(default_factory=dict)  # where an output's axis has a name
+    batch_rows: int = 1  # shares are cut at multiples of this
     precision: str = "fp32"  # or "fp64": of its scores
     is_float64: bool = False  # whether the model itself is
     why_not_fp64: str = ""  # if it is, and can be computed only in fp32

@@ -169,6 +169,10 @@ class World:
                 break
         return self._comm.recv(source=rank, tag=_DATA)
 
+    def has_message(self) -> bool:
+        """Whether the root has sent this rank something."""
+        return self._comm.iprobe(_ROOT, _DATA)
+
     def post(self, value: Any) -> None:
         """Send to the root, which takes posts from all ranks in the order that they come."""
         self._last_post.Wait()

@@ -55,6 +55,7 @@ class ReadSpec:
 class ChunkLimits(NamedTuple):
     rows: int  # in a chunk
     threads: int = 1
+    spare_bytes: int = 0  # of memory, that a reader may use to save time
 
 
 @dataclass(frozen=True)

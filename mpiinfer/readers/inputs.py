@@ -108,6 +108,11 @@ class Inputs:
             carried.append(chunk.carried)
         return Rows.of(rows, joined_columns(carried))
 
+    def block_start(self, row: int) -> int:
+        """The row from which a reader has to decode, to reach this one."""
+        shard, first = self._shard_of(row)
+        return first + shard.block_around(row - first)[0]
+
     def cheaper_cut(self, row: int, share: int, width: int) -> int:
         """Move the start of a share of that size past a block that is costly to enter midway."""
         shard, first = self._shard_of(row)

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import replace
-from statistics import median_low
+from itertools import pairwise
+from statistics import median_high, median_low
 from typing import NamedTuple
 
 from mpiinfer.config import MIN_TRUSTED_SECONDS, TARGET_SECONDS
@@ -16,6 +17,8 @@ _EARLY_END_FRACTION = 0.8  # a pass of --seconds 1 may end this early, and still
 _COLD_SECONDS, _COLD_FACTOR = 0.002, 4  # a few cold rows run that much slower than many
 _STRAGGLING = 1.1  # times the median rank's seconds an inference
 _LEADING, _UNSTEADY = 1.25, 0.1
+_STALL_SECONDS, _STALL_FACTOR = 1.0, 4  # that a slice took, beyond and over its due
+_STRETCHES, _FADING = 5, 0.8  # a run's fifths; of the best earlier one's rate
 _LEAST_DELAY_SECONDS = 0.05  # the scheduler alone can cause less
 
 
@@ -139,6 +142,38 @@ def stragglers(record: JobRecord) -> list[SlowRank]:
             is_device = rank.seconds["inference"] - on_device * rank.inferences > delay / 2
             found.append(SlowRank(rank, seconds / expected, delay, is_device))
     return sorted(found, key=lambda each: -each.factor)
+
+
+class Lapse(NamedTuple):
+    rank: RankRecord
+    at: float  # seconds into the timed passes
+    size: float  # the seconds of a stall, or the fraction of the rate that was lost
+
+
+def stalls(record: JobRecord) -> list[Lapse]:
+    """The ranks that stood still for a while, the worst first."""
+    found = []
+    for rank in record.ranks:
+        if (history := rank.history) and any(history.rates):
+            due = history.longest_slice_inferences / max(history.rates)
+            taken = history.longest_slice_seconds
+            if taken > max(due + _STALL_SECONDS, due * _STALL_FACTOR):
+                found.append(Lapse(rank, history.longest_slice_start, taken - due))
+    return sorted(found, key=lambda each: -each.size)
+
+
+def fades(record: JobRecord) -> list[Lapse]:
+    """The ranks that slowed as they ran, the worst first."""
+    found = []
+    for rank in record.ranks:
+        if (history := rank.history) and (count := len(history.rates)) >= 2 * _STRETCHES:
+            edges = [count * index // _STRETCHES for index in range(_STRETCHES + 1)]
+            rates = [median_high(history.rates[a:b]) for a, b in pairwise(edges)]
+            kept = [rate / (max(rates[: n + 1]) or 1) for n, rate in enumerate(rates)]
+            if min(kept) < _FADING:
+                first = next(edges[n] for n, each in enumerate(kept) if each < _FADING)
+                found.append(Lapse(rank, first * history.sample_seconds, 1 - min(kept)))
+    return sorted(found, key=lambda each: -each.size)
 
 
 def front_runner(record: JobRecord) -> tuple[RankRecord, float] | None:

@@ -1,4 +1,4 @@
-"""The HTML page's charts, as SVG: a timeline, rates by rank, and scaling."""
+"""The HTML page's charts, as SVG: a timeline, rates by rank and over time, and scaling."""
 
 import math
 import re
@@ -6,7 +6,15 @@ from collections.abc import Callable
 from statistics import median_high
 from xml.etree.ElementTree import Element
 
-from mpiinfer.report.analysis import Interval, after_barrier, before_barrier, stragglers, total
+from mpiinfer.report.analysis import (
+    Interval,
+    after_barrier,
+    before_barrier,
+    fades,
+    stalls,
+    stragglers,
+    total,
+)
 from mpiinfer.report.comparison import Run, baseline, does_the_same_work
 from mpiinfer.report.record import JobRecord, RankRecord
 from mpiinfer.support.formatting import counted, duration, printable, rate, shortened
@@ -72,6 +80,15 @@ class Chart:
         self.y_grid(y)
         self.y_label(re.sub(r"\.00|(?<=\.\d)0", "", rate(value)), y)
 
+    def seconds_axis(self, end: float) -> float:
+        """Draws it from 0, and returns the pixels for a second."""
+        scale = (RIGHT - LEFT) / end
+        for tick in round_ticks(end):
+            if tick <= end:
+                self.x_grid(LEFT + tick * scale)
+                self.x_label(f"{tick:g}", LEFT + tick * scale)
+        return scale
+
     def rate_axis(self, highest: float) -> Callable[[float], float]:
         """Draws it from 0, and returns where a value lies."""
         ticks = round_ticks(highest)
@@ -101,12 +118,9 @@ def timeline(record: JobRecord) -> list[Element]:
     afters = [after_barrier(record, rank) for rank in ranks]
     barrier = max(map(total, befores))
     end = max(barrier + max(map(total, afters)), 1e-6)
-    scale, pitch = (RIGHT - LEFT) / end, min(_ROW_HEIGHT, _MAX_HEIGHT / len(ranks))
+    pitch = min(_ROW_HEIGHT, _MAX_HEIGHT / len(ranks))
     chart = Chart("Timeline by phase", pitch * len(ranks), "seconds", "rank")
-    for tick in round_ticks(end):
-        if tick <= end:
-            chart.x_grid(LEFT + tick * scale)
-            chart.x_label(f"{tick:g}", LEFT + tick * scale)
+    scale = chart.seconds_axis(end)
 
     slow, shown = {each.rank.rank for each in stragglers(record)}, set()
     # Stragglers come last and are never too thin to see.
@@ -162,6 +176,31 @@ def rates(record: JobRecord) -> list[Element]:
     chart.y_grid(y_of(usual), "mark")
     keys = [("mark", f"median, {rate(usual)}/s")]
     return [chart.svg, legend([*keys, _STRAGGLER] if slow else keys)]
+
+
+def rates_over_time(record: JobRecord) -> list[Element]:
+    """A line for each rank, or for some of very many. Empty if the record has no history."""
+    faulty = [each.rank.rank for each in (*stalls(record), *fades(record))][:_MAX_BARS]
+    stride = -(-len(record.ranks) // _MAX_BARS)
+    ranks = [rank for rank in record.ranks if rank.rank in faulty or rank.rank % stride == 0]
+    lines = [(rank, rank.history) for rank in ranks if rank.history and len(rank.history.rates) > 1]
+    if not lines:
+        return []
+    chart = Chart("Rates over time", 150, "seconds", "inferences/s")
+    y_of = chart.rate_axis(max(max(history.rates) for _, history in lines))
+    end = max(1e-6, *(history.sample_seconds * len(history.rates) for _, history in lines))
+    scale = chart.seconds_axis(end)
+    for rank, history in sorted(lines, key=lambda line: line[0].rank in faulty):
+        points = " ".join(
+            f"{LEFT + (index + 0.5) * history.sample_seconds * scale:.1f},{y_of(value):.1f}"
+            for index, value in enumerate(history.rates)
+        )
+        kind = "slow" if rank.rank in faulty else "inference"
+        chart.add("polyline", _tip(rank), points=points, class_=f"history {kind}")
+    return [
+        chart.svg,
+        legend([("inference", "a rank"), *[("slow", "stalled or slowed")] * bool(faulty)]),
+    ]
 
 
 def legend(keys: list[tuple[str, str]]) -> Element:

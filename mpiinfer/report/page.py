@@ -5,7 +5,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from mpiinfer.report import comparison
-from mpiinfer.report.charts import MAX_DRAWN, element, rates, scaling, timeline
+from mpiinfer.report.charts import MAX_DRAWN, element, rates, rates_over_time, scaling, timeline
 from mpiinfer.report.comparison import Run
 from mpiinfer.report.layout import Remark
 from mpiinfer.report.text import describe_work, render, speed_figures, verdict
@@ -52,7 +52,7 @@ def _comparison(runs: list[Run]) -> Element:
 
 
 def _run(run: Run, anchor: str) -> Element:
-    record = run.record
+    record, history = run.record, rates_over_time(run.record)
     thinned = f"Past {MAX_DRAWN:,} ranks, each bar is the slowest of a few neighbours."
     return element(
         "section",
@@ -65,6 +65,7 @@ def _run(run: Run, anchor: str) -> Element:
         *timeline(record),
         element("h3", "Rates by rank"),
         *rates(record),
+        *([element("h3", "Rates over time"), *history] if history else []),
         element(
             "details",
             element("summary", "The whole report"),

@@ -72,6 +72,17 @@ class RejectedRow:
 
 
 @dataclass
+class RateHistory:
+    """A timing job's passes, end to end. Its work is done in slices of about 0.2 s."""
+
+    sample_seconds: float
+    rates: list[float]
+    longest_slice_seconds: float
+    longest_slice_start: float
+    longest_slice_inferences: int
+
+
+@dataclass
 class RankRecord:
     rank: int
     host: str
@@ -91,7 +102,9 @@ class RankRecord:
     full_load: int
     iterations: float
     inferences: int
+    given_rows: int  # that faster ranks took over from it
     inferences_per_second: float
+    history: RateHistory | None
     seconds: Seconds
     seconds_to_barrier: Seconds
     seconds_from_barrier: float
@@ -191,6 +204,12 @@ class JobRecord:
         return datetime.fromisoformat(self.started).astimezone(UTC) if self.started else None
 
     @property
+    def had_deadline(self) -> bool:
+        """In 0.1.0, --seconds chose a count of iterations."""
+        is_uneven = self.inferences != self.iterations * self.inputs
+        return bool(self.seconds_asked and (is_uneven or self.ranks[0].history))
+
+    @property
     def is_streamed(self) -> bool:
         is_once = self.iterations == len(self.repeat_seconds) == 1 and not self.seconds_asked
         return is_once and self.ranks[0].stalled_seconds is not None
@@ -223,7 +242,9 @@ def from_json(stored: dict[str, Any]) -> JobRecord:
         },
         RankRecord: {
             **counts,
-            **dict.fromkeys(("full_load", "inferences_per_second", "seconds_from_barrier"), 0),
+            **dict.fromkeys(
+                ("full_load", "given_rows", "inferences_per_second", "seconds_from_barrier"), 0
+            ),
             "precision": "fp32",
             "verified": True,
         },

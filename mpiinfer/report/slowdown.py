@@ -65,6 +65,11 @@ class _Measure(NamedTuple):
         )
 
 
+def has_something_to_check(record: JobRecord) -> bool:
+    """With no baseline."""
+    return bool(_by_kind(devices(record)) or _cpu_fallbacks(record))
+
+
 def check_slowdown(run: Run, old: Run | None, limit: float) -> CheckResult:
     """Compare each device with its kind, and with its own rate in `old`. `limit` is in percent."""
     found = devices(run.record)
@@ -77,8 +82,6 @@ def check_slowdown(run: Run, old: Run | None, limit: float) -> CheckResult:
     if old:
         theirs, remarks = _beside_the_baseline(found, old)
         measures += [*theirs, _Measure("the total", run.rate, f"that of {old.label}", old.rate)]
-        if run.record == old.record:
-            remarks.append(("Same run", f"{run.label} is its own baseline; was that overwritten?"))
         if run.ranks != old.ranks:
             remarks.append(("Ranks", f"{run.ranks:,}, against {old.ranks:,} in {old.label}"))
     else:
@@ -186,7 +189,5 @@ def _beside_the_baseline(found: list[Device], old: Run) -> tuple[list[_Measure],
 
 
 def _margin(measures: list[_Measure], count: int, limit: float) -> str:
-    if not measures:
-        return "but there was nothing to compare"
     text = f"{counted(count, 'device')}, and nothing is more than {limit:g}% slower"
-    return f"{text}. The nearest is {measures[0]}" if measures[0].slowdown > 0 else text
+    return f"{text}. The nearest is {measures[0]}" if measures and measures[0].slowdown > 0 else text

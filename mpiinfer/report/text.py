@@ -47,8 +47,11 @@ def render(record: JobRecord) -> str:
 def describe_work(record: JobRecord) -> str:
     rows = record.inputs - record.resumed_rows
     hosts = len(record.hosts or {rank.host for rank in record.ranks})
+    work = f"{counted(record.iterations, 'iteration')} x"
+    if record.had_deadline:
+        work = f"{record.seconds_asked:g} s on"
     return (
-        f"{counted(record.iterations, 'iteration')} x {counted(rows, 'row')} = "
+        f"{work} {counted(rows, 'row')} = "
         f"{counted(record.inferences, 'inference')}, {counted(len(record.ranks), 'rank')}, "
         f"{counted(hosts, 'host')}"
     )
@@ -98,6 +101,8 @@ def _heading(record: JobRecord) -> list[Remark]:
 def _totals(record: JobRecord) -> list[Remark]:
     slowest = max(record.ranks, key=lambda rank: rank.seconds["inference"]).rank
     imbalance = f"{record.imbalance:.1%} (the slowest, rank {slowest}, over the mean)"
+    is_alone = record.is_streamed and len(record.ranks) == 1
+    moved = sum(rank.given_rows for rank in record.ranks)
     cause = "with NaN or infinity" if record.runtime == "fused" else "with a missing or bad value"
     invalid = f"{counted(record.invalid_rows, 'row')} {cause} got no answer"
     unknown = and_more([f"{n:,} in {name}" for name, n in record.unknown_categories.items()], 40)
@@ -107,8 +112,12 @@ def _totals(record: JobRecord) -> list[Remark]:
         ("Whole run", f"{record.total_seconds:.3f} s on the root"),
         ("Inference", f"{record.inference_seconds:.3f} s, barrier to the slowest rank's end"),
         *speed_figures(record),
-        ("Imbalance", "" if record.is_streamed and len(record.ranks) == 1 else imbalance),
-        *_held_back(record.ranks),
+        ("Imbalance", "" if is_alone or record.had_deadline else imbalance),
+        (
+            "Moved",
+            f"{counted(moved, 'row')} went from slower ranks to faster ones" if moved else "",
+        ),
+        *_held_back(record),
         ("Stalled", _stalls(record)),
         ("Checksum", _checksum(record)),
         ("Invalid", invalid if record.invalid_rows else ""),
@@ -177,13 +186,15 @@ def _is_mixed(ranks: list[RankRecord]) -> bool:
     return len({rank.backend for rank in ranks}) > 1
 
 
-def _held_back(ranks: list[RankRecord]) -> list[Remark]:
+def _held_back(record: JobRecord) -> list[Remark]:
     """Name the ranks on CPUs in a job that has GPUs too, beside the figures that they explain."""
 
     def reason(rank: RankRecord) -> str:
         return _fallback(rank) or ("" if rank.gpu else "running on the CPU: --device cpu")
 
-    advice = "(a rank on a CPU keeps its full share; --device gpu aborts instead)"
+    ranks, is_even = record.ranks, not (record.is_streamed or record.had_deadline)
+    share = "a rank on a CPU keeps its full share; " if is_even else ""
+    advice = f"({share}--device gpu aborts instead)"
     return [*_by_rank("Held back", ranks, reason), ("", advice)] if _is_mixed(ranks) else []
 
 
@@ -248,7 +259,9 @@ def verdict(record: JobRecord) -> list[Remark]:
     bound = f"bound by {kind}: {duration(seconds)} of the run's {duration(whole)}{share}"
     remarks = [
         ("Verdict", f"{bound}. {_ADVICE[kind]}."),
-        ("Straggler", _stragglers(analysis.stragglers(record))),
+        ("Straggler", _stragglers(record)),
+        ("Stopped", _lapses(analysis.stalls(record), lambda s: f"stalled for {duration(s)}")),
+        ("Slowed", _lapses(analysis.fades(record), lambda lost: f"lost {lost:.0%} of its rate")),
         ("Uneven", _uneven(record)),
         ("Too short", _too_short(record)),
         ("Unsteady", _unsteady(record)),
@@ -276,14 +289,30 @@ def _arithmetic(record: JobRecord) -> str:
     return text
 
 
-def _stragglers(found: list[analysis.SlowRank]) -> str:
+def _lapses(found: list[analysis.Lapse], describe: Callable[[float], str]) -> str:
     if not found:
+        return ""
+    (rank, at, size), *others = found
+    text = (
+        f"rank {rank.rank} ({rank.place}) {describe(size)}, from about {duration(at)} into the run"
+    )
+    return text + (
+        f". Also: {named_ranks([each.rank.rank for each in others])}." if others else "."
+    )
+
+
+def _stragglers(record: JobRecord) -> str:
+    if not (found := analysis.stragglers(record)):
         return ""
     worst, *others = found
     text = (
         f"rank {worst.rank.rank} ({worst.rank.place}) took {worst.factor:.2f} times as long "
-        f"as the median rank would have, which cost {duration(worst.delay)}"
+        f"as the median rank would have"
     )
+    if given := worst.rank.given_rows:
+        text += f", so others took over {given:,} of its rows"
+    elif not record.had_deadline:
+        text += f", which cost {duration(worst.delay)}"
     if not worst.is_device:
         text += ". Its computing kept up; the time went to its reading, copies or writing"
     if others:

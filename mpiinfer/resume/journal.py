@@ -21,10 +21,10 @@ import numpy as np
 
 from mpiinfer.results.base import Extent, Writer
 from mpiinfer.results.folders import remove
+from mpiinfer.resume.direct import WORTHWHILE_BYTES, DirectFile
 from mpiinfer.rows.arrays import Ranges
 
 Payload = bytes | memoryview
-_WORTH_FLUSHING = 2**17
 FORMAT = 1
 _JOURNAL, _PIECES, _WHOLE = "journal", "pieces", "whole"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
@@ -57,21 +57,32 @@ class PieceFile:
     def __init__(self, path: Path, is_appended: bool, create: bool) -> None:
         flags = os.O_RDWR | (os.O_APPEND if is_appended else 0) | (os.O_CREAT if create else 0)
         self._file = os.fdopen(os.open(path, flags, 0o666), "r+b", buffering=0)
+        self._direct = None if is_appended else DirectFile.open(path)
 
     def write(self, piece: Piece, payload: Payload, offset: int | None) -> Piece:
         """Write the payload at `offset`, or else at the end. The piece returned says where."""
-        file, size = self._file, len(payload)
+        size = len(payload)
+        if offset is None or size < WORTHWHILE_BYTES:
+            return piece._replace(at=self._write(payload, offset), size=size)
+        if self._direct:
+            start, stop = self._direct.write_blocks(view := memoryview(payload), offset)
+            self._write(view[:start], offset)
+            self._write(view[stop:], offset + stop)
+        else:
+            self._write(payload, offset)
+            # This starts the disk, and does not wait.
+            os.posix_fadvise(self._file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+        return piece._replace(at=offset, size=size)
+
+    def _write(self, payload: Payload, offset: int | None) -> int:
+        file = self._file
         while True:  # after a short write, the next one says why
             if offset is not None:
                 file.seek(offset)
             done = file.write(payload)
-            if done == size:
-                break
+            if done == len(payload):
+                return file.tell() - done
             file.write(payload[done:])
-        at = file.tell() - size
-        if size >= _WORTH_FLUSHING and offset is not None:  # starts the disk, and does not wait
-            os.posix_fadvise(file.fileno(), at, size, os.POSIX_FADV_DONTNEED)
-        return piece._replace(at=at, size=size)
 
     def read(self, piece: Piece) -> bytes | None:
         """The payload, or None if it is not as it was written."""
@@ -85,6 +96,8 @@ class PieceFile:
         return self.read(piece) is not None
 
     def close(self) -> None:
+        if self._direct:
+            self._direct.close()
         self._file.close()
 
 

@@ -44,6 +44,10 @@ class Rows:
         first = self.first
         return first if isinstance(first, np.ndarray) else np.arange(first, first + len(self))
 
+    @property
+    def start(self) -> int:
+        return int(self.first[0] if isinstance(self.first, np.ndarray) else self.first)
+
     def __len__(self) -> int:
         return len(self.values[0])
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from mpiinfer.support.formatting import duration, printable, rate
 
@@ -50,7 +51,7 @@ class Progress:
             _write(f"progress: {self._describe(done, elapsed)}\n")
             self._due = elapsed + min(elapsed, _MAX_LINE_GAP_SECONDS)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,5 +1,7 @@
 """`--seconds`, and the job with no arguments. A made-up clock sets each rank's speed."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,6 +9,9 @@ from hypothesis import strategies as st
 
 from mpiinfer.cli.arguments import parse
 from mpiinfer.job.calibration import iterations_for
+from mpiinfer.job.rate_log import MAX_SAMPLES, RateLog
+from mpiinfer.report.comparison import Run
+from mpiinfer.report.page import render_page
 from mpiinfer.report.record import from_json
 from mpiinfer.report.text import verdict
 from tests.support import faults
@@ -28,23 +33,54 @@ def test_the_default_count_is_raised_only_where_it_would_take_under_a_second(
     assert iterations_for(parse(["--precision", "fp16"]).config, per_second) == iterations
 
 
-@given(st.sampled_from([[], ["m", "i"]]), st.integers(1, 10**5), st.floats(1e-3, 1e9))
-def test_seconds_give_the_nearest_count_and_at_least_one(files, seconds, per_second):
-    count = iterations_for(parse([*files, "--seconds", str(seconds)]).config, per_second)
-    assert count == pytest.approx(max(seconds * per_second, 1), rel=0.006, abs=0.51)
+@given(st.lists(st.floats(0.01, 1e5), min_size=1, max_size=300))
+def test_a_steady_rate_is_logged_as_that_in_few_samples(slices):
+    log = RateLog()
+    for seconds in (1, *slices):
+        log.add(round(seconds * 1e9), seconds)
+    history = log.history()
+    assert history.rates == [1e9] * len(history.rates)
+    assert min(MAX_SAMPLES // 2, 4 * int(sum(slices))) <= len(history.rates) <= MAX_SAMPLES
 
 
-def test_the_slowest_rank_sets_the_count_and_shares_stay_even(job):
+def test_every_rank_computes_until_the_deadline(job):
     true = exact_scores(NETWORK, ROWS).argmax(axis=1)
     inputs = save(job.folder / "rows.csv", ROWS, id=list(range(101)), y=true)
     words = (job.files(NETWORK, ROWS)[0], inputs, "--keep", "id", "--truth", "y")
     job.run(*words, "-o", "once.csv")
     program = calling(faults.timed_pass.compute_at, [50_000, 10_100, 80_000])
-    job.run(*words, "--seconds", "1.5m", ranks=3, program=program)
+    report = job.run(*words, "--seconds", "1.5m", "--repeat", 2, ranks=3, program=program)
     record = job.record()
-    assert (record["iterations"], record["seconds_asked"]) == (90 * 300, 90)
-    assert [rank["inferences"] for rank in record["ranks"]] == [90 * 10_100] * 3
+    counts = [rank["inferences"] for rank in record["ranks"]]
+    assert counts == pytest.approx([90 * 50_000, 90 * 10_100, 90 * 80_000], rel=0.005)
+    assert record["verified_inferences"] == sum(counts)
+    assert record["repeat_seconds"] == pytest.approx([90, 90], rel=0.005)
+    assert record["ranks"][1]["history"]["rates"] == [10_100] * 90
+    assert "90 s on 101 rows" in report
+    assert "Straggler  rank 1" in report
+    assert not {"Stopped", "Slowed", "Imbalance"} & set(report.split())
     assert (job.read(), record["accuracy"]) == (job.read("once.csv"), 1)
+
+
+@pytest.mark.parametrize(
+    ("later", "finding"),
+    [
+        ([1000, 3, 1000], r"Stopped rank 1 \(.*\) stalled for 3 s, from about 16 min 40 s"),
+        ([2150, 0, 600], r"Slowed rank 1 \(.*\) lost 40% of its rate, from about 35 min"),
+    ],
+)
+def test_a_device_that_stalls_or_slows_is_named_and_drawn(job, later, finding):
+    program = calling(faults.timed_pass.compute_at, [1000] * 2, 2**25, later)
+    report = job.run(*job.files(NETWORK, ROWS), "--seconds", "1h", ranks=2, program=program)
+    assert re.search(finding, " ".join(report.split()))
+    assert len({"Stopped", "Slowed"} & set(report.split())) == 1
+    page = render_page([Run("run", from_json(job.record()))]).decode()
+    assert re.findall(r'class="history (\w+)"', page) == ["inference", "slow"]
+
+
+def test_a_wrong_result_before_the_deadline_fails_the_job(job, files):
+    program = calling(faults.timed_pass.spoil_a_timed_checksum, 1, 2)
+    assert "mismatch" in job.fail(*files, "--seconds", 0.3, status=1, ranks=2, program=program)
 
 
 @pytest.mark.exhaustive
@@ -55,13 +91,12 @@ def test_a_fast_device_raises_the_default_job_and_the_report_says_so(job):
 
 
 @pytest.mark.parametrize("ranks", [None, 3])
-def test_one_iteration_of_rows_that_the_trial_took_a_part_of(job, ranks):
-    words = (*job.files(NETWORK, ROWS), "--seconds", "0.01", "-o", "results.npy")
+def test_all_rows_get_results_though_each_rank_times_a_few(job, ranks):
+    words = (*job.files(NETWORK, ROWS), "--seconds", "0.1", "-o", "results.npy")
     report = job.run(
-        *words, ranks=ranks, program=calling(faults.timed_pass.compute_at, [100] * 3, 7 * 33)
+        *words, ranks=ranks, program=calling(faults.timed_pass.compute_at, [10_000] * 3, 7 * 33)
     )
     assert_right(NETWORK, ROWS, labels=np.load(job.folder / "results.npy"))
-    assert job.record()["inferences"] == 101
     assert "every timed result matches" in report
     assert "Too short" in report  # it is a timing, and no scoring job
 

@@ -37,8 +37,9 @@ def test_counts_past_32_bits():
             return RunStats(checksum=count)
 
     backend, benchmark = Counting(Mock(), "counting"), object.__new__(Benchmark)
-    benchmark._job, benchmark._share = Mock(), share
-    timed = benchmark._timed_pass(backend, None, share.count, Mock())
+    benchmark._job, benchmark._share, benchmark._log = Mock(), share, Mock()
+    benchmark._job.config.seconds = None
+    timed = benchmark._timed_pass(backend, None, int, Mock())
     assert timed.stats.checksum == backend.done == share.count
 
 

@@ -81,7 +81,13 @@ def test_a_slower_model_of_gpu_is_no_fault_and_a_lone_one_is_not_checked():
     assert checked(record)[1] == 0
     record["ranks"][3]["gpu"]["name"] = "Smaller"
     assert re.search("Unchecked node1, GPU 0 .*; node1, GPU 1 .* Passed", checked(record)[0])
-    assert "but there was nothing to compare" in checked(record_of(1))[0]
+
+
+def test_a_check_that_could_not_fail_is_refused():
+    with pytest.raises(InputError, match=r"new.timing.json: no two .* nothing to compare; give --baseline"):
+        checked(record_of(1))
+    with pytest.raises(InputError, match="json: it is its own baseline"):
+        checked(cluster(), cluster())
 
 
 def test_ranks_that_share_a_gpu_count_as_that_gpu():
@@ -108,7 +114,7 @@ def test_a_host_whose_gpus_are_all_dead_fails(job, files, machine, fault):
     job.run(*files, 50, "--wait", 0, ranks=2, gpus="stand-in")
     text, status = run(job.folder, "--max-slowdown", 99)
     assert (bool(re.search("FAILED results: no GPU: .*, ranks? 0", text)), status) == (True, 1)
-    job.run(*files, 50, "--device", "cpu", gpus="stand-in")
+    job.run(*files, 50, "--device", "cpu", ranks=2, gpus="stand-in")
     assert run(job.folder, "--max-slowdown", 99)[1] == 0
 
 
@@ -217,13 +223,14 @@ def test_a_folder_s_baseline_is_its_earliest_run_and_not_its_first_name():
 
 def test_each_of_several_runs_is_checked_and_the_page_has_the_outcome():
     words = (".", "--baseline", "old.timing.json", "--max-slowdown", "5", "--html")
-    text, status = run(*words, old=cluster(), monday=cluster({0: 2}), tuesday=cluster())
+    text, status = run(*words, old=cluster(), monday=cluster({0: 2}), tuesday=cluster({0: 1.01}))
     assert (status, re.findall(r"(FAILED|Passed) (\w+)", text)) == (
         1,
         [("Passed", "tuesday"), ("FAILED", "monday")],
     )
     assert "<dt>FAILED</dt>" in Path("report.html").read_text()
-    assert "Same run" in run("old.timing.json", *words[1:5])[0]
+    with pytest.raises(InputError, match="its own baseline"):
+        run("old.timing.json", *words[1:5])
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ class Job:
     def run(self, *words, **options):
         """The report of a run that must succeed."""
         done = self.finish(self.start(*words, **options))
-        assert (done.returncode, re.sub("progress: .*\n", "", done.stderr)) == (0, "")
+        assert (done.returncode, re.sub("progress: .*\n", "", done.stderr)) == (0, ""), done.stderr
         return done.stdout
 
     def fail(self, *words, status, **options):

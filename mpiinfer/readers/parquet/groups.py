@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from mpiinfer.errors import ReadError
+from mpiinfer.readers.base import ChunkLimits
 
 # A column that is being read holds its dictionary and its pages: up to 3 MB, as pyarrow writes it.
 OPEN_COLUMN_BYTES = 96 * 2**20
@@ -27,16 +28,17 @@ def read_group(
     paths: dict[str, ColumnPath],
     span: tuple[int, int],
     text_bytes: int,
-    threads: int,
+    limits: ChunkLimits,
 ) -> Iterator[dict[str, Any]]:
     """Yield these rows in batches. Columns too large to hold open go through a temporary file.
 
     `text_bytes` is what a row's kept texts may take once they are decoded.
     """
     facts, names = file.metadata.row_group(group), list(paths)
+    threads, room = limits.threads, max(OPEN_COLUMN_BYTES, limits.spare_bytes)
     row_bytes = max(facts.total_byte_size // facts.num_rows, _decoded_bytes(facts))
     size = min(BATCH_BYTES // row_bytes, _KEPT_BYTES // max(1, text_bytes), _MAX_BATCH_ROWS) or 1
-    step = len(names) if 3 * facts.total_byte_size < OPEN_COLUMN_BYTES else _COLUMNS_PER_READER
+    step = len(names) if 3 * facts.total_byte_size < room else _COLUMNS_PER_READER
     parts = [names[at : at + step] for at in range(0, len(names), step)]
     readers, spill_file, used = [], None, pa.total_allocated_bytes()
     pa.set_cpu_count(min(threads, _MAX_THREADS))
@@ -44,7 +46,7 @@ def read_group(
         for part in parts:
             batches = file.iter_batches(size, [group], part, use_threads=threads > 1)
             batches = _within(batches, *span)
-            if pa.total_allocated_bytes() - used > OPEN_COLUMN_BYTES:
+            if pa.total_allocated_bytes() - used > room:
                 spill_file = spill_file or _SpillFile(files)
                 readers.append(spill_file.spill(batches))
             else:

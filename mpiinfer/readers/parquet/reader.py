@@ -137,7 +137,7 @@ class ParquetShard(TableShard):
                     longest = self._longest_texts(file, group, {n: paths[n] for n in kept_texts})
                     if longest > _LONG_TEXT_BYTES:  # then so were the pages that it read
                         pa.default_memory_pool().release_unused()
-                    for columns in read_group(file, group, paths, span, longest, limits.threads):
+                    for columns in read_group(file, group, paths, span, longest, limits):
                         count = len(columns[names[0]])
                         yield self._chunk(columns, start, count)
                         start += count

@@ -8,6 +8,7 @@ from unittest.mock import patch
 from tests.support.faults.patching import (
     RANK,
     around,
+    call,
     replace_attribute,
     signal_file,
     wait_for_file,
@@ -57,7 +58,7 @@ def flip_a_scored_bit(rows):
 def hide_a_mismatch_until_the_root_fails(rows, is_interrupted):
     """Rank 1 has posted its mismatch, but the root sees posts only once it is failing itself."""
     from mpiinfer.errors import Mismatch
-    from mpiinfer.job.sink import RootSink
+    from mpiinfer.job.sink import RootSink, Sink
     from mpiinfer.mpi.world import World
 
     flip_a_scored_bit(rows)
@@ -77,7 +78,7 @@ def hide_a_mismatch_until_the_root_fails(rows, is_interrupted):
         salvage(*arguments)
 
     if is_interrupted:  # once the root has written all its own rows
-        replace_attribute(RootSink, "_pause", lambda *_: signal.raise_signal(signal.SIGINT))
+        replace_attribute(Sink, "_pause", lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def run_out_of_gpu_memory(rank):
@@ -129,3 +130,26 @@ def hold_each_wait_until_more_is_queued(launches):
             yield from batches(*arguments)
         events = sorted({event for event, _ in simulated.journal})
         atexit.register(print, f"{len(threads)} launches, {len(set(threads))} threads, {events}")
+
+
+def hold_until_relieved(rank, then=None, *arguments):
+    """That rank's second chunk waits until the rank has given rows away."""
+    from mpiinfer.job import handover
+    from mpiinfer.job.score import Scorer
+
+    call(then or "sizes.small_pieces", *arguments)
+    replace_attribute(handover, "LEAST_SECONDS", 0 if rank == RANK else float("inf"))
+    has_given, chunks = threading.Event(), []
+    replace_attribute(handover.Backlog, "seconds_a_row", lambda _: 4 if rank == RANK else 1)
+
+    @around(handover.Backlog, "give_away")
+    def _(give_away, *given):
+        ranges = give_away(*given)
+        has_given.set()
+        return ranges
+
+    @around(Scorer, "_submit")
+    def _(submit, scorer, chunk):
+        chunks.append(chunk)
+        assert rank != RANK or len(chunks) != 2 or has_given.wait(60)
+        return submit(scorer, chunk)

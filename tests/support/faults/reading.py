@@ -43,7 +43,7 @@ def log_reads_and_require_small_posts():
 
     @around(world.World, "post")
     def _(post, world, value):
-        assert value[1]
+        assert type(value) is not tuple or value[1]
         assert len(pickle.dumps(value)) < 300
         post(world, value)
 

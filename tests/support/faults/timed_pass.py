@@ -78,22 +78,28 @@ def slow_down_rank_1(seconds_by_slice):
     after_each_timed_slice(lambda _, number: time.sleep(seconds_by_slice[number] * RANK))
 
 
-def compute_at(rates, trial_values=2**25):
-    """By the clock of the trial, each rank's CPU does that many inferences a second."""
+def compute_at(rates, trial_values=2**25, later=None):
+    """By a made-up clock, each rank's CPU does that many inferences a second.
+
+    From the second `later[0]`, rank 1 stands still for `later[1]` and then does `later[2]`.
+    """
     from mpiinfer.backends import base
     from mpiinfer.backends.cpu import CpuBackend
-    from mpiinfer.job import calibration
+    from mpiinfer.job import benchmark, calibration
 
-    clock = SimpleNamespace(now=0.0)
-    clock.perf_counter = lambda: clock.now
+    clock = SimpleNamespace(now=0.0, rate=rates[RANK], later=later if RANK == 1 else None)
+    clock.perf_counter, clock.monotonic, clock.sleep = lambda: clock.now, time.monotonic, time.sleep
 
     @around(CpuBackend, "run_resident")
     def _(run, backend, rows, first, count, *rest):
-        clock.now += count / rates[RANK]
-        return run(backend, rows, first, count, *rest)
+        began = clock.now
+        if clock.later and clock.now > clock.later[0]:
+            clock.now, clock.rate, clock.later = clock.now + later[1], later[2], None
+        clock.now += count / clock.rate
+        return replace(run(backend, rows, first, count, *rest), compute=clock.now - began)
 
-    replace_attribute(calibration, "time", clock)
-    replace_attribute(base, "time", clock)
+    for module in (calibration, benchmark, base):
+        replace_attribute(module, "time", clock)
     replace_attribute(calibration, "_TRIAL_VALUES", trial_values)
 
 

@@ -75,7 +75,7 @@ def forbid_sending_results():
 
     @around(World, "post")
     def _(post, world, value):
-        assert value[1] is None
+        assert type(value) is not tuple or value[1] is None
         post(world, value)
 
 
