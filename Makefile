@@ -94,6 +94,8 @@ bench: $(call environment,bench)
 	@echo
 	$(PYTHON) -m benchmarks.scoring
 	@echo
+	$(PYTHON) -m benchmarks.pipeline
+	@echo
 	$(PYTHON) -m benchmarks.runtime
 	@echo
 	$(PYTHON) -m benchmarks.grids

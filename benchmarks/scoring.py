@@ -30,6 +30,12 @@ from tests.support.commands import Job
 ROWS, ROUNDS = 2_000_000, 9
 SLOW_ROUNDS = 3  # for CSV
 BATCHES = (128, 256, 512, 1024, 4096)
+JOBS = [
+    ("few.npy", "labels"),
+    ("rows.npy", "labels"),
+    ("rows.npy", "scores"),
+    ("rows.parquet", "labels"),
+]
 PEER = Path(__file__).with_name("peer_script.py")
 PYARROW = {
     "parquet": "import pyarrow.parquet as p, time; t = time.time(); p.read_table('rows.parquet')",
@@ -51,33 +57,44 @@ def ours(job, inputs, output="ours.npy", emit="labels"):
     return max(rank["seconds"]["inference"] for rank in job.record("ours.timing.json")["ranks"])
 
 
-def script(job, emit, batch):
-    succeed(job, "model.onnx", "rows.npy", "peer.npy", emit, batch, ranks=2, program=[PEER])
+def script(job, inputs, emit, batch):
+    succeed(job, "model.onnx", inputs, "peer.npy", emit, batch, ranks=2, program=[PEER])
 
 
 def save_tables(folder, rows, formats, name="rows"):
     table = pa.table({f"x{n}": np.ascontiguousarray(column) for n, column in enumerate(rows.T)})
-    writers = {"parquet": pyarrow.parquet.write_table, "csv": pyarrow.csv.write_csv}
+    in_millions = partial(pyarrow.parquet.write_table, row_group_size=10**6)
+    writers = {"parquet": in_millions, "csv": pyarrow.csv.write_csv}
     for suffix in formats:
         writers[suffix](table, folder / f"{name}.{suffix}")
     os.sync()
 
 
 def beside_the_script(job, network, rows):
-    tries = interleaved_seconds({size: partial(script, job, "labels", size) for size in BATCHES}, 3)
-    batch = min(tries, key=lambda size: statistics.median(tries[size]))
-    for emit in ("labels", "scores"):
+    def tidy():  # replacing a file would make the script wait for the disk
+        for name in ("ours.npy", "peer.npy"):
+            (job.folder / name).unlink(missing_ok=True)
+        os.sync()
+
+    np.save(job.folder / "few.npy", rows[:100])
+    save_tables(job.folder, rows, ["parquet"])
+    tries = {size: partial(script, job, "rows.npy", "labels", size) for size in BATCHES}
+    seconds = interleaved_seconds(tries, 3)
+    batch = min(seconds, key=lambda size: statistics.median(seconds[size]))
+    print(f"  the script takes batches of {batch}")
+    for inputs, emit in JOBS:
         runs = {
-            "ours": partial(ours, job, "rows.npy", emit=emit),
-            "peer": partial(script, job, emit, batch),
+            "ours": partial(ours, job, inputs, emit=emit),
+            "peer": partial(script, job, inputs, emit, batch),
         }
-        seconds = interleaved_seconds(runs, ROUNDS, before=os.sync)
+        seconds = interleaved_seconds(runs, ROUNDS, before=tidy)
+        runs["ours"]()
         for name in runs:
             found = np.load(job.folder / f"{name}.npy")
             require_right_labels(name, network, rows, found if found.ndim == 1 else found.argmax(1))
         own, peer = map(statistics.median, seconds.values())
         print(
-            f"  .npy to {emit}: {own:.2f} s; the script, in batches of {batch}, {peer:.2f} s; "
+            f"  {inputs} to {emit}: {own:.2f} s; the script {peer:.2f} s; "
             f"{median_ratio(seconds['peer'], seconds['ours']):.2f} times as fast"
         )
 

@@ -190,4 +190,6 @@ def _beside_the_baseline(found: list[Device], old: Run) -> tuple[list[_Measure],
 
 def _margin(measures: list[_Measure], count: int, limit: float) -> str:
     text = f"{counted(count, 'device')}, and nothing is more than {limit:g}% slower"
-    return f"{text}. The nearest is {measures[0]}" if measures and measures[0].slowdown > 0 else text
+    return (
+        f"{text}. The nearest is {measures[0]}" if measures and measures[0].slowdown > 0 else text
+    )

@@ -84,7 +84,9 @@ def test_a_slower_model_of_gpu_is_no_fault_and_a_lone_one_is_not_checked():
 
 
 def test_a_check_that_could_not_fail_is_refused():
-    with pytest.raises(InputError, match=r"new.timing.json: no two .* nothing to compare; give --baseline"):
+    with pytest.raises(
+        InputError, match=r"new.timing.json: no two .* nothing to compare; give --baseline"
+    ):
         checked(record_of(1))
     with pytest.raises(InputError, match="json: it is its own baseline"):
         checked(cluster(), cluster())

@@ -3,6 +3,7 @@
 import atexit
 import signal
 import threading
+import time
 from unittest.mock import patch
 
 from tests.support.faults.patching import (
@@ -153,3 +154,14 @@ def hold_until_relieved(rank, then=None, *arguments):
         chunks.append(chunk)
         assert rank != RANK or len(chunks) != 2 or has_given.wait(60)
         return submit(scorer, chunk)
+
+
+def slow_down_rank_1(factor):
+    """Its CPU takes that many times as long, and sleeps for the difference."""
+    from mpiinfer.backends.cpu import CpuBackend
+
+    @around(CpuBackend, "predict")
+    def _(predict, *arguments):
+        stats = predict(*arguments)
+        time.sleep(RANK * (factor - 1) * stats.compute)
+        return stats

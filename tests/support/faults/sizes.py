@@ -5,18 +5,24 @@ import math
 from tests.support.faults.patching import replace_attribute
 
 
+def move_no_rows():
+    from mpiinfer.job import handover
+
+    replace_attribute(handover, "LEAST_SECONDS", math.inf)
+
+
 def small_pieces():
     """Chunks of 20 rows, each a piece of its own, and CSV in blocks of a few rows. No row moves."""
     from mpiinfer.backends.base import Backend
     from mpiinfer.backends.onnxruntime.backend import RuntimeBackend
-    from mpiinfer.job import handover, score
+    from mpiinfer.job import score
     from mpiinfer.readers.csv import rows
 
     replace_attribute(Backend, "chunk_rows", lambda *_: 20)
     replace_attribute(RuntimeBackend, "chunk_rows", lambda *_: 20)
     replace_attribute(score, "_MAX_READERS", 1)
     replace_attribute(score, "BATCH_BYTES", 1)
-    replace_attribute(handover, "LEAST_SECONDS", math.inf)
+    move_no_rows()
     replace_attribute(rows, "BLOCK_BYTES", 2000)
 
 
