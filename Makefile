@@ -90,6 +90,8 @@ bench: $(call environment,bench)
 	@echo
 	ORT_DISABLE_TELEMETRY=1 $(ONE_THREAD) $(PYTHON) -m benchmarks.calls
 	@echo
+	$(ONE_THREAD) $(PYTHON) -m benchmarks.jacobian
+	@echo
 	$(PYTHON) -m benchmarks.job
 	@echo
 	$(PYTHON) -m benchmarks.scoring

@@ -70,9 +70,7 @@ def slow_rank(job, rows):
     )
     equal, uneven, fixed = medians(*(partial(run, program=each) for each in programs))
     ideal = equal * 2 / (1 + 1 / 4)
-    print(
-        f"  one rank at a quarter of its speed: {uneven:.2f} s; {uneven / ideal:.2f} times the ideal"
-    )
+    print(f"  one rank at a quarter speed: {uneven:.2f} s; {uneven / ideal:.2f} times the ideal")
     print(f"  equal ranks: {equal:.2f} s; {fixed:.2f} s if no row may move")
 
 

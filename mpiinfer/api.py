@@ -16,6 +16,7 @@ from mpiinfer.devices.assignment import Binding
 from mpiinfer.devices.discovery import discover_gpus, try_claim
 from mpiinfer.errors import InputError
 from mpiinfer.model.base import Model, require_classes
+from mpiinfer.model.network import require_derivable
 from mpiinfer.mpi.world import local_rank_in
 from mpiinfer.rows.arrays import (
     ResultSpec,
@@ -27,6 +28,7 @@ from mpiinfer.rows.arrays import (
 )
 from mpiinfer.rows.block import Rows
 from mpiinfer.rows.named import row_shape_of, rows_for
+from mpiinfer.rows.wrt import choose_inputs
 from mpiinfer.support.formatting import either, printable
 from mpiinfer.support.timing import Stopwatch
 
@@ -37,7 +39,7 @@ _Settings = tuple[Model, str, str | None, int, int]  # the arguments, and the lo
 _MAX_FITTED = 4  # shapes of rows that an engine stays ready for
 _PER_PROCESS = (
     *("_open", "_any_width", "_fitted", "_backend"),
-    *("_binding", "_is_unmeasured", "_direct"),
+    *("_binding", "_is_unmeasured", "_direct", "_derived"),
 )
 
 
@@ -83,6 +85,7 @@ class Engine:
         self._is_unmeasured: bool = True
         # Filled in once nothing is left to check but the arrays.
         self._direct: dict[Emit, tuple[Backend, ResultSpec]] = {}
+        self._derived: dict[object, Engine] = {}  # for Jacobians, by their inputs
         if device == "gpu" and not binding.gpu:
             raise no_usable_gpu(binding.reason)
 
@@ -119,6 +122,32 @@ class Engine:
     def scores(self, rows: Any, *, out: Any = None) -> Any:
         """(rows, outputs) of float32, or in fp64 float64. A row that is not finite gets all NaN."""
         return self._run(rows, "scores", out)
+
+    def jacobian(self, rows: Any, *, wrt: Any = None) -> tuple[Any, Any]:
+        """The scores, and their derivatives shaped (rows, outputs, inputs): views of one array.
+
+        `wrt` picks inputs by name or position. The first call with it prepares and checks a kernel.
+        """
+        model = self._fit(self._any_width, rows).model if self._any_width else self._settings[0]
+        if wrt is not None:
+            wrt = (wrt,) if isinstance(wrt, str | numbers.Number) else tuple(wrt)
+        key = model, repr(wrt)
+        engine = self._derived.pop(key, None) or self._derive(model, wrt)
+        self._derived = dict([*self._derived.items(), (key, engine)][-_MAX_FITTED:])
+        both, outputs = engine.scores(rows), model.outputs
+        shape = both.shape[0], outputs, both.shape[1] // outputs - 1
+        return both[:, :outputs], both[:, outputs:].reshape(shape)
+
+    def _derive(self, model: Model, wrt: Any) -> "Engine":
+        from mpiinfer.model.jacobian import with_jacobian
+
+        _, *options = self._settings
+        network = require_derivable(model, self.precision, "the model").held_for(self.precision)
+        larger = with_jacobian(network, list(choose_inputs(network, wrt, option="wrt")))
+        engine = Engine.__new__(Engine)
+        device = "cpu" if self.backend == "cpu" else options[0]
+        engine.__setstate__({"_settings": (larger, device, self.precision, *options[2:])})
+        return engine
 
     def _run(self, rows: Any, emit: Emit, out: Any) -> Any:
         if (

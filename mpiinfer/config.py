@@ -69,6 +69,8 @@ class JobConfig:
     runtime: str | None = _option(affects_results="--runtime")  # once set up, None means fused
     outputs: tuple[str, ...] | None = _option(affects_results="--outputs")
     top: int | None = _option(must_agree=_ARGUMENTS, affects_results="--top")
+    jacobian: bool = _option(must_agree=_ARGUMENTS, affects_results="--jacobian")
+    wrt: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--wrt")
     columns: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--columns")
     keep: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--keep")
     header: str | None = _option(must_agree=_ARGUMENTS, affects_results="--header")

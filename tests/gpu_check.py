@@ -31,7 +31,8 @@ from mpiinfer.support.formatting import rate
 from tests.support import faults
 from tests.support import other_models as models
 from tests.support.commands import MPIRUN, calling, command, environment
-from tests.support.graphs import equation_of_state
+from tests.support.derivatives import exact_jacobian
+from tests.support.graphs import equation_of_state, plain_graph
 from tests.support.networks import exact_scores
 from tests.support.samples import ROOT, all_rows, sample_files
 
@@ -151,6 +152,20 @@ class Check:
             raise Failed(f"its scores are off by {error:.1e} of the largest")
         return f"within {error:.0e} of the largest score"
 
+    def jacobian(self):
+        graph = plain_graph((8, 64, 64, 4), "Tanh", dtype=np.float32)
+        graph.save(self._folder / "model.onnx")
+        np.save(self._folder / "rows.npy", rows := graph.rows(64))
+        words = "--jacobian", "--seconds", 1, "--device", "gpu", "-o", "results.npy"
+        self.run(command("model.onnx", "rows.npy", *words), self._folder)
+        found, exact = np.load(self._folder / "results.npy")[:, 4:], exact_jacobian(graph, rows)
+        error = np.abs(found.reshape(exact.shape) - exact).max() / np.abs(exact).max()
+        if not error <= 1e-5:
+            raise Failed(f"its Jacobian is off by {error:.1e} of the largest entry")
+        record = json.loads((self._folder / "results.timing.json").read_text())
+        speed, kernel = rate(record["inferences_per_second"]), record["ranks"][0]["kernel"]
+        return f"within {error:.0e}, {speed} rows/s of 8-64-64-4 on {kernel}"
+
     def other_models(self):
         """A CNN, in which TF32 would show, and an embedding with an index that is out of range."""
         images = np.random.default_rng(0).random((4096, 256), np.float32)
@@ -249,6 +264,7 @@ def main():
         for precision in PRECISIONS:
             check.step(f"The main job in {precision}", partial(check.main_job, precision), 50)
         check.step("A float64 model", check.float64_model, 30)
+        check.step("A Jacobian", check.jacobian, 30)
         check.step("The job with no arguments", check.default_job, 40)
         check.step("Inline assembly", partial(check.tests, "tests/cuda/test_fragments.py"), 50)
         check.step("ONNX Runtime's CUDA provider", check.other_models, 45)

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import mpiinfer
+from tests.support.derivatives import assert_right_jacobian, exact_jacobian
+from tests.support.graphs import assert_close, plain_graph
 from tests.support.networks import assert_right, random_network, random_rows
 
 pytestmark = pytest.mark.gpu
@@ -99,6 +101,15 @@ def test_cupy_rows_of_any_type_and_stride_stay_on_the_gpu(cupy, kernel):
         assert scores.get().tobytes() == expected.tobytes()
     assert_right(KERNELS[kernel], ROWS, labels=engine.classify(cupy.asarray(ROWS)).get())
     assert engine.scores(cupy.asarray(ROWS)[:0]).shape == (0, 3)
+
+
+def test_a_jacobian_stays_on_the_gpu(cupy):
+    graph = plain_graph((3, 8, 2), "Tanh")
+    rows = graph.normal(20, 3)
+    engine = mpiinfer.Engine(graph.network("fp64"), "gpu")
+    scores, jacobian = engine.jacobian(cupy.asarray(rows), wrt=[2, 0])
+    assert_close(scores.get(), graph.answers(rows))
+    assert_right_jacobian(jacobian.get(), exact_jacobian(graph, rows)[..., [2, 0]])
 
 
 def test_out_on_the_gpu(cupy):

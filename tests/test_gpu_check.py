@@ -52,6 +52,13 @@ def test_the_main_job_needs_no_mpirun_and_its_labels_are_checked(log, tmp_path, 
         check.default_job()
 
 
+@pytest.mark.exhaustive
+def test_a_jacobian_is_checked_and_timed(log, tmp_path):
+    check = Check(log, tmp_path, is_rehearsal=True)
+    check.step("Jacobian", check.jacobian, 120)
+    assert "rows/s of 8-64-64-4 on fused CUDA" in check.outcomes[0]
+
+
 def test_a_job_is_held_to_the_tuned_kernel_and_on_an_h100_to_its_target():
     record = record_of(2) | {"inferences_per_second": 0.8e9}
     for rank in record["ranks"]:

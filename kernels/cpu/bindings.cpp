@@ -139,7 +139,9 @@ std::string model_file_problem(nb::bytes content) {
   const DefaultFloatMode float_mode;
   try {
     const ModelFile file = parse_model_file({content.c_str(), content.size()});
-    checked_runner(file, *(file.is_fp64 ? fp64_variants() : fp32_variants()).front());
+    const Variant& variant = *(file.is_fp64 ? fp64_variants() : fp32_variants()).front();
+    checked_runner(file, variant);
+    if (file.with_jacobian) checked_runner(*file.with_jacobian, variant);
   } catch (const BadModelFile& error) {
     return error.what();
   }

@@ -26,6 +26,18 @@ struct Matrix {
   int64_t row_stride, column_stride;  // in values, and of either sign
 };
 
+static inline Matrix moved(Matrix matrix, int64_t values) {
+  matrix.values = static_cast<char*>(matrix.values) + values * value_bytes(matrix.type);
+  return matrix;
+}
+
+// Jacobians, as `count` matrices that lie `stride` values apart.
+struct Jacobians {
+  Matrix first;
+  int64_t count, stride;
+  bool is_by_input;  // whether a row's values are taken input by input, or else output by output
+};
+
 // Whether each row's values lie side by side.
 static inline bool is_by_row(const Matrix& matrix) {
   return matrix.column_stride == 1 || matrix.columns == 1;

@@ -13,11 +13,11 @@ namespace mpiinfer {
 namespace {
 
 constexpr std::string_view MAGIC = "\x89MPIINF\n";
-constexpr uint32_t VERSION = 2;  // for fp64 and the later functions
+constexpr uint32_t VERSION = 2;  // for fp64, Jacobians and the later functions
 
 constexpr uint64_t MAX_FILE_MIB = 512;  // and twice that in format 2
 constexpr int MAX_WIDTH = 1 << 16, MAX_STEPS = 1 << 13, MAX_LAYERS = 256, MAX_PROBES = 64;
-constexpr int64_t MAX_WEIGHTS = 1 << 26, MAX_VALUES = 1 << 23;
+constexpr int64_t MAX_WEIGHTS = 1 << 26, MAX_VALUES = 1 << 23, MAX_MULTIPLY_ADDS = 1 << 30;
 
 uint32_t crc32(std::string_view bytes) {
   std::array<uint32_t, 256> table;
@@ -108,31 +108,74 @@ bool is_below_float(double value) { return value != 0 && std::fabs(value) < FLT_
 
 class Parser {
  public:
-  explicit Parser(std::string_view bytes) : cursor_(bytes, MODEL_HEADER_BYTES) {
-    is_format_1_ = Cursor(bytes, MAGIC.size()).take<uint32_t>() == 1;
+  Parser(Cursor& cursor, bool is_format_1) : cursor_(cursor), is_format_1_(is_format_1) {
     file_.fits_fp32 = true;
   }
 
   ModelFile parse() {
     file_.inputs = cursor_.take_count(MAX_WIDTH, "values in a row");
-    const int step_count = cursor_.take_count(MAX_STEPS, "steps");
-    const int class_buffer = cursor_.take_int(0, step_count, "its classes come from no step");
-    const int probe_count = cursor_.take_int(0, MAX_PROBES, "it has too many probe rows");
+    read_counts();
     file_.is_fp64 = !is_format_1_ && cursor_.take_int(0, 1, "an unknown precision");
-    file_.is_classifier = class_buffer != 0;
-    file_.label_steps = class_buffer ? class_buffer : step_count;
-    widths_ = {file_.inputs};
-    for (int step = 0; step < step_count; ++step) read_step();
-    for (int probe = 0; probe < probe_count; ++probe) read_probe();
+    read_program();
     for (int label = 0; label < widths_[file_.label_steps]; ++label)
       file_.labels.emplace_back(cursor_.take_text());
     cursor_.take_text();  // names and notes, for Python alone
+    if (!is_format_1_ && !cursor_.is_at_end()) read_jacobian();
     cursor_.require(cursor_.is_at_end(), "its parts do not fill it");
-    place_buffers();
     return std::move(file_);
   }
 
  private:
+  void read_counts() {
+    step_count_ = cursor_.take_count(MAX_STEPS, "steps");
+    const int class_buffer = cursor_.take_int(0, step_count_, "its classes come from no step");
+    probe_count_ = cursor_.take_int(0, MAX_PROBES, "it has too many probe rows");
+    file_.is_classifier = class_buffer != 0;
+    file_.label_steps = class_buffer ? class_buffer : step_count_;
+  }
+
+  void read_program() {
+    widths_ = {file_.inputs};
+    for (int step = 0; step < step_count_; ++step) read_step();
+    for (int probe = 0; probe < probe_count_; ++probe) read_probe();
+    place_buffers();
+  }
+
+  void read_jacobian() {
+    const int count = cursor_.take_int(1, file_.inputs, "its Jacobian has too many inputs");
+    for (int k = 0; k < count; ++k)
+      file_.wrt.push_back(cursor_.take_int(0, file_.inputs - 1, "its Jacobian has an odd input"));
+    Parser larger(cursor_, false);
+    larger.file_.inputs = file_.inputs, larger.file_.is_fp64 = file_.is_fp64;
+    larger.is_jacobian_ = true;
+    larger.read_counts();
+    larger.read_program();
+    cursor_.require(larger.widths_.back() == int64_t(widths_.back()) * (1 + count),
+                    "its Jacobian has the wrong size");
+    file_.with_jacobian = std::make_unique<ModelFile>(std::move(larger.file_));
+  }
+
+  void read_weights(Step& step) {
+    weights_ += int64_t(step.inputs) * step.outputs;
+    if (is_jacobian_) {
+      require_within(weights_, MAX_MULTIPLY_ADDS, "multiply-adds");
+      const int index = int(file_.steps.size());
+      if (const int first = cursor_.take_int(0, index, "a step shares a later one's weights");
+          first < index) {
+        const Step& owner = file_.steps[first];
+        cursor_.require(owner.operation == Operation::dense && owner.inputs == step.inputs &&
+                            owner.outputs == step.outputs,
+                        "a step shares weights of another shape");
+        step.constants = owner.constants;
+        return;
+      }
+    } else {
+      require_within(++layers_, MAX_LAYERS, "dense layers");
+      require_within(weights_, MAX_WEIGHTS, "weights");
+    }
+    read_constants(size_t(step.inputs + 1) * step.outputs);
+  }
+
   void read_step() {
     Step step = {};
     const int last_buffer = int(widths_.size()) - 1;
@@ -151,12 +194,11 @@ class Parser {
     require_within(values_ += step.outputs, MAX_VALUES, "values over all steps");
 
     std::vector<double>& constants = file_.constants;
-    step.constants = int(constants.size());
+    const size_t first_new = constants.size();
+    step.constants = int(first_new);
     StepReads reads = {{step.source, step.other}, {}};
     if (is_dense) {
-      require_within(++layers_, MAX_LAYERS, "dense layers");
-      require_within(weights_ += int64_t(step.inputs) * step.outputs, MAX_WEIGHTS, "weights");
-      read_constants(size_t(step.inputs + 1) * step.outputs);
+      read_weights(step);
     } else if (step.operation == Operation::scale) {
       read_constants(3 * step.outputs);
       const auto factors = constants.end() - 2 * step.outputs;
@@ -169,7 +211,7 @@ class Parser {
     double largest = file_.is_fp64 ? DBL_MAX : FLT_MAX;
     if (step.function == Function::saturate) largest = HUGE_VAL;
     bool is_finite = std::fabs(step.a) <= largest && std::fabs(step.b) <= largest;
-    for (size_t at = step.constants; at < constants.size(); ++at) {
+    for (size_t at = first_new; at < constants.size(); ++at) {
       is_finite &= std::isfinite(constants[at]);
       file_.fits_fp32 &= std::fabs(constants[at]) <= FLT_MAX;
     }
@@ -250,8 +292,9 @@ class Parser {
     return start;
   }
 
-  Cursor cursor_;
-  bool is_format_1_;
+  Cursor& cursor_;
+  bool is_format_1_, is_jacobian_ = false;
+  int step_count_ = 0, probe_count_ = 0;
   ModelFile file_ = {};
   std::vector<int> widths_;  // by buffer: the row, and then each step's outputs
   std::vector<StepReads> reads_;
@@ -289,7 +332,8 @@ ModelFile parse_model_file(std::string_view bytes) {
   constexpr size_t CHECKSUM_AT = 12;
   if (Cursor(bytes, CHECKSUM_AT).take<uint32_t>() != crc32(bytes.substr(CHECKSUM_AT + 4)))
     throw BadModelFile("it is corrupt: its checksum is wrong; copy or export it again");
-  return Parser(bytes).parse();
+  Cursor cursor(bytes, MODEL_HEADER_BYTES);
+  return Parser(cursor, Cursor(bytes, MAGIC.size()).take<uint32_t>() == 1).parse();
 }
 
 }  // namespace mpiinfer

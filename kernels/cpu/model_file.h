@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -43,6 +44,9 @@ struct ModelFile {
   bool is_classifier;
   std::vector<std::string> labels;
   std::vector<Probe> probes;
+  // With a Jacobian: its inputs, and the network that gives the scores and then that.
+  std::vector<int32_t> wrt;
+  std::unique_ptr<ModelFile> with_jacobian;
 };
 
 // Judges a file by its first bytes and its size, before the rest is read.

@@ -121,6 +121,20 @@ void store_scores(const Feature* scores, const Matrix& results, int64_t first, i
     store_scores_as<float>(scores, results, first, count);
 }
 
+// `values` has `outputs` runs, each with an output's derivatives.
+void store_jacobians(const Feature* values, int outputs, const mpiinfer::Jacobians& target,
+                     int64_t first, int count, Feature* room) {
+  if (target.is_by_input) {
+    const int inputs = int(target.count * target.first.columns / outputs);
+    for (int j = 0; j < outputs; ++j)
+      for (int k = 0; k < inputs; ++k)
+        std::memcpy(room[k * outputs + j], values[j * inputs + k], sizeof(Feature));
+    values = room;
+  }
+  for (int64_t part = 0; part < target.count; ++part, values += target.first.columns)
+    store_scores(values, moved(target.first, part * target.stride), first, count);
+}
+
 void store_labels(const Labels& labels, const Matrix& results, int64_t first, int count) {
   for (int row = 0; row < count; ++row)
     static_cast<int32_t*>(results.values)[(first + row) * results.row_stride] =

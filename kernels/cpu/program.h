@@ -31,6 +31,7 @@ struct Work {
   int64_t first, count;
   bool want_scores, want_checksum;
   Matrix results;  // float or double scores, or int32 labels
+  Jacobians jacobian = {};  // where the outputs after the results' columns go, if there are any
 };
 
 struct Scratch {

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <new>
 #include <thread>
 
@@ -42,6 +43,13 @@ char* thread_memory(size_t bytes) {
   return reinterpret_cast<char*>(block) + CACHE_LINE;
 }
 
+size_t constant_count(const Step& step) {
+  const size_t each = step.operation == Operation::dense   ? step.inputs + 1
+                      : step.operation == Operation::scale ? 3
+                                                           : step.operation == Operation::pick;
+  return each * step.outputs;
+}
+
 }  // namespace
 
 Runner::Runner(const Variant& variant, int inputs, int label_steps,
@@ -51,19 +59,22 @@ Runner::Runner(const Variant& variant, int inputs, int label_steps,
   int features = inputs, widest = inputs;
   int64_t weights = 0;
   int64_t cost = 0;  // of a row, in multiply-adds
+  std::map<int, size_t> owners;  // by their constants: the dense steps that packed them
   for (size_t index = 0; index < steps.size(); ++index) {
     PackedStep step{steps[index], nullptr, nullptr, only_readers[index]};
-    const size_t end = index + 1 < steps.size() ? steps[index + 1].constants : constants.count;
-    const Constants own = constants.part(step.constants, end);
+    const Constants own = constants.part(step.constants, step.constants + constant_count(step));
     const bool is_dense = step.operation == Operation::dense;
-    if (is_dense) {
+    if (!is_dense) {
+      step.packed = keep(pack_in_order(own, variant));
+    } else if (const auto [owner, is_new] = owners.emplace(step.constants, index); !is_new) {
+      step.packed = steps_[owner->second].packed;
+      step.packed_by_row = steps_[owner->second].packed_by_row;
+    } else {
       const Layer layer(step, own, variant);
       step.packed = keep(layer.by_tile());
       weights += int64_t(step.inputs) * round_up(step.outputs, variant.lanes);
       if (variant.products != Products::amx && weights <= MAX_WEIGHTS_BY_ROW)
         step.packed_by_row = keep(layer.by_row());
-    } else {
-      step.packed = keep(pack_in_order(own, variant));
     }
     steps_.push_back(step);
     features = std::max(features, step.target + step.outputs);
@@ -102,7 +113,6 @@ Tally Runner::run(const Work& work, int threads) const {
 Tally Runner::run_in_pieces(const Program& program, const Work& work, int threads) const {
   // Allocated here, where running out of memory is an exception and not the end of the process.
   char* memory = thread_memory(threads * scratch_bytes_);
-  const int64_t result_stride = work.results.row_stride * value_bytes(work.results.type);
 
   std::atomic<int64_t> next{0}, skipped{0};
   std::atomic<Checksum> checksum{0};
@@ -113,8 +123,8 @@ Tally Runner::run_in_pieces(const Program& program, const Work& work, int thread
       Work part = work;
       part.first = (work.first + start) % work.rows.rows;
       part.count = std::min(piece_, work.count - start);
-      if (work.results.values)
-        part.results.values = static_cast<char*>(work.results.values) + start * result_stride;
+      for (Matrix* own : {&part.results, &part.jacobian.first})
+        if (own->values) *own = moved(*own, start * own->row_stride);
       const Tally tally = variant_.run(program, part, scratch);
       sum.checksum += tally.checksum, sum.skipped += tally.skipped;
     }

@@ -11,7 +11,8 @@ namespace mpiinfer {
 
 class Runner {
  public:
-  // A dense step's constants come as its biases, then its weights [output][input].
+  // A dense step's constants come as its biases, then its weights [output][input]. Dense steps
+  // of one shape may share them.
   // Labels need only the first `label_steps` steps. `only_readers` has a flag for each step, as
   // in PackedStep.
   Runner(const Variant& variant, int inputs, int label_steps, const std::vector<bool>& only_readers,

@@ -217,6 +217,9 @@ Tally run(const Program& program, const Work& work, const Scratch& scratch) {
         map_features(output, width, output, [](Floats x) { return to_float32(x); });
       settle_scores(output, width, vectors_for(count));
       if (work.results.values) store_scores(output, work.results, done, count);
+      if (const int scores = int(work.results.columns); work.jacobian.count)
+        store_jacobians(output + scores, scores, work.jacobian, done, count,
+                        static_cast<Feature*>(scratch.rooms[0]));
       if (work.want_checksum)
         tally.checksum += checksum_of<sizeof(Real)>(output, width, row_numbers, count);
     } else {

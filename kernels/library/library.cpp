@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cinttypes>
 #include <cstdarg>
@@ -25,6 +26,8 @@ struct mpiinfer_model {
   int threads;
   bool has_classes;
   std::vector<std::string> labels;
+  std::vector<int32_t> wrt;
+  std::unique_ptr<Runner> with_jacobian;
 };
 
 namespace {
@@ -96,7 +99,7 @@ bool is_named(const char* given, const char* name) { return given && !strcasecmp
 std::unique_ptr<Runner> runner_for(const ModelFile& file, const char* precision) {
   bool has_dense_step = false;
   for (const Step& step : file.steps) has_dense_step |= step.operation == Operation::dense;
-  if (is_named(precision, "bf16") && has_dense_step) {
+  if (is_named(precision, "bf16") && has_dense_step && !file.with_jacobian) {
     try {
       if (const Variant* variant = choose_bf16(bf16_support()).variant)
         return checked_runner(file, *variant);
@@ -118,6 +121,15 @@ bool is_in_place(const Matrix& rows, const Matrix& results) {
          (has_one_column || rows.column_stride == results.column_stride);
 }
 
+int compute(const Runner& runner, const Work& work, int threads) {
+  try {
+    runner.run(work, threads);
+  } catch (const std::bad_alloc&) {
+    return fail("out of memory; free some, or use fewer threads");
+  }
+  return 0;
+}
+
 int run(const mpiinfer_model& model, const Matrix& rows, const Matrix& results) {
   const bool want_scores = results.type != ValueType::int32;
   const char* name = want_scores ? "scores" : "classes";
@@ -129,12 +141,30 @@ int run(const mpiinfer_model& model, const Matrix& rows, const Matrix& results) 
     return fail("%s is NULL; pass an array", rows.values ? name : "rows");
   if (may_overlap(rows, results) && !is_in_place(rows, results))
     return fail("the %s overlap the rows; give them an array of their own", name);
-  try {
-    model.runner->run({rows, 0, rows.rows, want_scores, false, results}, model.threads);
-  } catch (const std::bad_alloc&) {
-    return fail("out of memory; free some, or use fewer threads");
+  return compute(*model.runner, {rows, 0, rows.rows, want_scores, false, results}, model.threads);
+}
+
+int check_has_jacobian(const mpiinfer_model* model) {
+  if (!model) return fail_for_no_model();
+  if (model->with_jacobian) return 0;
+  return fail("the model's file has no Jacobian; write it with `mpiinfer export --jacobian`");
+}
+
+int run_jacobian(const mpiinfer_model& model, const Matrix& rows, const Matrix& scores,
+                 const Jacobians& jacobian) {
+  if (rows.rows == 0) return 0;
+  if (!rows.values || !scores.values || !jacobian.first.values)
+    return fail("%s is NULL; pass an array", !rows.values ? "rows" : scores.values ? "jacobian"
+                                                                                   : "scores");
+  bool overlaps = may_overlap(rows, scores);
+  for (int64_t part = 0; part < jacobian.count; ++part) {
+    const Matrix own = moved(jacobian.first, part * jacobian.stride);
+    overlaps |= may_overlap(rows, own) || may_overlap(scores, own);
   }
-  return 0;
+  if (overlaps)
+    return fail("the rows, the scores and the Jacobian overlap; give each an array of its own");
+  return compute(*model.with_jacobian, {rows, 0, rows.rows, true, false, scores, jacobian},
+                 model.threads);
 }
 
 template <class Value>
@@ -157,15 +187,34 @@ int check_leading_dimension(const char* name, int order, int64_t count, int widt
   return 0;
 }
 
-template <class Value, class Result>
-int run_in_order(const mpiinfer_model* model, int order, const Value* rows, int64_t rows_ld,
-                 int64_t count, Result* results, int64_t scores_ld) {
+int check_rows(const mpiinfer_model* model, int order, int64_t rows_ld, int64_t count) {
   if (!model) return fail_for_no_model();
   if (order != MPIINFER_BY_ROW && order != MPIINFER_BY_COLUMN)
     return fail("order is %d; give MPIINFER_BY_ROW or MPIINFER_BY_COLUMN", order);
   if (count < 0) return fail("count is %" PRId64 "; give the number of rows", count);
+  return check_leading_dimension("rows_ld", order, count, model->runner->inputs(), rows_ld);
+}
+
+template <class Value>
+int jacobian_in_order(const mpiinfer_model* model, int order, const Value* rows, int64_t rows_ld,
+                      int64_t count, Value* scores, int64_t scores_ld, Value* jacobian,
+                      int64_t jacobian_ld) {
+  if (check_has_jacobian(model) || check_rows(model, order, rows_ld, count)) return FAILED;
   const int inputs = model->runner->inputs(), outputs = model->runner->outputs();
-  if (check_leading_dimension("rows_ld", order, count, inputs, rows_ld)) return FAILED;
+  const int size = outputs * int(model->wrt.size());
+  if (check_leading_dimension("scores_ld", order, count, outputs, scores_ld) ||
+      check_leading_dimension("jacobian_ld", order, count, size, jacobian_ld))
+    return FAILED;
+  return run_jacobian(*model, matrix_of(rows, order, count, inputs, rows_ld),
+                      matrix_of(scores, order, count, outputs, scores_ld),
+                      {matrix_of(jacobian, order, count, size, jacobian_ld), 1, 0, false});
+}
+
+template <class Value, class Result>
+int run_in_order(const mpiinfer_model* model, int order, const Value* rows, int64_t rows_ld,
+                 int64_t count, Result* results, int64_t scores_ld) {
+  if (check_rows(model, order, rows_ld, count)) return FAILED;
+  const int inputs = model->runner->inputs(), outputs = model->runner->outputs();
   const Matrix given = matrix_of(rows, order, count, inputs, rows_ld);
   if (TYPE_OF<Result> == ValueType::int32)
     return run(*model, given, matrix_of(results, MPIINFER_BY_ROW, count, 1, 1));
@@ -195,8 +244,10 @@ int mpiinfer_load_with(const char* path, const char* precision, int threads,
   try {
     ModelFile file = read_model_file(path);
     const bool has_classes = file.is_classifier || file.steps.back().outputs > 1;
-    *model = new mpiinfer_model{runner_for(file, precision), threads, has_classes,
-                                std::move(file.labels)};
+    std::unique_ptr<Runner> runner = runner_for(file, precision), larger;
+    if (file.with_jacobian) larger = checked_runner(*file.with_jacobian, runner->variant());
+    *model = new mpiinfer_model{std::move(runner),      threads,             has_classes,
+                                std::move(file.labels), std::move(file.wrt), std::move(larger)};
   } catch (const std::bad_alloc&) {
     return fail("%.700s: out of memory; free some, or use a smaller model", path);
   } catch (const std::exception& error) {
@@ -250,6 +301,33 @@ int mpiinfer_classify_double(const mpiinfer_model* model, int order, const doubl
   return run_in_order(model, order, rows, rows_ld, count, classes, 0);
 }
 
+int mpiinfer_jacobian(const mpiinfer_model* model, const float* rows, int64_t count, float* scores,
+                      float* jacobian) {
+  const int outputs = mpiinfer_outputs(model);
+  return jacobian_in_order(model, MPIINFER_BY_ROW, rows, mpiinfer_inputs(model), count, scores,
+                           outputs, jacobian, outputs * mpiinfer_wrt_count(model));
+}
+
+int mpiinfer_jacobian_float(const mpiinfer_model* model, int order, const float* rows,
+                            int64_t rows_ld, int64_t count, float* scores, int64_t scores_ld,
+                            float* jacobian, int64_t jacobian_ld) {
+  return jacobian_in_order(model, order, rows, rows_ld, count, scores, scores_ld, jacobian,
+                           jacobian_ld);
+}
+
+int mpiinfer_jacobian_double(const mpiinfer_model* model, int order, const double* rows,
+                             int64_t rows_ld, int64_t count, double* scores, int64_t scores_ld,
+                             double* jacobian, int64_t jacobian_ld) {
+  return jacobian_in_order(model, order, rows, rows_ld, count, scores, scores_ld, jacobian,
+                           jacobian_ld);
+}
+
+int mpiinfer_wrt_count(const mpiinfer_model* model) { return model ? int(model->wrt.size()) : 0; }
+
+int mpiinfer_wrt(const mpiinfer_model* model, int k) {
+  return model && size_t(k) < model->wrt.size() ? model->wrt[k] : -1;
+}
+
 const char* mpiinfer_last_error(void) { return last_error; }
 
 // The rest is for mpiinfer.f90 alone. Users compile their own copy of that, so it cannot change.
@@ -275,10 +353,8 @@ static bool describe(const FortranArray& array, int row_axis, Matrix& matrix) {
   return bytes[0] % size == 0 && bytes[1] % size == 0;
 }
 
-extern "C" [[gnu::visibility("default")]] int mpiinfer_fortran_run(const mpiinfer_model* model,
-                                                                   int layout,
-                                                                   const FortranArray* features,
-                                                                   const FortranArray* results) {
+static int describe_both(const mpiinfer_model* model, int layout, const FortranArray* features,
+                         const FortranArray* results, Matrix& in, Matrix& out) {
   if (!model) return fail_for_no_model();
   if (layout != FEATURES_FIRST && layout != FEATURES_LAST)
     return fail("layout is %d; give MPIINFER_FEATURES_FIRST or MPIINFER_FEATURES_LAST", layout);
@@ -286,7 +362,6 @@ extern "C" [[gnu::visibility("default")]] int mpiinfer_fortran_run(const mpiinfe
     return fail("the arrays hold reals of neither 32 nor 64 bits; pass a copy in real64");
   const bool is_first = layout == FEATURES_FIRST;
   const bool want_scores = ValueType(results->type) != ValueType::int32;
-  Matrix in, out;
   if (!describe(*features, is_first, in) || !describe(*results, is_first && want_scores, out))
     return fail("an array's values are not aligned; pass a copy");
 
@@ -307,5 +382,44 @@ extern "C" [[gnu::visibility("default")]] int mpiinfer_fortran_run(const mpiinfe
   if (out.rows != in.rows)
     return fail("classes has size %" PRId64 ", but there are %" PRId64 " columns; "
                 "give one for each", out.rows, in.rows);
-  return run(*model, in, out);
+  return 0;
+}
+
+extern "C" [[gnu::visibility("default")]] int mpiinfer_fortran_run(const mpiinfer_model* model,
+                                                                   int layout,
+                                                                   const FortranArray* features,
+                                                                   const FortranArray* results) {
+  Matrix in, out;
+  return describe_both(model, layout, features, results, in, out) ? FAILED : run(*model, in, out);
+}
+
+// `plane` is the Jacobian's first two axes. Its third has `depth` planes, the second at `next`.
+extern "C" [[gnu::visibility("default")]] int mpiinfer_fortran_jacobian(
+    const mpiinfer_model* model, int layout, const FortranArray* features,
+    const FortranArray* scores, const FortranArray* plane, int64_t depth, const char* next) {
+  Matrix in, out, front;
+  if (check_has_jacobian(model) || describe_both(model, layout, features, scores, in, out))
+    return FAILED;
+  const int64_t size = value_bytes(out.type), bytes = next ? next - plane->first : 0;
+  if (!describe(*plane, 0, front) || bytes % size)
+    return fail("an array's values are not aligned; pass a copy");
+  const int64_t shape[] = {front.rows, front.columns, depth};
+  const int64_t strides[] = {front.row_stride, front.column_stride, bytes / size};
+  const int by_row = layout == FEATURES_FIRST ? 2 : 0;
+  const int by_output = (by_row + 1) % 3, by_input = (by_row + 2) % 3;
+  int64_t wanted[3];
+  wanted[by_row] = in.rows, wanted[by_output] = out.columns, wanted[by_input] = model->wrt.size();
+  if (!std::equal(shape, shape + 3, wanted)) {
+    auto text = [&](const int64_t* sizes) {
+      const std::string two = std::to_string(sizes[0]) + ", " + std::to_string(sizes[1]);
+      return features->rank == 1 ? two : two + ", " + std::to_string(sizes[2]);
+    };
+    return fail("jacobian has shape (%s), but the model needs (%s); check the array's bounds",
+                text(shape).c_str(), text(wanted).c_str());
+  }
+  Jacobians jacobian = {{front.values, out.type, in.rows, out.columns, strides[by_row],
+                         strides[by_output]}, shape[by_input], strides[by_input], true};
+  if (jacobian.stride == out.columns * jacobian.first.column_stride)  // they make one matrix
+    jacobian.first.columns *= jacobian.count, jacobian.count = 1;
+  return run_jacobian(*model, in, out, jacobian);
 }

@@ -11,7 +11,7 @@ module mpiinfer
 
   public :: mpiinfer_load, mpiinfer_free, mpiinfer_scores, mpiinfer_classify
   public :: mpiinfer_inputs, mpiinfer_outputs, mpiinfer_precision, mpiinfer_label
-  public :: mpiinfer_last_error
+  public :: mpiinfer_jacobian, mpiinfer_wrt_count, mpiinfer_wrt, mpiinfer_last_error
 
   ! Arrays are shaped (features, columns), or else (columns, features).
   integer, parameter, public :: MPIINFER_FEATURES_FIRST = 1, MPIINFER_FEATURES_LAST = 2
@@ -31,6 +31,13 @@ module mpiinfer
   ! (model, features(:), class, status). Classes count from 0, as in training.
   interface mpiinfer_classify
     module procedure classify_32, classify_64, column_classify_32, column_classify_64
+  end interface
+
+  ! (model, layout, features(:, :), scores(:, :), jacobian(:, :, :), status), with the Jacobian
+  ! shaped (outputs, inputs, columns) or else (columns, outputs, inputs); or for one column
+  ! (model, features(:), scores(:), jacobian(outputs, inputs), status).
+  interface mpiinfer_jacobian
+    module procedure jacobian_32, jacobian_64, column_jacobian_32, column_jacobian_64
   end interface
 
   ! (model, class)
@@ -81,6 +88,26 @@ module mpiinfer
       type(c_ptr), value :: model
       integer(c_int), value :: layout
       type(array_view), intent(in) :: features, results
+    end function
+
+    integer(c_int) function c_jacobian(model, layout, features, scores, plane, depth, next) &
+        bind(c, name="mpiinfer_fortran_jacobian")
+      import
+      type(c_ptr), value :: model, next
+      integer(c_int), value :: layout
+      type(array_view), intent(in) :: features, scores, plane
+      integer(c_int64_t), value :: depth
+    end function
+
+    pure integer(c_int) function c_wrt_count(model) bind(c, name="mpiinfer_wrt_count")
+      import
+      type(c_ptr), value :: model
+    end function
+
+    pure integer(c_int) function c_wrt(model, k) bind(c, name="mpiinfer_wrt")
+      import
+      type(c_ptr), value :: model
+      integer(c_int), value :: k
     end function
 
     pure integer(c_int) function c_inputs(model) bind(c, name="mpiinfer_inputs")
@@ -152,6 +179,21 @@ contains
     type(mpiinfer_model), intent(in) :: model
 
     mpiinfer_outputs = c_outputs(model%handle)
+  end function
+
+  ! How many inputs the Jacobian has, or 0 if the file has none.
+  recursive pure integer function mpiinfer_wrt_count(model)
+    type(mpiinfer_model), intent(in) :: model
+
+    mpiinfer_wrt_count = c_wrt_count(model%handle)
+  end function
+
+  ! Which feature the Jacobian's input k is, or else 0. Both count from 1, as array indices do.
+  recursive pure integer function mpiinfer_wrt(model, k)
+    type(mpiinfer_model), intent(in) :: model
+    integer, intent(in) :: k
+
+    mpiinfer_wrt = c_wrt(model%handle, int(k - 1, c_int)) + 1
   end function
 
   ! These state their length, because gfortran shares a deferred one between threads.
@@ -237,6 +279,79 @@ contains
     status = c_run(model%handle, int(MPIINFER_FEATURES_FIRST, c_int), view(features), view(scores))
     if (status /= 0) scores = transfer(NAN_BITS, 0.0_real64)
   end subroutine
+
+  recursive subroutine jacobian_32(model, layout, features, scores, jacobian, status)
+    type(mpiinfer_model), intent(in) :: model
+    integer, intent(in) :: layout
+    real(KIND_32), intent(in), target :: features(:, :)
+    real(KIND_32), intent(out), target :: scores(:, :), jacobian(:, :, :)
+    integer, intent(out) :: status
+    type(array_view) :: plane
+    type(c_ptr) :: next
+
+    plane = empty_plane(shape(jacobian, c_int64_t), TYPE_32)
+    next = c_null_ptr
+    if (all(shape(jacobian) > 0)) then
+      plane = view(jacobian(:, :, 1))
+      if (size(jacobian, 3) > 1) next = c_loc(jacobian(1, 1, 2))
+    end if
+    status = c_jacobian(model%handle, int(layout, c_int), view(features), view(scores), plane, &
+                        size(jacobian, 3, c_int64_t), next)
+    if (status /= 0) scores = transfer(NAN_BITS, 0.0_KIND_32)
+    if (status /= 0) jacobian = transfer(NAN_BITS, 0.0_KIND_32)
+  end subroutine
+
+  recursive subroutine jacobian_64(model, layout, features, scores, jacobian, status)
+    type(mpiinfer_model), intent(in) :: model
+    integer, intent(in) :: layout
+    real(real64), intent(in), target :: features(:, :)
+    real(real64), intent(out), target :: scores(:, :), jacobian(:, :, :)
+    integer, intent(out) :: status
+    type(array_view) :: plane
+    type(c_ptr) :: next
+
+    plane = empty_plane(shape(jacobian, c_int64_t), TYPE_64)
+    next = c_null_ptr
+    if (all(shape(jacobian) > 0)) then
+      plane = view(jacobian(:, :, 1))
+      if (size(jacobian, 3) > 1) next = c_loc(jacobian(1, 1, 2))
+    end if
+    status = c_jacobian(model%handle, int(layout, c_int), view(features), view(scores), plane, &
+                        size(jacobian, 3, c_int64_t), next)
+    if (status /= 0) scores = transfer(NAN_BITS, 0.0_real64)
+    if (status /= 0) jacobian = transfer(NAN_BITS, 0.0_real64)
+  end subroutine
+
+  recursive subroutine column_jacobian_32(model, features, scores, jacobian, status)
+    type(mpiinfer_model), intent(in) :: model
+    real(KIND_32), intent(in), target :: features(:)
+    real(KIND_32), intent(out), target :: scores(:), jacobian(:, :)
+    integer, intent(out) :: status
+
+    status = c_jacobian(model%handle, int(MPIINFER_FEATURES_FIRST, c_int), view(features), &
+                        view(scores), view(jacobian), 1_c_int64_t, c_null_ptr)
+    if (status /= 0) scores = transfer(NAN_BITS, 0.0_KIND_32)
+    if (status /= 0) jacobian = transfer(NAN_BITS, 0.0_KIND_32)
+  end subroutine
+
+  recursive subroutine column_jacobian_64(model, features, scores, jacobian, status)
+    type(mpiinfer_model), intent(in) :: model
+    real(real64), intent(in), target :: features(:)
+    real(real64), intent(out), target :: scores(:), jacobian(:, :)
+    integer, intent(out) :: status
+
+    status = c_jacobian(model%handle, int(MPIINFER_FEATURES_FIRST, c_int), view(features), &
+                        view(scores), view(jacobian), 1_c_int64_t, c_null_ptr)
+    if (status /= 0) scores = transfer(NAN_BITS, 0.0_real64)
+    if (status /= 0) jacobian = transfer(NAN_BITS, 0.0_real64)
+  end subroutine
+
+  recursive type(array_view) function empty_plane(extents, value_type) result(v)
+    integer(c_int64_t), intent(in) :: extents(3)
+    integer(c_int32_t), intent(in) :: value_type
+
+    v = array_view(c_null_ptr, c_null_ptr, extents(:2), 2, value_type)
+  end function
 
   recursive subroutine classify_32(model, layout, features, classes, status)
     type(mpiinfer_model), intent(in) :: model

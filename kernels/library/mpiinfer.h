@@ -20,9 +20,9 @@ typedef struct mpiinfer_model mpiinfer_model;
  * failure *model is NULL. */
 int mpiinfer_load(const char* path, mpiinfer_model** model);
 
-/* `precision` is "auto" for the model's own, "fp64", "fp32" or "bf16". Where bf16 cannot be used
- * the model computes in fp32, which mpiinfer_precision shows. A call with enough rows shares
- * them among up to `threads` threads. */
+/* `precision` is "auto" for the model's own, "fp64", "fp32" or "bf16". Where bf16 cannot be used,
+ * as with a Jacobian, the model computes in fp32, which mpiinfer_precision shows. A call with
+ * enough rows shares them among up to `threads` threads. */
 int mpiinfer_load_with(const char* path, const char* precision, int threads,
                        mpiinfer_model** model);
 
@@ -64,6 +64,23 @@ int mpiinfer_classify_float(const mpiinfer_model* model, int order, const float*
                             int64_t rows_ld, int64_t count, int32_t* classes);
 int mpiinfer_classify_double(const mpiinfer_model* model, int order, const double* rows,
                              int64_t rows_ld, int64_t count, int32_t* classes);
+
+/* For a file from `mpiinfer export --jacobian`: the scores, and their derivatives with respect to
+ * the inputs of --wrt. jacobian[count][outputs][wrt_count] is written; in general, value
+ * j = output * wrt_count + k of each row. A row with a derivative that is not finite is NaN
+ * throughout. Neither result may overlap the rows or the other. */
+int mpiinfer_jacobian(const mpiinfer_model* model, const float* rows, int64_t count, float* scores,
+                      float* jacobian);
+int mpiinfer_jacobian_float(const mpiinfer_model* model, int order, const float* rows,
+                            int64_t rows_ld, int64_t count, float* scores, int64_t scores_ld,
+                            float* jacobian, int64_t jacobian_ld);
+int mpiinfer_jacobian_double(const mpiinfer_model* model, int order, const double* rows,
+                             int64_t rows_ld, int64_t count, double* scores, int64_t scores_ld,
+                             double* jacobian, int64_t jacobian_ld);
+
+/* How many inputs the Jacobian has, or 0 with none; and the position of input k in a row, or -1. */
+int mpiinfer_wrt_count(const mpiinfer_model* model);
+int mpiinfer_wrt(const mpiinfer_model* model, int k);
 
 /* Why the calling thread's latest failure happened, or "" if it has had none. */
 const char* mpiinfer_last_error(void);

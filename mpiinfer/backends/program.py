@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.model.network import Floats, Network, buffer_widths, float_type, reader_counts
+from mpiinfer.model.network import (
+    Floats,
+    Network,
+    buffer_widths,
+    float_type,
+    reader_counts,
+    weight_owners,
+)
 from mpiinfer.model.steps import Dense, Pick, Scale, Step, step_codes
 
 _WHOLE_NUMBERS = (
@@ -25,8 +32,11 @@ class Program:
 
 def lower(network: Network, offsets: list[int], pack_dense: Callable[[Dense], Floats]) -> Program:
     widths = buffer_widths(network)
-    records, parts, start = [], [], 0
-    for step, target in zip(network.steps, offsets[1:], strict=True):
+    records, parts, end = [], [], 0
+    starts: list[int] = []
+    for step, target, owner in zip(network.steps, offsets[1:], weight_owners(network), strict=True):
+        is_shared = owner < len(starts)
+        starts.append(starts[owner] if is_shared else end)
         source, other = step.sources[0], step.sources[-1]
         operation, function, *parameters = step_codes(step)
         records.append(
@@ -34,12 +44,14 @@ def lower(network: Network, offsets: list[int], pack_dense: Callable[[Dense], Fl
                 operation,
                 function,
                 *(widths[source], offsets[source], widths[other], offsets[other]),
-                *(step.outputs, target, start, *parameters),
+                *(step.outputs, target, starts[-1], *parameters),
             )
         )
+        if is_shared:
+            continue
         values = pack_dense(step).ravel() if isinstance(step, Dense) else _constants(step, offsets)
         parts += [values, np.zeros(-len(values) % 4, np.float32)]  # a GPU copies 16 bytes at once
-        start += len(values) + len(parts[-1])
+        end += len(values) + len(parts[-1])
     steps = np.zeros(len(records), STEP)  # which clears the padding too
     steps[:] = records
     return Program(steps, np.concatenate(parts, dtype=float_type(network.precision)))

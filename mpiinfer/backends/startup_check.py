@@ -35,6 +35,7 @@ _MAX_VALUES = 2**24
 _ALL_ROUNDING = 0.1  # of a row's largest score
 _TRIALS = 16  # ways to round the reference
 _PROBES_PER_SCALE = 2
+_KINK_MARGIN = 1000  # times a step's rounding
 
 
 class _Rounding(NamedTuple):
@@ -117,7 +118,7 @@ def choose_probes(network: Network) -> list[Probe]:
     # In the order of the file. fp64's comes last, and only for a network that is held in it.
     held: dict[str, Network | None] = {"fp32": None, "bf16": None, network.precision: network}
     with suppress(Refusal):
-        held |= dict.fromkeys(("fp32", "bf16"), in_fp32(network))
+        held |= dict.fromkeys(["fp32"] if network.jacobian else ["fp32", "bf16"], in_fp32(network))
     for group in groups.values():
         rows = group.astype(np.float32)
         found = {
@@ -204,6 +205,8 @@ def _expected(network: Network, rows: Floats, precision: str, trials: int) -> _E
         for rough in roughs[1:]:
             error = np.abs(rough[-1] - exact[-1]).max(axis=1)
             telling &= error <= _ALL_ROUNDING * np.abs(exact[-1]).max(axis=1)
+    if network.jacobian:  # nor one so near a kink that rounding may pick the slope
+        telling &= _is_clear_of_kinks(network, rows, exact)
     deciding = deciding_buffer(network)
     expected, values = exact[-1][telling], exact[deciding][telling]
     if not telling.any():
@@ -228,6 +231,20 @@ def _expected(network: Network, rows: Floats, precision: str, trials: int) -> _E
             allowed = expected * np.expm1(spread) + floor if spread < 2 else 1
     may_win = values >= values.max(axis=1, keepdims=True) - 2 * slack(deciding)
     return _Expected(telling, expected, np.broadcast_to(allowed, expected.shape), may_win)
+
+
+def _is_clear_of_kinks(network: Network, rows: Floats, exact: list[Array]) -> Array:
+    """By row: whether every slope stays on its side, if the row moves a little either way."""
+    steps = enumerate(network.steps, 1)
+    sides = [buffer for buffer, step in steps if getattr(step, "activation", "") == "positive"]
+    size = _KINK_MARGIN * _ROUNDINGS[network.precision].step_error
+    move = size * np.random.default_rng(0).normal(size=rows.shape) * np.maximum(np.abs(rows), 1)
+    is_clear = np.ones(len(rows), bool)
+    for moved in (rows + move, rows - move) if sides else ():
+        buffers = reference_buffers(network, moved)
+        for buffer in sides:
+            is_clear &= (buffers[buffer] == exact[buffer]).all(axis=1)
+    return is_clear
 
 
 def _within_range(network: Network, buffers: list[Array]) -> Array:

@@ -30,7 +30,7 @@ _USAGE = """[mpirun -np N] mpiinfer [MODEL INPUTS... [ITERATIONS]] [options]
        mpiinfer report TIMING.json... [--baseline OLD] [--max-slowdown PERCENT]
                        [--html FILE]
        mpiinfer sweep PLAN.csv [-o DIR] [--idle-gpus K]
-       mpiinfer export MODEL -o FILE.mpiinfer [--outputs LIST] [--activation NAME] ...
+       mpiinfer export MODEL -o FILE.mpiinfer [--jacobian] [--outputs LIST] ...
        mpiinfer config [--cflags] [--libs] [--cmake-dir] [--fortran-source]"""
 _BUILD_FLAGS = {
     "cflags": "the compiler's flags, for mpiinfer.h",
@@ -65,6 +65,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 def _parse_subcommand(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
     given = parser.parse_args(words)
+    if given.command == "export":
+        _require_jacobian_for_wrt(given)
     if given.command == "config" and not given.wanted:
         raise InputError(f"give {either([f'--{name}' for name in _BUILD_FLAGS])}")
     return given
@@ -156,6 +158,7 @@ def _build_parser() -> argparse.ArgumentParser:
     _add(parser, "--labels", "class names, one a line", "FILE", type=Path)
     about = "what the file holds and computes in (default: the model's own)"
     _add(parser, "--precision", about, choices=("fp64", "fp32"))
+    _add_jacobian_options(parser)
     _add_model_options(parser, has_runtime=False)
     parser.set_defaults(runtime=config.FOR_EXPORT)
 
@@ -190,6 +193,7 @@ def _add_job_options(parser: _Parser) -> None:
     add("--emit", about, choices=("labels", "scores"))
     about = "write the K likeliest classes with their scores, to CSV or Parquet"
     add("--top", about, "K")
+    _add_jacobian_options(parser)
     about = "with no usable GPU, auto (default) takes the CPU and says why, and gpu aborts"
     add("--device", about, choices=("auto", "gpu", "cpu"), default="auto")
     add("--gpus", _ABOUT_GPUS, "POLICY", default=config.POLICIES[0])
@@ -237,6 +241,18 @@ def _add_job_options(parser: _Parser) -> None:
     _add_model_options(parser)
 
 
+def _add_jacobian_options(parser: _Parser) -> None:
+    about = "add the derivatives of a dense network's scores with respect to its inputs"
+    _add(parser, "--jacobian", about, action="store_true")
+    about = "only these inputs, by name or by position from 0, such as t,q_3,10-19"
+    _add(parser, "--wrt", about, "LIST", type=parse_names, action="extend", default=[])
+
+
+def _require_jacobian_for_wrt(given: argparse.Namespace) -> None:
+    if given.wrt and not given.jacobian:
+        raise InputError("--wrt picks the inputs of a Jacobian; add --jacobian, or leave it out")
+
+
 def _add_model_options(parser: _Parser, has_runtime: bool = True) -> None:
     add = partial(_add, parser.add_argument_group("for .onnx"))
     if has_runtime:
@@ -253,6 +269,7 @@ def _add_model_options(parser: _Parser, has_runtime: bool = True) -> None:
 
 def _job_config(given: argparse.Namespace, words: Sequence[str]) -> config.JobConfig:
     """Check and convert the values. An option that needs neither goes through under its name."""
+    _require_jacobian_for_wrt(given)
     seconds = None if given.seconds is None else parse_duration(given.seconds)
     model, inputs, iterations = _files_and_iterations(given)
     threads = given.threads
@@ -270,6 +287,7 @@ def _job_config(given: argparse.Namespace, words: Sequence[str]) -> config.JobCo
         "iterations": iterations,
         "columns": tuple(given.columns),
         "keep": tuple(given.keep),
+        "wrt": tuple(given.wrt),
         "feature_dims": tuple(name.strip() for name in given.feature_dims),
         "output_dims": tuple(name.strip() for name in given.output_dims),
         "command": shlex.join(["mpiinfer", *words]),

@@ -1,5 +1,6 @@
 """`mpiinfer export`: a dense network as one file, for the C library."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,16 +13,23 @@ from mpiinfer.importers.limits import OR_USE_THE_RUNTIME
 from mpiinfer.loading import read_model
 from mpiinfer.model.any_width import AnyWidth
 from mpiinfer.model.base import require_classes
+from mpiinfer.model.jacobian import with_jacobian
 from mpiinfer.model.network import Network, deciding_buffer
 from mpiinfer.report.layout import labelled_all
 from mpiinfer.results.files import check_writable, write_whole
+from mpiinfer.rows.wrt import choose_inputs
 from mpiinfer.support.formatting import counted
 
 _ONLY_DENSE = ". The C library takes only dense networks; a job or Engine can run this one"
 
 
 def export_model(
-    file: ModelFile, output: Path, labels: Path | None = None, precision: str | None = None
+    file: ModelFile,
+    output: Path,
+    labels: Path | None = None,
+    precision: str | None = None,
+    has_jacobian: bool = False,
+    wrt: Sequence[str] = (),
 ) -> str:
     if output.suffix.lower() != EXPORTED_SUFFIX:
         raise InputError(f"{output}: give -o a name that ends in {EXPORTED_SUFFIX}")
@@ -30,7 +38,11 @@ def export_model(
     if labels:
         network = _with_labels(network, labels)
     probes = choose_probes(network)
-    content = encode_exported(network, probes)
+    derived = None
+    if has_jacobian:
+        larger = with_jacobian(network, list(choose_inputs(network, wrt or None)), str(file.path))
+        derived = larger, choose_probes(larger)
+    content = encode_exported(network, probes, derived)
     try:
         require_loadable(content)
     except Refusal as refusal:
@@ -42,7 +54,7 @@ def export_model(
     remarks = [
         ("Wrote", f"{output}: {sizes}, {counted(len(content), 'byte')}, in {network.precision}"),
         ("Probes", checked if probes else "none: no made-up row gets a steady answer from it"),
-        *(("Note", note) for note in network.notes),
+        *(("Note", note) for note in (derived[0] if derived else network).notes),
     ]
     return "\n".join([*labelled_all(remarks), ""])
 

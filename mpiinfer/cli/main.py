@@ -105,7 +105,8 @@ def _run_on_the_root(given: argparse.Namespace) -> tuple[str, int]:
     if given.command == "export":
         from mpiinfer.cli.export import export_model
 
-        return export_model(_model_file(given), given.output, given.labels, given.precision), 0
+        options = given.labels, given.precision, given.jacobian, given.wrt
+        return export_model(_model_file(given), given.output, *options), 0
     if given.command == "inspect":
         from mpiinfer.cli.inspect import inspect_model
 

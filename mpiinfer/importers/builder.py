@@ -16,7 +16,7 @@ from mpiinfer.importers.limits import MAX_STEPS, MAX_VALUES, MAX_WEIGHTS, requir
 from mpiinfer.model.activations import Array
 from mpiinfer.model.fields import Field
 from mpiinfer.model.network import MAX_LAYERS, MAX_WIDTH, Network, float_type, in_fp32
-from mpiinfer.model.precision import finite_in_fp64
+from mpiinfer.model.precision import finite_steps
 from mpiinfer.model.steps import Activate, Combine, Dense, Pick, Reduce, Scale, Softmax, Step
 
 
@@ -102,7 +102,7 @@ class Builder:
             tuple(map(str, range(steps[buffer - 1].outputs)))
             for buffer in (class_buffer or len(steps), len(steps))
         )
-        exact = tuple(map(finite_in_fp64, steps))
+        exact = finite_steps(steps)
         network = Network(
             inputs, exact, labels, class_buffer, names, precision="fp64", is_float64=self.is_float64
         )

@@ -17,7 +17,7 @@ from mpiinfer.errors import Refusal
 from mpiinfer.importers.limits import require_small_file
 from mpiinfer.model.activations import Array
 from mpiinfer.model.fields import Field
-from mpiinfer.model.network import Network, float_type
+from mpiinfer.model.network import Network, deciding_buffer, float_type, weight_owners
 from mpiinfer.model.steps import (
     COMBINATIONS,
     FUNCTIONS,
@@ -54,19 +54,18 @@ class Probe:
     labels: Sequence[int]  # -1 where rounding may decide it
 
 
-def encode_exported(network: Network, probes: Sequence[Probe]) -> bytes:
-    real = float_type(network.precision).str
-    parts = [part for step in network.steps for part in _step_parts(step, real)]
+def encode_exported(
+    network: Network,
+    probes: Sequence[Probe],
+    derived: tuple[Network, Sequence[Probe]] | None = None,
+) -> bytes:
+    """`derived` is the same network with its Jacobian, and that one's probes."""
     is_fp64 = network.precision == "fp64"
     functions = {getattr(step, "activation", None) for step in network.steps}
     # The older format where it will do, so that a program with an older library can load it.
-    version = 2 if is_fp64 or not functions.issubset(_FORMAT_1_FUNCTIONS) else 1
-    if version > 1:
-        parts.insert(0, _PRECISION.pack(is_fp64))
-    for probe in probes:
-        parts += [_bytes(probe.row, "<f4"), _bytes(probe.scores, "<f8")]
-        for errors, label in zip(probe.allowed_errors, probe.labels, strict=True):
-            parts += [_bytes(errors, "<f8"), _bytes(label, "<i4")]
+    version = 2 if is_fp64 or derived or not functions.issubset(_FORMAT_1_FUNCTIONS) else 1
+    parts = [_PRECISION.pack(is_fp64)] if version > 1 else []
+    parts += _program_parts(network, probes)
     about = {
         "output_names": network.output_names,
         "row_shape": network.row_shape,
@@ -78,6 +77,12 @@ def encode_exported(network: Network, probes: Sequence[Probe]) -> bytes:
     }
     for text in (*network.labels, json.dumps(about)):
         parts += [_TEXT_SIZE.pack(len(text.encode())), text.encode()]
+    if derived:
+        larger, own_probes = derived
+        assert larger.jacobian
+        wrt = larger.jacobian.wrt
+        head = [len(wrt), *wrt, len(larger.steps), deciding_buffer(larger), len(own_probes)]
+        parts += [_bytes(head, "<i4"), *_program_parts(larger, own_probes)]
     size = _START.size + _COUNTS.size + sum(map(len, parts))
     counts = network.inputs, len(network.steps), network.class_buffer or 0, len(probes)
     body = b"".join([_COUNTS.pack(size, *counts), *parts])
@@ -91,6 +96,7 @@ def require_loadable(content: bytes) -> None:
 
 
 def read_exported(file: ModelFile) -> Network:
+    """The plain network. Its Jacobian, if a job wants that, is derived anew."""
     require_small_file(path := file.path)
     content = path.read_bytes()
     require_loadable(content)
@@ -119,9 +125,22 @@ def _bytes(values: Any, dtype: str) -> bytes:
     return np.asarray(values, dtype).tobytes()
 
 
-def _step_parts(step: Step, real: str) -> Iterator[bytes]:
-    operation, function, a, b = step_codes(step)
-    yield _STEP.pack(operation, function, step.sources[0], step.sources[-1], step.outputs, a, b)
+def _program_parts(network: Network, probes: Sequence[Probe]) -> Iterator[bytes]:
+    real = float_type(network.precision).str
+    for index, (step, owner) in enumerate(zip(network.steps, weight_owners(network), strict=True)):
+        operation, function, a, b = step_codes(step)
+        yield _STEP.pack(operation, function, step.sources[0], step.sources[-1], step.outputs, a, b)
+        if network.jacobian and isinstance(step, Dense):
+            yield _bytes(owner, "<i4")
+        if owner == index:
+            yield from _constants(step, real)
+    for probe in probes:
+        yield from (_bytes(probe.row, "<f4"), _bytes(probe.scores, "<f8"))
+        for errors, label in zip(probe.allowed_errors, probe.labels, strict=True):
+            yield from (_bytes(errors, "<f8"), _bytes(label, "<i4"))
+
+
+def _constants(step: Step, real: str) -> Iterator[bytes]:
     if isinstance(step, Dense):
         yield from (_bytes(step.bias, real), _bytes(step.weight, real))
     elif isinstance(step, Scale):

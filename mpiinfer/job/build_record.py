@@ -133,6 +133,7 @@ def job_record(
     hosts = [host_record(assignment, on_cpus) for assignment in assignments]
     detected = [host.gpus_detected for host in hosts if host.gpus_detected is not None]
     total = output.journal.total()  # of the whole file, of which an earlier job may have done part
+    derivatives = ["--jacobian", *config.wrt] if config.jacobian else []  # they make it other work
     notes = [*model.notes, *inputs.notes, *job.writer.notes]
     if config.is_calibrated and measured.job_iterations > config.iterations:
         notes.append(_RAISED)
@@ -140,7 +141,7 @@ def job_record(
         schema=SCHEMA,
         started=datetime.fromtimestamp(clock.started_at, UTC).isoformat(timespec="milliseconds"),
         model=str(config.model),
-        model_digest=digest_of([job.identity["the model"], *config.model_options]),
+        model_digest=digest_of([job.identity["the model"], *config.model_options, *derivatives]),
         # Not the identity's digest, which holds the files' dates: a copy is the same work.
         inputs_digest=digest_of([inputs.count, inputs.sample, inputs.parts, inputs.features]),
         input_path=str(config.inputs[0]),

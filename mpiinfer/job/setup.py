@@ -20,7 +20,9 @@ from mpiinfer.job.agreement import check_same_job
 from mpiinfer.loading import is_text_model, read_model
 from mpiinfer.model.base import Model, RowShape, require_classes
 from mpiinfer.model.network import (
+    Network,
     float_type,
+    require_derivable,
 )
 from mpiinfer.mpi.launcher import was_launched
 from mpiinfer.mpi.world import World
@@ -37,6 +39,7 @@ from mpiinfer.results.folders import check_folder
 from mpiinfer.resume.identity import Identity, identify
 from mpiinfer.rows.arrays import LABELS, Ranges, Results, ResultSpec, result_spec
 from mpiinfer.rows.block import Rows
+from mpiinfer.rows.wrt import JacobianNames, choose_inputs
 from mpiinfer.support.console import Progress
 from mpiinfer.support.timing import Stopwatch
 
@@ -103,6 +106,8 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
         model = _load_model(config, world, clock)
         precision = config.precision or model.own_precision
         model = model.held_for(precision, str(config.model))
+        if config.jacobian:
+            require_derivable(model, precision, str(config.model))
         result = result_spec(model, _choose_emit(config, model))
         runtime = None if model.runtime == "fused" else model.runtime
         config = replace(config, emit=result.name, precision=precision, runtime=runtime)
@@ -126,6 +131,11 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
             "give NetCDF or Zarr inputs, or write .parquet, .npy or .csv"
         )
     with clock.phase("setup"):
+        outputs = tuple(model.output_sizes.items()) or (("scores", model.outputs),)
+        jacobian = None
+        if config.jacobian:
+            model, jacobian = _with_jacobian(config, model, inputs, labels)
+            result, labels = result_spec(model, "scores"), labels + jacobian.columns
         columns = ResultColumns(
             inputs.count,
             result,
@@ -135,11 +145,12 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
             inputs.kept_types,
             config.top,
             inputs.grid,
-            tuple(model.output_sizes.items()) or (("scores", model.outputs),),
+            outputs,
             bool(config.labels) or (model.is_classifier and len(model.output_sizes) < 2),
             model.output_axes,
             config.output_dims,
             attributes,
+            jacobian,
         )
         writer = pkgutil.resolve_name(results_format.writer)(columns)
         if world.is_root:
@@ -194,12 +205,28 @@ def _text_digest(path: Path) -> bytes | None:
     return None
 
 
+def _with_jacobian(
+    config: JobConfig, model: Model, inputs: Inputs, outputs: tuple[str, ...]
+) -> tuple[Model, JacobianNames]:
+    from mpiinfer.model.jacobian import with_jacobian  # other jobs start sooner without it
+
+    assert isinstance(model, Network)
+    widths = [model.inputs] if len(inputs.features) == 1 else [1] * len(inputs.features)
+    columns = list(zip(inputs.features, inputs.grid.widths if inputs.grid else widths, strict=True))
+    chosen = choose_inputs(model, config.wrt or None, columns)
+    names = JacobianNames(outputs, tuple(chosen.values()))
+    return with_jacobian(model, list(chosen), str(config.model)), names
+
+
 def _choose_emit(config: JobConfig, model: Model) -> Emit:
+    if config.jacobian and (config.top or config.emit == "labels"):
+        other = "--top" if config.top else "--emit labels"
+        raise InputError(f"--jacobian follows all the scores; leave it out, or {other}")
     if config.top:
         _require_ranking(config.model, model, config.top)
         return "scores"  # the writer ranks them
     has_classes = model.is_classifier or (config.labels and model.outputs > 1)
-    emit = config.emit or ("labels" if has_classes else "scores")
+    emit = config.emit or ("labels" if has_classes and not config.jacobian else "scores")
     if emit == "labels":
         require_classes(model, f"{config.model}: it", "use --emit scores")
     if config.truth:

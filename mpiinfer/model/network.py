@@ -7,7 +7,7 @@ i + 1, and the last buffer is the output.
 import hashlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,14 @@ MAX_WIDTH = 65_536
 MAX_LAYERS = 256
 
 
+class Jacobian(NamedTuple):
+    """Of a network whose output is another's scores and then, score by score, their derivatives."""
+
+    scores_buffer: int  # the steps up to this one are the other network
+    wrt: tuple[int, ...]  # the inputs' positions
+    is_forward: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Network(Model):
     """It has `fields` only if an input takes whole numbers, which it checks and holds as floats."""
@@ -38,6 +46,7 @@ class Network(Model):
     output_names: tuple[str, ...] = field(default=(), repr=False)
     # In fp32: the steps from before their constants were rounded, if any were.
     unrounded: tuple[Step, ...] = field(default=(), repr=False)
+    jacobian: Jacobian | None = field(default=None, repr=False)
 
     @property
     def outputs(self) -> int:
@@ -49,7 +58,8 @@ class Network(Model):
 
     @property
     def widths(self) -> list[int]:
-        return [self.inputs, *(step.outputs for step in dense_steps(self))]
+        own = self.steps[: scores_buffer(self)]
+        return [self.inputs, *(step.outputs for step in own if isinstance(step, Dense))]
 
     @property
     def multiply_adds(self) -> int:
@@ -108,6 +118,18 @@ def in_fp32(network: Network) -> Network:
     return replace(network, steps=steps, precision="fp32", unrounded=unrounded)
 
 
+def require_derivable(model: Model, precision: str, name: str) -> Network:
+    if not isinstance(model, Network):
+        reason = f" ({model.runtime_reason})" if model.runtime_reason else ""
+        raise InputError(
+            f"{name}: a Jacobian needs a dense network on the fused kernels, and this runs through "
+            f"{model.runtime}{reason}; take the derivatives in the framework that trained it"
+        )
+    if precision not in ("fp32", "fp64"):
+        raise InputError(f"{name}: a Jacobian is not computed in {precision}; use fp32 or fp64")
+    return model
+
+
 def float_type(precision: str) -> np.dtype[Any]:
     """Of rows and scores. Tensor cores take and give float32 too."""
     return np.dtype(np.float64 if precision == "fp64" else np.float32)
@@ -123,9 +145,13 @@ def classifier(layers: list[tuple[Floats, Floats]], labels: tuple[str, ...]) -> 
     return Network(dense[0].inputs, steps, labels, len(dense), labels)
 
 
+def scores_buffer(network: Network) -> int:
+    return network.jacobian.scores_buffer if network.jacobian else len(network.steps)
+
+
 def deciding_buffer(network: Network) -> int:
     """A row's label is the place of this buffer's largest value. Later steps are for scores."""
-    return network.class_buffer or len(network.steps)
+    return network.class_buffer or scores_buffer(network)
 
 
 def reader_counts(network: Network) -> Counter[int]:
@@ -137,6 +163,17 @@ def reader_counts(network: Network) -> Counter[int]:
 
 def dense_steps(network: Network) -> list[Dense]:
     return [step for step in network.steps if isinstance(step, Dense)]
+
+
+def weight_owners(network: Network) -> list[int]:
+    """By step: the first with the same weights and biases. Only a Jacobian's steps share them."""
+    firsts: dict[tuple[int, int], int] = {}
+    return [
+        firsts.setdefault((id(step.weight), id(step.bias)), index)
+        if network.jacobian and isinstance(step, Dense)
+        else index
+        for index, step in enumerate(network.steps)
+    ]
 
 
 def buffer_widths(network: Network) -> list[int]:

@@ -14,36 +14,47 @@ Steps = tuple[Step, ...]
 
 
 def widened(steps: Sequence[Step]) -> Steps:
-    return tuple(_converted(step, _float64) for step in steps)
+    convert = _once_each(_float64)
+    return tuple(_converted(step, convert) for step in steps)
 
 
 def narrowed(steps: Sequence[Step]) -> tuple[Steps, Steps]:
     """The rounded steps, and the exact ones. Raises `Refusal` if float32 cannot hold them."""
-    rounded = tuple(map(_rounded, steps))
-    return rounded, tuple(map(_sharing_weights, steps, rounded))
+    convert = _once_each(_float32)
+    rounded = tuple(_converted(_for_fp32(step), convert) for step in steps)
+    # Most weights of a float32 model lose nothing, and need no second copy.
+    smallest = _once_each(
+        lambda exact: convert(exact) if (convert(exact) == exact).all() else exact
+    )
+    exact = (replace(s, weight=smallest(s.weight)) if isinstance(s, Dense) else s for s in steps)
+    return rounded, tuple(exact)
 
 
-def finite_in_fp64(step: Step) -> Step:
-    """A step as the builder left it, made fit for the kernels."""
-    return _converted(_with_parameters_in(step, np.float64), _float64)
+def finite_steps(steps: Sequence[Step]) -> Steps:
+    """Steps as they were built, made fit for the kernels in fp64."""
+    return widened([_with_parameters_in(step, np.float64) for step in steps])
 
 
-def _rounded(step: Step) -> Step:
+def _once_each(convert: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """Steps that share an array go on sharing it. The arrays must outlive the result."""
+    found: dict[int, Array] = {}
+
+    def converted(values: Array) -> Array:
+        if id(values) not in found:
+            found[id(values)] = convert(values)
+        return found[id(values)]
+
+    return converted
+
+
+def _for_fp32(step: Step) -> Step:
     if isinstance(step, Dense) and step.activation == "to_float32":
         step = replace(step, activation=None)
     elif isinstance(step, Activate) and step.activation == "to_float32":
         step = replace(step, activation="clip", parameters=(-np.inf, np.inf))
     if isinstance(step, Scale) and (np.abs(step.factor[step.factor != 0]) < _FLOAT32.tiny).any():
         raise Refusal("it scales by less than float32 can hold; export it in other units")
-    return _converted(_with_parameters_in(step, np.float32), _float32)
-
-
-def _sharing_weights(exact: Step, rounded: Step) -> Step:
-    """Most weights of a float32 model lose nothing, and need no second copy."""
-    if isinstance(exact, Dense) and isinstance(rounded, Dense):
-        is_same = np.array_equal(exact.weight, rounded.weight)
-        return replace(exact, weight=rounded.weight) if is_same else exact
-    return exact
+    return _with_parameters_in(step, np.float32)
 
 
 def _with_parameters_in(step: Step, kind: type[np.float32 | np.float64]) -> Step:

@@ -54,7 +54,7 @@ class Dense(_OneSource):
 
     def evaluate(self, buffers: Buffers) -> Array:
         values = buffers[self.source]
-        sums: Array = values @ self.weight.T.astype(values.dtype) + self.bias
+        sums: Array = values @ self.weight.T.astype(values.dtype, copy=False) + self.bias
         return ACTIVATIONS[self.activation](sums, *self.parameters) if self.activation else sums
 
 

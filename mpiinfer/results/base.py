@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from mpiinfer.rows.arrays import Results, ResultSpec
 from mpiinfer.rows.grid import Grid
+from mpiinfer.rows.wrt import JacobianNames
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class ResultColumns:
     output_axes: Mapping[str, str] = field(default_factory=dict)  # the model's own names for them
     output_dims: tuple[str, ...] = ()  # that option
     attributes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by variable
+    jacobian: JacobianNames | None = None  # whose columns follow those of `outputs`
 
     @property
     def names(self) -> list[str]:

@@ -21,15 +21,20 @@ class OutputVariable(NamedTuple):
     columns: slice  # of the scores
     axis: int | None  # along which a row's values lie, if it has several
     level: str | None = None  # the inputs' dimension for that axis, if they have one
+    own_shape: tuple[int, ...] = ()  # of a Jacobian, whose two axes stand for that one
 
     @property
     def width(self) -> int:
         return int(self.columns.stop - self.columns.start)
 
-    def with_own_axis(self, grid_axes: tuple[Any, ...], own: Any) -> tuple[Any, ...]:
+    @property
+    def own_sizes(self) -> tuple[int, ...]:
+        return self.own_shape or (self.width,)
+
+    def with_own_axes(self, grid_axes: tuple[Any, ...], *own: Any) -> tuple[Any, ...]:
         if self.axis is None:
             return grid_axes
-        return (*grid_axes[: self.axis], own, *grid_axes[self.axis :])
+        return (*grid_axes[: self.axis], *own, *grid_axes[self.axis :])
 
     def plane_size(self, shape: tuple[int, ...]) -> int:
         """In a grid of this shape: how many rows adjoin in the file before the next level."""
@@ -40,6 +45,8 @@ class OutputVariable(NamedTuple):
         values = results.reshape(len(results), -1)[:, self.columns]
         if self.axis is None:
             return values.reshape(shape_of(box))
+        if self.own_shape:
+            return values.reshape(*shape_of(box), *self.own_shape)
         return np.moveaxis(values.reshape(*shape_of(box), self.width), -1, self.axis)
 
 
@@ -70,6 +77,10 @@ class GridWriter(Writer):
                 "an output has a dimension of its own; if its values lie along the inputs', "
                 f"give --output-dims {','.join(pairs)}"
             )
+        if columns.jacobian:
+            shape, rest = tuple(map(len, columns.jacobian)), slice(first, columns.result.size)
+            axis = len(self._grid.sizes)
+            self._variables.append(OutputVariable("jacobian", rest, axis, own_shape=shape))
 
     def prepare(self) -> None:
         """Name the variables, and keep the coordinates that they need."""
@@ -90,8 +101,10 @@ class GridWriter(Writer):
         given = dict(self._columns.attributes)
         for each in self._variables:
             name = self._free_name(each.output, taken)
-            own = each.level or self._free_name(f"{name}_index", taken)
-            sizes = dict(each.with_own_axis(tuple(self._grid.sizes.items()), (own, each.width)))
+            words = ("output", "input") if each.own_shape else ("index",)
+            own = [each.level or self._free_name(f"{name}_{word}", taken) for word in words]
+            own_sizes = zip(own, each.own_sizes, strict=True)
+            sizes = dict(each.with_own_axes(tuple(self._grid.sizes.items()), *own_sizes))
             links["coordinates"] = " ".join(
                 n for n, dims in auxiliary.items() if dims <= sizes.keys()
             )
@@ -100,8 +113,11 @@ class GridWriter(Writer):
             if self._columns.result.is_label:
                 attributes["flag_values"] = np.arange(len(names), dtype=self._dtype)
                 attributes["flag_meanings"] = " ".join(re.sub(r"\s|^$", "_", n) for n in names)
+            elif each.own_shape:
+                for dim, texts in zip(own, self._columns.jacobian or (), strict=True):
+                    coords = coords.assign_coords({dim: np.array(texts, object)})
             elif self._columns.has_named_scores and each.axis is not None and not each.level:
-                coords = coords.assign_coords({own: np.array(names[each.columns], object)})
+                coords = coords.assign_coords({own[0]: np.array(names[each.columns], object)})
             attributes |= given.pop(each.output if each.output in given else name, {})
             self._declarations.append(Declaration(name, sizes, attributes))
         # As plain variables, so that xarray lists no coordinates for the file as a whole.

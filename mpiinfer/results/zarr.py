@@ -48,7 +48,7 @@ class ZarrWriter(GridWriter):
                 rows = np.frombuffer(pending[: count * row_bytes], self._dtype).reshape(count, -1)
                 del pending[: count * row_bytes]
                 for variable, array in zip(self._variables, arrays, strict=True):
-                    array[variable.with_own_axis(box, slice(None))] = variable.values_in(box, rows)
+                    array[variable.with_own_axes(box, slice(None))] = variable.values_in(box, rows)
             self._zarr.open_group(folder, mode="r+").attrs[_MARK] = _digest_of(folder)
             self._zarr.consolidate_metadata(folder)
 
@@ -75,7 +75,7 @@ class ZarrWriter(GridWriter):
                     name,
                     shape=tuple(sizes.values()),
                     dtype=self._dtype,
-                    chunks=variable.with_own_axis(chunk, variable.width),
+                    chunks=variable.with_own_axes(chunk, *variable.own_sizes),
                     fill_value=self._fill,
                     dimension_names=tuple(sizes),
                     attributes=attributes | ({"_FillValue": -1} if self._fill == -1 else {}),

@@ -31,6 +31,7 @@ class Grid(NamedTuple):
     feature_sizes: dict[str, int]  # of those within a row
     order: tuple[str, ...]  # of all of them, as the inputs have it
     variables: tuple[str, ...]
+    widths: tuple[int, ...]  # how many of a row's values each of them gives
     rising: dict[str, bool | None]  # by row dimension: whether its coordinates rise, if known
     unlimited: set[str]  # the inputs' record dimensions
     coordinate_files: list[Path]  # in a Zarr store, where they lie apart from the variables

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import mpiinfer
+from tests.support.derivatives import assert_right_jacobian
 from tests.support.graphs import assert_close
 
 torch = pytest.importorskip("torch")
@@ -86,10 +87,27 @@ def test_it_gives_pytorchs_answers(exported, name):
     assert_close(scores, np.hstack(floats))
 
 
+def autograd_jacobian(model, rows):
+    def scores(x):
+        outputs = outputs if isinstance(outputs := model(x), tuple) else [outputs]
+        return torch.cat([y.reshape(len(x), -1) for y in outputs if y.is_floating_point()], 1)
+
+    return torch.autograd.functional.jacobian(lambda x: scores(x).sum(0), rows).swapaxes(0, 1)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_gives_autograd_s_jacobian(exported, name):
+    model, rows = MODELS[name](), torch.randn(20, 6)
+    model(3 * rows + 1)
+    _, jacobian = mpiinfer.Engine(exported(model), "cpu").jacobian(rows)
+    assert_right_jacobian(jacobian, autograd_jacobian(model.double(), rows.double()).numpy())
+
+
 def test_a_float64_model_keeps_twelve_digits(exported):
     model = stack(nn.Tanh(), nn.GELU(), nn.SiLU(), nn.BatchNorm1d(6), nn.Softplus()).double()
     rows = 9 * torch.randn(200, 6, dtype=torch.float64)
-    scores = mpiinfer.Engine(exported(model, torch.float64), "cpu").scores(rows)
+    scores, jacobian = mpiinfer.Engine(exported(model, torch.float64), "cpu").jacobian(rows)
+    assert_right_jacobian(jacobian, autograd_jacobian(model, rows).numpy())
     assert_close(scores, model(rows).detach().numpy(), 1e-12)
 
 

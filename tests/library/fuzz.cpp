@@ -55,6 +55,8 @@ void use(const mpiinfer_model* model) {
   std::vector<int32_t> classes(count);
   const bool failed = mpiinfer_scores(model, rows.data(), count, scores.data());
   mpiinfer_classify(model, rows.data(), count, classes.data());
+  std::vector<float> jacobian(scores.size() * mpiinfer_wrt_count(model));
+  mpiinfer_jacobian(model, rows.data(), count, scores.data(), jacobian.data());
   const char* label = mpiinfer_label(model, classes[0]);
   std::printf("%s %zu\n", failed ? "failed" : "ran", std::strlen(label));
 }

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mpiinfer.importers.exported import encode_exported
+from mpiinfer.model.jacobian import with_jacobian
 from tests.support.bf16 import CXX, FLAGS, KERNEL, SANITIZERS
-from tests.support.graphs import every_step_network, random_graph
+from tests.support.graphs import every_step_network, plain_graph, random_graph
 from tests.support.library import SOURCES, exported, run
 from tests.support.networks import random_network
 
@@ -38,6 +39,10 @@ def test_mutated_files_under_sanitizers(tmp_path):
     exported(networks[1], tmp_path)
     for number, network in enumerate(networks):  # with no probes, more mutations get to run
         (tmp_path / f"{number}.mpiinfer").write_bytes(encode_exported(network, []))
+    for is_forward in (True, False):
+        network = plain_graph((2, 2, 2, 2), "Tanh").network()
+        derived = with_jacobian(network, [1, 0], is_forward=is_forward), []
+        (tmp_path / f"{is_forward}.mpiinfer").write_bytes(encode_exported(network, [], derived))
     originals = sorted(tmp_path.glob("*.mpiinfer"))
     count = os.environ.get("FUZZ_CASES", 50_000)
     endings = run(tmp_path / "fuzz", count, tmp_path / "mutant", *originals)

@@ -91,9 +91,8 @@ def test_no_flag_makes_threads_share_the_module_s_variables(tmp_path):
     assert " b " not in symbols
 
 
-def test_the_benchmark_compiles_with_no_warning(tmp_path):
+@pytest.mark.parametrize("name", ["matmul.f90", "one_row.f90"])
+def test_a_benchmark_compiles_with_no_warning(name, tmp_path):
     module, *libraries = config("fortran-source", "libs")
     compiler = program_named("gfortran"), *FORTRAN_FLAGS, "-std=f2018"
-    assert (
-        run(*compiler, module, ROOT / "benchmarks" / "matmul.f90", *libraries, cwd=tmp_path) == ""
-    )
+    assert run(*compiler, module, ROOT / "benchmarks" / name, *libraries, cwd=tmp_path) == ""

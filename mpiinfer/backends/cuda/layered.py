@@ -112,7 +112,9 @@ class LayeredLauncher(_BatchLauncher):
     def __init__(self, network: Network, gpu: Gpu) -> None:
         source = layered_source(network.precision)
         super().__init__(network, gpu, network.precision, source, lambda layer: layer.bias)
-        self._weights = {step: cupy.asarray(step.weight) for step in dense_steps(network)}
+        distinct = {id(step.weight): step.weight for step in dense_steps(network)}
+        copies = {key: cupy.asarray(weight) for key, weight in distinct.items()}
+        self._weights = {step: copies[id(step.weight)] for step in dense_steps(network)}
 
     def _run_batch(self, step_count: int, rows: Any, start: np.int64, work: Work) -> None:
         for index, step in enumerate(self._network.steps[:step_count]):

@@ -93,6 +93,7 @@ class GridShard(Shard):
             first._features,
             tuple(dict.fromkeys(dim for each in first._variables for dim in each.sizes)),
             tuple(each.name for each in first._variables),
+            tuple(map(math.prod, first._feature_shapes())),
             first._rising(),
             first._stretch.files[0].unlimited,
             list(dict.fromkeys(path for each in stored for path in each.coordinate_files)),

@@ -63,11 +63,11 @@ class ndarray:
         return 2, self._device
 
     def __getitem__(self, key):
-        assert type(key) is slice
+        assert all(type(each) is slice for each in (key if type(key) is tuple else [key]))
         return ndarray._of(self._on_current_device()[key])
 
     def reshape(self, *shape):
-        return ndarray._of(self._on_current_device().reshape(shape))
+        return ndarray._of(self._on_current_device().reshape(*shape))
 
     def copy(self):
         values, source = _np.empty(self.shape, self.dtype), self._on_current_device()
