@@ -1,4 +1,4 @@
-"""Choose the iterations of a job that names none: from a short trial, or to fill --seconds."""
+"""Choose the iterations of a job that names none, and the rows to hold under --seconds."""
 
 import math
 import time
@@ -24,7 +24,8 @@ def trial_share(job: Job) -> Share:
 
 def iterations_to_hold(job: Job) -> int:
     """Under --seconds a rank goes round its share of these, which has at least a trial's rows."""
-    return math.ceil(job.world.size * trial_share(job).count / job.inputs.count)
+    rows: int = job.world.size * trial_share(job).count
+    return math.ceil(rows / job.inputs.count)
 
 
 def calibrate(job: Job, backend: Backend, rows: Rows) -> int:
