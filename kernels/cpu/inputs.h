@@ -161,8 +161,18 @@ class Prefetcher {
     }
   }
 
+  // After those, the lines that this tile's results will fill, if they adjoin.
+  void then(const Matrix& results, int64_t first, int count) {
+    if (!results.values || results.row_stride != results.columns) return;
+    const int64_t row_bytes = results.columns * mpiinfer::value_bytes(results.type);
+    later_ = uintptr_t(results.values) + first * row_bytes, later_end_ = later_ + count * row_bytes;
+  }
+
   INLINE void advance() {
-    if (next_ >= end_) return;
+    if (next_ >= end_) {
+      for (int line = 0; line < 8 && later_ < later_end_; ++line, later_ += 64) fetch(later_);
+      return;
+    }
     if (!step_) {
       UNROLL for (size_t line = 0; line < sizeof(Feature) / 8; ++line, next_ += 64) fetch(next_);
       return;
@@ -174,7 +184,7 @@ class Prefetcher {
  private:
   static INLINE void fetch(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
 
-  uintptr_t next_ = 0, end_ = 0;
+  uintptr_t next_ = 0, end_ = 0, later_ = 0, later_end_ = 0;
   // Where the tile's values lie in separate runs: the bytes from one to the next, and of each.
   uintptr_t step_ = 0, run_ = 0;
 };

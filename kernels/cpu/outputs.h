@@ -31,16 +31,16 @@ void find_labels(const Feature* values, int width, Labels& labels) {
 // A row with any NaN or infinity becomes all NaN. Adding 0 turns -0 into 0, the one difference
 // that skipped terms can make.
 void settle_scores(Feature* scores, int width, int vectors) {
-  for (int v = 0; v < vectors; ++v) {
-    Ints is_bad = {};
-    for (int j = 0; j < width; ++j) {
-      is_bad |= ((Ints)scores[j][v] & EXPONENT_BITS) == EXPONENT_BITS;
+  Ints is_bad[VECTORS] = {};
+  for (int j = 0; j < width; ++j) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      is_bad[v] |= ((Ints)scores[j][v] & EXPONENT_BITS) == EXPONENT_BITS;
       scores[j][v] += 0.0f;
     }
-    if (!any_bit(is_bad)) continue;
-    for (int j = 0; j < width; ++j)
-      scores[j][v] = is_bad ? splat(NOT_A_NUMBER) : scores[j][v];
   }
+  for (int v = 0; v < vectors; ++v)
+    for (int j = 0; j < width && any_bit(is_bad[v]); ++j)
+      scores[j][v] = is_bad[v] ? splat(NOT_A_NUMBER) : scores[j][v];
 }
 
 // `tile` has `width` values for each row, as [value][row]. Of each, the low BYTES are stored.

@@ -21,7 +21,9 @@ Packed allocate(size_t bytes) { return Packed(::operator new(bytes, ALIGNMENT));
 
 template <class Real>
 Packed converted(const Constants& constants) {
-  Packed packed = allocate(constants.count * sizeof(Real));
+  const size_t bytes = constants.count * sizeof(Real) + CACHE_LINE;  // a vector may overrun them
+  Packed packed = allocate(bytes);
+  std::memset(packed.get(), 0, bytes);
   for (size_t k = 0; k < constants.count; ++k) static_cast<Real*>(packed.get())[k] = constants[k];
   return packed;
 }

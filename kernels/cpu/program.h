@@ -21,6 +21,8 @@ struct Program {
   int inputs;  // at offset 0
   const PackedStep* steps;
   int step_count;  // the last one's target holds the result
+  int features;    // in the tile
+  bool can_run_by_row;  // whether every dense step can
 };
 
 constexpr int MARK_BITS = 64;

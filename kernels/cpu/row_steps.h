@@ -86,14 +86,29 @@ void combine(const Step& step, Feature* features, Combination combination) {
     UNROLL for (int v = 0; v < VECTORS; ++v) (*out)[v] = combination((*left)[v], (*right)[v]);
 }
 
+template <class Action>
+INLINE void with_combination(Operation operation, Action action) {
+#define CASE(name, expression) \
+  case Operation::name:        \
+    return action([](Floats x, Floats y) { return expression; })
+  switch (operation) {
+    CASE(add, x + y);
+    CASE(subtract, x - y);
+    CASE(multiply, x * y);
+    CASE(divide, x / y + poison(y));
+    CASE(maximum, larger(x, y) + (poison(x) + poison(y)));
+    CASE(minimum, smaller(x, y) + (poison(x) + poison(y)));
+    CASE(mask, (x != 0.0f ? y : Floats{}) + poison(x));
+    default: return;
+  }
+#undef CASE
+}
+
 // The tile's rows lie in its first `vectors` vectors.
 void run_row_step(const Step& step, const Real* constants, int vectors, Feature* features) {
   const Feature* in = features + step.source;
   Feature* out = features + step.target;
   const int width = step.inputs;
-#define COMBINE(name, expression) \
-  case Operation::name:           \
-    return combine(step, features, [](Floats x, Floats y) { return expression; })
 #define EACH_VECTOR(name, statement)             \
   case Operation::name:                          \
     for (int v = 0; v < vectors; ++v) statement; \
@@ -103,20 +118,13 @@ void run_row_step(const Step& step, const Real* constants, int vectors, Feature*
     case Operation::activate: return activate(step, in, out);
     case Operation::scale: return scale(in, width, constants, out);
     case Operation::pick: return pick(features, step.outputs, constants, out);
-    COMBINE(add, x + y);
-    COMBINE(subtract, x - y);
-    COMBINE(multiply, x * y);
-    COMBINE(divide, x / y + poison(y));
-    COMBINE(maximum, larger(x, y) + (poison(x) + poison(y)));
-    COMBINE(minimum, smaller(x, y) + (poison(x) + poison(y)));
-    COMBINE(mask, (x != 0.0f ? y : Floats{}) + poison(x));
     EACH_VECTOR(sum, out[0][v] = sum_of(width, [&](int j) { return in[j][v]; }));
     EACH_VECTOR(largest, out[0][v] = largest(in, width, v));
     EACH_VECTOR(softmax, softmax(in, width, v, out));
     EACH_VECTOR(log_softmax, log_softmax(in, width, v, out));
     EACH_VECTOR(normalise, normalise(in, width, Real(step.a), v, out));
+    default: with_combination(step.operation, [&](auto each) { combine(step, features, each); });
   }
-#undef COMBINE
 #undef EACH_VECTOR
 }
 

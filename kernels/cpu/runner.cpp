@@ -82,6 +82,7 @@ Runner::Runner(const Variant& variant, int inputs, int label_steps,
     cost += int64_t(step.outputs) * (is_dense ? step.inputs + 1 : 1);
     if (step.function > Function::relu) cost += step.outputs * MULTIPLY_ADDS_PER_FUNCTION;
   }
+  features_ = features, can_run_by_row_ = weights <= MAX_WEIGHTS_BY_ROW;
   // Each part is whole cache lines.
   const size_t tile_rows = variant.tile_rows, padded = round_up(widest, AMX_BLOCK);
   const size_t a_feature = tile_rows * value_bytes(real_type(variant));
@@ -104,7 +105,7 @@ Tally Runner::run(const Work& work, int threads) const {
   if (work.count == 0) return {};
   const DefaultFloatMode float_mode;
   const int step_count = work.want_scores ? int(steps_.size()) : label_steps_;
-  const Program program{inputs_, steps_.data(), step_count};
+  const Program program{inputs_, steps_.data(), step_count, features_, can_run_by_row_};
   if (threads > 1 && work.count >= 2 * piece_)
     return run_in_pieces(program, work, int(std::min<int64_t>(threads, work.count / piece_)));
   return variant_.run(program, work, scratch_at(thread_memory(scratch_bytes_)));

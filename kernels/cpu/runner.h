@@ -33,7 +33,8 @@ class Runner {
   const void* keep(Packed packed);
 
   const Variant& variant_;
-  int inputs_, label_steps_;
+  int inputs_, label_steps_, features_;
+  bool can_run_by_row_;
   std::vector<PackedStep> steps_;
   std::vector<Packed> constants_;
   size_t feature_bytes_, room_bytes_, live_bytes_, scratch_bytes_;  // Scratch's parts, and all

@@ -5,6 +5,7 @@
 // not depend on its neighbours.
 #include "amx.h"
 #include "dense.h"
+#include "few_rows.h"
 #include "inputs.h"
 #include "operands.h"
 #include "outputs.h"
@@ -19,8 +20,6 @@ using namespace mpiinfer;
 
 constexpr int TILES_A_LOOK = 8;  // after these, every dense step looks for zeros again
 constexpr int MIN_SPARSE_INPUTS = 32;  // fewer gain nothing from skipping row by row
-// Up to so many rows cost less one at a time than in half a tile. AMX would round them differently.
-constexpr int FEW_ROWS = PRODUCTS == Products::amx ? 0 : TILE_ROWS / 4;
 
 // Takes one tile after another through the steps.
 class TileRunner {
@@ -38,9 +37,9 @@ class TileRunner {
   // Returns how many multiplications by zero it left out. Every lane has a row's number.
   int64_t run(const Matrix& rows, const int64_t* row_numbers, int count, Prefetcher& prefetcher) {
     step_ = program_.steps, count_ = count, operands_ = nullptr, skipped_ = 0;
-    if (count <= FEW_ROWS)
-      run_few_rows(rows, row_numbers, prefetcher);
-    else if (are_narrow_and_adjoin(rows, row_numbers))
+    if (count <= FEW_ROWS && program_.can_run_by_row)
+      return FewRows(program_, scratch_, count).run(rows, row_numbers);
+    if (are_narrow_and_adjoin(rows, row_numbers))
       load_narrow(rows, row_numbers[0], features_);
     else if (is_by_row(rows))
       begin_by_row(rows, row_numbers, prefetcher);
@@ -51,54 +50,6 @@ class TileRunner {
   }
 
  private:
-  // Runs every step. The rows enter the tile only for those that are not dense, and at the end.
-  void run_few_rows(const Matrix& given, const int64_t* row_numbers, Prefetcher& prefetcher) {
-    const Real* rows[TILE_ROWS];
-    find_rows(given, row_numbers, count_, rooms_.take(), rows);
-    const Step input = step_giving_the_input();
-    const Step* held = &input;  // whose outputs are in `rows`, and not yet in the tile
-    auto put_in_tile = [&] {
-      if (held) spread_in(rows, count_, held->outputs, features_ + held->target);
-      held = nullptr;
-    };
-    for (; step_ < end_; ++step_) {
-      if (!step_->packed_by_row || !step_->is_only_reader) put_in_tile();
-      if (!step_->packed_by_row) {
-        run_on_tile(prefetcher);
-        continue;
-      }
-      if (!held) take_from_tile(rows);
-      rows_to_operands(rows, count_, step_->inputs, rooms_);
-      Real* room = rooms_.take();
-      multiply_marked(mark_inputs(rows), room, rows, prefetcher);
-      if (step_->function > Function::relu) activate_rows(room);
-      held = step_;
-    }
-    put_in_tile();
-  }
-
-  Step step_giving_the_input() const {
-    Step step = {};
-    step.outputs = program_.inputs;
-    return step;
-  }
-
-  void take_from_tile(const Real** rows) {
-    constexpr int64_t FIRST_LANES[] = {0, 1, 2, 3, 4, 5, 6, 7};
-    static_assert(FEW_ROWS <= 8);
-    const Matrix tile = {features_ + step_->source, REAL_TYPE, count_, step_->inputs, 1, TILE_ROWS};
-    find_rows(tile, FIRST_LANES, count_, rooms_.take(), rows);
-  }
-
-  // An activation is elementwise, so it can run over the rows as if they were a short tile.
-  void activate_rows(Real* room) {
-    const int vectors = count_ * vectors_for(step_->outputs);
-    Step over_room = *step_;
-    over_room.outputs = (vectors + VECTORS - 1) / VECTORS;
-    for (int v = vectors; v % VECTORS; ++v) reinterpret_cast<Floats*>(room)[v] = Floats{};
-    activate(over_room, reinterpret_cast<Feature*>(room), reinterpret_cast<Feature*>(room));
-  }
-
   // Runs the first steps for as long as a row at a time is cheaper, and then fills the tile.
   void begin_by_row(const Matrix& given, const int64_t* row_numbers, Prefetcher& prefetcher) {
     const Real* rows[TILE_ROWS];
@@ -107,7 +58,8 @@ class TileRunner {
       transpose_in(rows, width, tile);
     };
     find_rows(given, row_numbers, count_, rooms_.take(), rows);
-    Step made = step_giving_the_input();  // the step whose outputs `rows` points to
+    Step made = {};  // the step whose outputs `rows` points to
+    made.outputs = program_.inputs;
     while (step_ < end_ && step_->is_only_reader && made.function <= Function::relu) {
       rows_to_operands(rows, count_, step_->inputs, rooms_);
       if (!multiply_by_row(rows, prefetcher)) {
@@ -126,21 +78,13 @@ class TileRunner {
   bool multiply_by_row(const Real** rows, Prefetcher& prefetcher) {
     if (PRODUCTS == Products::amx || !step_->packed_by_row) return false;
     if (step_->inputs < MIN_SPARSE_INPUTS || step_ >= sparse_end_) return false;
-    const SparseRows marked = mark_inputs(rows);
-    if (!count_zero_inputs(marked.values, count_ * step_->inputs)) return false;
-    if (!is_cheaper_by_row(marked, step_->outputs)) return false;
-    multiply_marked(marked, rooms_.take(), rows, prefetcher);
+    const SparseRows marked =
+        mark_rows(rows, count_, operands_for(step_->inputs), (Marks*)scratch_.marks);
+    const int zeros = count_zero_inputs(marked.values, count_ * step_->inputs);
+    if (!zeros || !is_cheaper_by_row(marked, step_->outputs)) return false;
+    run_sparse(*step_, marked, rooms_.take(), rows, prefetcher);
+    skipped_ += int64_t(zeros) * step_->outputs;
     return true;
-  }
-
-  SparseRows mark_inputs(const Real* const* rows) const {
-    return mark_rows(rows, count_, operands_for(step_->inputs), (Marks*)scratch_.marks);
-  }
-
-  void multiply_marked(const SparseRows& marked, Real* room, const Real** rows,
-                       Prefetcher& prefetcher) {
-    run_sparse(*step_, marked, room, rows, prefetcher);
-    skipped_ += int64_t(count_zero_inputs(marked.values, count_ * step_->inputs)) * step_->outputs;
   }
 
   void run_on_tile(Prefetcher& prefetcher) {
@@ -209,6 +153,7 @@ Tally run(const Program& program, const Work& work, const Scratch& scratch) {
     for (int row = count; row < TILE_ROWS; ++row) row_numbers[row] = row_numbers[0];
     if (done % (TILES_A_LOOK * TILE_ROWS) == 0) tiles.look_for_zeros();
     Prefetcher prefetcher = next_row ? Prefetcher(work.rows, next_row) : Prefetcher();
+    prefetcher.then(work.jacobian.count ? work.jacobian.first : work.results, done, count);
     tally.skipped += tiles.run(work.rows, row_numbers, count, prefetcher);
 
     if (work.want_scores) {
