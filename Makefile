@@ -101,6 +101,8 @@ bench: $(call environment,bench)
 	$(PYTHON) -m benchmarks.runtime
 	@echo
 	$(PYTHON) -m benchmarks.grids
+	@echo
+	$(PYTHON) -m benchmarks.python_models
 
 # The PyTorch that pip finds is built for CUDA 13.
 bench-gpu: $(call environment,$(CUDA:cuda13=cuda13 torch))

@@ -4,7 +4,7 @@ import numbers
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from mpiinfer.backends.precision import can_lose, measure_loss
 from mpiinfer.config import MAX_THREADS, PRECISIONS, Emit
 from mpiinfer.devices.assignment import Binding
 from mpiinfer.devices.discovery import discover_gpus, try_claim
+from mpiinfer.devices.host import fair_threads
 from mpiinfer.errors import InputError
 from mpiinfer.model.base import Model, require_classes
 from mpiinfer.model.network import require_derivable
-from mpiinfer.mpi.world import local_rank_in
+from mpiinfer.mpi.world import place_on_host
 from mpiinfer.rows.arrays import (
     ResultSpec,
     check_out,
@@ -47,8 +48,9 @@ class Engine:
     """Runs `network` on a GPU or the CPU, after checking that device's answers.
 
     `device` is "auto", "gpu" or "cpu". `precision` is the model's own, unless it is given: "fp64",
-    "fp32", "bf16", or for a GPU's tensor cores "fp16" or "fp16x3". `threads` applies to the CPU.
-    With `comm`, every rank of it must make this call, and each binds to a GPU by its local rank.
+    "fp32", "bf16", or for a GPU's tensor cores "fp16" or "fp16x3". `threads` applies to the CPU,
+    and "auto" is this process's share of the cores. With `comm`, every rank of it must make this
+    call, and each binds to a GPU by its local rank.
     """
 
     def __init__(
@@ -56,13 +58,17 @@ class Engine:
         network: Model,
         device: str = "auto",
         precision: str | None = None,
-        threads: int = 1,
+        threads: int | Literal["auto"] = 1,
         *,
         comm: "Intracomm | None" = None,
     ) -> None:
-        local_rank = 0 if comm is None else local_rank_in(comm)
+        local_rank, cores = place_on_host(comm)
+        if isinstance(threads, str) and threads == "auto":
+            threads = fair_threads(cores[local_rank], cores)
         if not isinstance(network, Model):
             raise InputError(f"got a {type(network).__name__}; pass what mpiinfer.load returns")
+        if network.takes_columns:
+            raise InputError("a Python model needs no Engine; call it yourself, or run it in a job")
         if device not in ("auto", "gpu", "cpu"):
             raise InputError(f"device is {device!r}; use 'auto', 'gpu' or 'cpu'")
         if precision is not None and precision not in PRECISIONS:
@@ -70,7 +76,7 @@ class Engine:
                 f"precision is {precision!r}; use {either(list(map(repr, PRECISIONS)))}"
             )
         if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
-            raise InputError(f"threads is {threads!r}; use a whole number, 1 to {MAX_THREADS}")
+            raise InputError(f"threads is {threads!r}; use 'auto', or 1 to {MAX_THREADS}")
         self._settings: _Settings = network, device, precision, int(threads), local_rank
         self._start()
 

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009 (`_option` returns a dataclass field)
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -18,7 +19,8 @@ RUNTIMES = ("auto", "fused", "onnxruntime")
 FOR_EXPORT = "export"  # in place of one of those: fused, for the C library
 FOLDER = "/"  # in place of a suffix: the results are a folder of Parquet parts
 EXPORTED_SUFFIX = ".mpiinfer"
-MAX_NAMED_ROWS = 10  # of those that ONNX Runtime rejects
+MAX_NAMED_ROWS = 10  # of those that a model rejects
+MAX_BATCH_ROWS = 2**20
 MAX_THREADS = 4096
 MAX_REPEATS = 1000
 MAX_SECONDS = 30 * 24 * 3600
@@ -29,6 +31,12 @@ RETRY_SECONDS = 2.0  # between tries for a GPU, and the default of --wait
 RECORD_COPY = "MPIINFER_RECORD_COPY"  # the variable by which a sweep asks for the timing record
 
 _ARGUMENTS, _GPU_CHOICE = "different arguments", "a different --gpus or --wait"
+
+
+def python_source(model: Path) -> tuple[Path, str] | None:
+    """The file and the name, if MODEL is FILE.py:NAME. The name may be empty."""
+    found = re.fullmatch(r"(.*\.py)(?::([^/]*))?", str(model), re.IGNORECASE | re.DOTALL)
+    return (Path(found[1]), found[2] or "") if found else None
 
 
 def _option(*, must_agree: str = "", affects_results: str = "") -> Any:
@@ -71,6 +79,8 @@ class JobConfig:
     top: int | None = _option(must_agree=_ARGUMENTS, affects_results="--top")
     jacobian: bool = _option(must_agree=_ARGUMENTS, affects_results="--jacobian")
     wrt: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--wrt")
+    batch_size: int | None = _option(must_agree=_ARGUMENTS, affects_results="--batch-size")
+    row_per_file: bool = _option(must_agree=_ARGUMENTS, affects_results="--row-per-file")
     columns: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--columns")
     keep: tuple[str, ...] = _option(must_agree=_ARGUMENTS, affects_results="--keep")
     header: str | None = _option(must_agree=_ARGUMENTS, affects_results="--header")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 FAILED, BAD_INPUT = 1, 2  # exit statuses
+LINE_BREAK = "\0"  # in a message, where a line end of the user's own would be escaped
 
 
 class InputError(ValueError):
@@ -27,6 +28,14 @@ class Mismatch(DeviceError):
     ranges: list[tuple[int, int]]  # that rank's rows
 
 
+class ModelError(Exception):
+    """The user's own code raised. The text starts with its traceback."""
+
+    def __init__(self, text: str, status: int) -> None:
+        super().__init__(text)
+        self.status = status
+
+
 class ReadError(Exception):
     """Sound inputs could not be read just now."""
 
@@ -48,14 +57,16 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 
 def exit_status(error: BaseException) -> int:
-    if isinstance(error, JobStopped):
+    if isinstance(error, JobStopped | ModelError):
         return error.status
     return BAD_INPUT if isinstance(error, InputError) else FAILED
 
 
 def describe(error: BaseException) -> str:
     """One line for any exception, also for those that were not written for the user."""
-    if isinstance(error, InputError | DeviceError | ReadError | OutputError | JobStopped):
+    if isinstance(
+        error, InputError | DeviceError | ModelError | ReadError | OutputError | JobStopped
+    ):
         return str(error)
     if isinstance(error, KeyboardInterrupt):
         return "interrupted"

@@ -2,11 +2,12 @@
 
 import os
 import pkgutil
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mpiinfer.config import EXPORTED_SUFFIX, RUNTIMES, ModelFile
+from mpiinfer.config import EXPORTED_SUFFIX, RUNTIMES, ModelFile, python_source
 from mpiinfer.errors import InputError, Refusal
 from mpiinfer.importers.limits import naming
 from mpiinfer.model.base import Model
@@ -19,12 +20,19 @@ class ModelFormat(NamedTuple):
 
 _STACK = ModelFormat("mpiinfer.importers.stack:read_stack", ("activation", "layers", "layout"))
 _TEXT = ModelFormat("mpiinfer.importers.text:read_text_model", ("activation",))  # any other suffix
+_XGBOOST = ModelFormat("mpiinfer.importers.trees.xgboost:read_xgboost")
+_LIGHTGBM = ModelFormat("mpiinfer.importers.trees.lightgbm:read_lightgbm")
+# In place of text weights, for a file that starts so.
+_BY_START = {rb"\{|binf": _XGBOOST, rb"tree\r?\nversion=": _LIGHTGBM}
 MODEL_FORMATS = {
     ".onnx": ModelFormat(
         "mpiinfer.backends.onnxruntime.fallback:read_onnx_model", ("runtime", "outputs")
     ),
     ".safetensors": _STACK,
     ".npz": _STACK,
+    ".json": _XGBOOST,
+    ".ubj": _XGBOOST,
+    ".py": ModelFormat("mpiinfer.importers.python:read_python_model"),
     EXPORTED_SUFFIX: ModelFormat("mpiinfer.importers.exported:read_exported"),
 }
 
@@ -32,18 +40,21 @@ _FROM_TORCH = 'torch.onnx.export(model.eval(), (example_rows,), "model.onnx")'
 _FROM_SKLEARN = 'onnx.save(skl2onnx.to_onnx(model, example_rows.astype("float32")), "model.onnx")'
 _FROM_KERAS = 'model.export("model.onnx", format="onnx")'
 _PICKLE = "a pickle can run code, so it is never opened; load it yourself, and export it with"
+_OR_WRAP = "; or call it from a Python model, FILE.py:NAME"
 _NEVER_OPENED = {
-    **dict.fromkeys((".pt", ".pth", ".ckpt", ".pt2"), f"{_PICKLE} {_FROM_TORCH}"),
+    ".pt2": f'{_PICKLE} torch.onnx.export(torch.export.load(path), f="model.onnx"){_OR_WRAP}',
+    **dict.fromkeys((".pt", ".pth", ".ckpt"), f"{_PICKLE} {_FROM_TORCH}{_OR_WRAP}"),
     **dict.fromkeys(
         (".pkl", ".pickle", ".joblib"),
-        f"{_PICKLE} {_FROM_SKLEARN}, or from PyTorch {_FROM_TORCH}",
+        f"{_PICKLE} {_FROM_SKLEARN}, or from PyTorch {_FROM_TORCH}, "
+        f"or save boosted trees with save_model{_OR_WRAP}",
     ),
     **dict.fromkeys(
         (".keras", ".h5", ".hdf5"),
         f"Keras's own files cannot be read; load it, and export it with {_FROM_KERAS}",
     ),
 }
-_INPUTS = (".npy", ".parquet")
+_INPUTS = (".npy", ".parquet", ".jsonl", ".ndjson")
 
 
 def is_text_model(path: Path) -> bool:
@@ -74,7 +85,7 @@ def load(
 
 
 def read_model(file: ModelFile) -> Model:
-    path, suffix = file.path, file.path.suffix.lower()
+    path, suffix = file.path, ".py" if python_source(file.path) else file.path.suffix.lower()
     if os.path.isdir(path) or suffix in _INPUTS:  # noqa: PTH112 (this never raises)
         raise InputError(f"{path}: this looks like inputs; give the weights file first, as MODEL")
     with naming(path):
@@ -82,7 +93,7 @@ def read_model(file: ModelFile) -> Model:
             raise Refusal(_NEVER_OPENED[suffix])
         if path.name.lower().endswith(".onnx.data"):
             raise Refusal(f"this holds only weights; give {path.stem} as MODEL")
-        kind = MODEL_FORMATS.get(suffix, _TEXT)
+        kind = MODEL_FORMATS.get(suffix) or _format_by_start(path)
         given = {
             name: getattr(file, name) for name in ("activation", "layers", "layout", "outputs")
         }
@@ -94,3 +105,11 @@ def read_model(file: ModelFile) -> Model:
                 raise Refusal(f"{option} is for {' and '.join(takers)} files; leave it out")
         model: Model = pkgutil.resolve_name(kind.importer)(file)
         return model
+
+
+def _format_by_start(path: Path) -> ModelFormat:
+    if not path.is_file():  # a pipe can be read only once
+        return _TEXT
+    with path.open("rb") as file:
+        start = file.read(16)
+    return next((kind for mark, kind in _BY_START.items() if re.match(mark, start)), _TEXT)

@@ -195,7 +195,7 @@ def test_a_tensor_leaves_cupys_stream_as_it_was(cupy, fake_torch):
 
 def test_tensors_need_not_be_on_torchs_current_device(cupy, fake_torch, machine, monkeypatch):
     machine(cards=[{}] * 4)
-    monkeypatch.setattr("mpiinfer.api.local_rank_in", lambda comm: 3)
+    monkeypatch.setattr("mpiinfer.api.place_on_host", lambda comm: (3, [{0}] * 4))
     engine = mpiinfer.Engine(NETWORK, "gpu", comm="rank 3's")
     rows, out = cupy.asarray(ROWS), cupy.empty((50, 3), "f4")
     assert_right(NETWORK, ROWS, scores=engine.scores(fake_torch.Tensor(rows))._export().get())

@@ -26,6 +26,7 @@ bool skip_one_of(std::string_view& text, std::string_view marks) {
 }
 
 bool is_signed_number(std::string_view text) {
+  if (text == "-inf") return true;
   if (!skip_one_of(text, "+-") || !skip_digits(text)) return false;
   if (skip_one_of(text, ".") && !skip_digits(text)) return false;
   if (skip_one_of(text, "eE") && !(skip_one_of(text, "+-"), skip_digits(text))) return false;

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from typing import Protocol
 
-from mpiinfer.backends import cpu, cuda, onnxruntime
+from mpiinfer.backends import cpu, cuda, onnxruntime, python, trees
 from mpiinfer.backends.base import Backend, Request, describe_failure
 from mpiinfer.devices.assignment import Binding
 from mpiinfer.devices.discovery import Discovery
-from mpiinfer.errors import DeviceError
+from mpiinfer.errors import DeviceError, InputError, ModelError
 from mpiinfer.model.base import Model
 from mpiinfer.support.timing import Stopwatch
 
@@ -22,7 +22,8 @@ class BackendModule(Protocol):
         """What `mpiinfer inspect` says of it by label, or nothing if it would not be chosen."""
 
 
-BACKENDS: list[BackendModule] = [onnxruntime, cuda, cpu]  # the first that takes a request runs it
+# The first that takes a request runs it.
+BACKENDS: list[BackendModule] = [python, trees, onnxruntime, cuda, cpu]
 
 
 def open_backend(
@@ -43,6 +44,8 @@ def open_backend(
     if binding.gpu and binding.discovery:
         try:
             backend = _first_backend(request, "cuda" in resumed_in_fp32)
+        except (ModelError, InputError):  # the CPU would only hide these
+            raise
         except Exception as error:  # CuPy's errors have no base class of their own
             reason = describe_failure(binding.gpu, error)
         else:

@@ -2,13 +2,14 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from operator import add
 from typing import Any, NamedTuple
 
 from mpiinfer.backends.checksum import MODULUS, checksum_of
+from mpiinfer.config import MAX_NAMED_ROWS
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError, InputError, describe
 from mpiinfer.model.base import Model
@@ -75,6 +76,7 @@ class Backend(ABC):
     fallback_reason: str | None = None  # why it is on the CPU, if a GPU was wanted
     precision_reason: str | None = None  # why it does not compute in the one asked for
     kernel_reason: str | None = None  # how a faster kernel failed, if this one took its place
+    seconds_ahead = 0.0  # in which `learn_outputs` computed results that were then used
 
     def __init__(self, model: Model, kernel: str, gpu: Gpu | None = None, threads: int = 1) -> None:
         """`kernel` is its name in the report."""
@@ -99,6 +101,19 @@ class Backend(ABC):
         done: Future[RunStats] = Future()
         done.set_result(self.predict(rows, wanted, out))
         return [done]
+
+    def reject(self, row: int, reason: str) -> None:
+        if len(self.rejections) < MAX_NAMED_ROWS or row < max(self.rejections):
+            self.rejections = dict(
+                sorted((self.rejections | {row: reason}).items())[:MAX_NAMED_ROWS]
+            )
+
+    def learn_outputs(self, first_rows: Iterable[Rows]) -> Model:
+        """For a model that `takes_columns`: itself with its outputs, for all ranks to `adopt`."""
+        raise NotImplementedError
+
+    def adopt(self, model: Model) -> None:
+        self.model, self.scores = model, scores_of(model)
 
     def predict_directly(self, rows: Any, wanted: ResultSpec, out: Any) -> Any:
         """For `Engine`: the results, if it can take these unchecked NumPy arrays as they are."""
@@ -136,7 +151,8 @@ class Backend(ABC):
             rows = resident[row : row + min(count - done, most)]
             results = wanted.empty(len(rows))
             stats += self.predict(rows, wanted, results)
-            stats += RunStats(checksum=checksum_of(results, row))
+            if self.repeats_exactly:
+                stats += RunStats(checksum=checksum_of(results, row))
             if out is not None:
                 out[done : done + len(rows)] = results
             done += len(rows)
@@ -160,6 +176,10 @@ class Backend(ABC):
         row_work = max(model.multiply_adds, 1)
         rows = min(self.chunk_bytes // row_bytes, self.chunk_multiply_adds // row_work)
         return rows // load * load or max(rows, 1)
+
+    def step_rows(self, chunk_rows: int) -> int:
+        """How many of a chunk's rows to give it next, if a whole one may take long."""
+        return chunk_rows
 
     def are_same(self, results: Results, others: Results) -> bool:
         """Whether two computations of the same rows agree as well as this backend promises."""

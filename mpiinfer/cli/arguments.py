@@ -171,7 +171,11 @@ def _build_parser() -> argparse.ArgumentParser:
 
 def _add_job_options(parser: _Parser) -> None:
     add = partial(_add, parser)
-    add("model", ".onnx, .safetensors, .npz, .mpiinfer, or text", "MODEL", nargs="?", type=Path)
+    about = (
+        ".onnx, .safetensors, .npz, .mpiinfer or text; boosted trees from XGBoost or LightGBM; "
+        "or FILE.py:NAME, your own function or class"
+    )
+    add("model", about, "MODEL", nargs="?", type=Path)
     kinds = [
         f"FILE{suffix}:{'A,B' if each.is_grid else 'DATASET'}" if each.has_datasets else suffix
         for each in INPUT_FORMATS
@@ -216,7 +220,12 @@ def _add_job_options(parser: _Parser) -> None:
     add("--version", "show the version", action="store_true")
     parser.add_argument("-h", "--help", action="store_true", help="show this text")
 
-    add = partial(_add, parser.add_argument_group("for CSV and Parquet inputs"))
+    add = partial(_add, parser.add_argument_group("for FILE.py:NAME"))
+    add("--batch-size", "rows in each call (default: 1,024; 64 of text; 32 files)", "N")
+    about = "each input file is one row, with the columns path and bytes"
+    add("--row-per-file", about, action="store_true")
+
+    add = partial(_add, parser.add_argument_group("for CSV, JSON Lines and Parquet inputs"))
     add_names = partial(add, metavar="LIST", type=parse_names, action="extend", default=[])
     about = "the features in the model's order, such as age,px* (default: all not kept)"
     add_names("--columns", about)
@@ -293,6 +302,8 @@ def _job_config(given: argparse.Namespace, words: Sequence[str]) -> config.JobCo
         "command": shlex.join(["mpiinfer", *words]),
         "outputs": given.outputs and tuple(given.outputs),
         "top": None if given.top is None else parse_count("--top", given.top),
+        "batch_size": given.batch_size
+        and parse_count("--batch-size", given.batch_size, config.MAX_BATCH_ROWS, "use fewer"),
         "threads": threads,
         "repeat": parse_count("--repeat", given.repeat, config.MAX_REPEATS, "use more ITERATIONS"),
         "seconds": seconds,

@@ -69,7 +69,8 @@ def _dense_network(file: ModelFile) -> Network:
             f"{file.path}: it takes rows of any width ({model.takes}); "
             "save it with only the batch axis free"
         )
-    assert isinstance(model, Network)
+    if not isinstance(model, Network):
+        raise InputError(f"{file.path}: the C library takes only dense networks; run it in a job")
     return model
 
 

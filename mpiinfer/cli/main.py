@@ -11,7 +11,8 @@ from pathlib import Path
 
 from mpiinfer.cli import signals
 from mpiinfer.cli.arguments import ShowText, parse, parse_count, parse_percent, parse_policy
-from mpiinfer.config import JobConfig, ModelFile
+from mpiinfer.config import JobConfig, ModelFile, python_source
+from mpiinfer.devices.host import confine_libraries
 from mpiinfer.errors import FAILED, InputError, describe, exit_status
 from mpiinfer.mpi import launcher
 from mpiinfer.mpi.world import World, join_world
@@ -61,7 +62,9 @@ def _run(world: World, clock: Stopwatch) -> tuple[str, int]:
         return str(text), 0
     if given.command == "sweep":
         return _sweep(given)
-    # Only the start-up check uses BLAS. A pool in every rank would take cores from the kernel.
+    if given.command == "run" and python_source(given.config.model):
+        confine_libraries(world.cores_by_local_rank, world.local_rank, given.config.threads)
+    # Otherwise only the start-up check uses BLAS, whose pool would take cores from the kernel.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if given.command == "run":
         return _run_job(given.config, world, clock), 0

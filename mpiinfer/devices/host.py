@@ -14,6 +14,20 @@ def fair_threads(own_cores: set[int], cores_by_rank: list[set[int]]) -> int:
     return max(1, int(sum(1 / users[core] for core in own_cores) + 1e-6))
 
 
+def confine_libraries(cores_by_rank: list[set[int]], local_rank: int, asked: int | None) -> None:
+    """Keep the threads of libraries that are not yet loaded to this rank's part of its cores."""
+    own = cores_by_rank[local_rank]
+    fair = fair_threads(own, cores_by_rank)
+    for library in ("OMP", "MKL", "OPENBLAS", "RAYON", "NUMBA"):
+        if asked or f"{library}_NUM_THREADS" not in os.environ:
+            os.environ[f"{library}_NUM_THREADS"] = str(asked or fair)
+    # Some heed no variable, and start a thread for each core that they may use.
+    sharing = [rank for rank, cores in enumerate(cores_by_rank) if cores == own]
+    if 1 < len(sharing) <= len(own) and (asked or fair) <= fair:
+        first, stop = (len(own) * (sharing.index(local_rank) + n) // len(sharing) for n in (0, 1))
+        os.sched_setaffinity(0, sorted(own)[first:stop])
+
+
 def processor_name() -> str:
     # The first entry is enough, and the kernel is slow to write hundreds.
     with Path("/proc/cpuinfo").open(errors="replace") as file:

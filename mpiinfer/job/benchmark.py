@@ -61,7 +61,9 @@ class Benchmark:
             _check_size(job, self._iterations)
             self._read_own_rows()
         share, rows = self._share, self._rows
-        measured = Measurement(0, self._iterations, backend.repeats_exactly)
+        measured = Measurement(
+            0, self._iterations, backend.repeats_exactly or bool(job.config.verify)
+        )
 
         resident, results = None, job.result.empty(len(rows))
         if len(rows):
@@ -71,6 +73,9 @@ class Benchmark:
             expected = cache(partial(expected_checksum, results))
             if backend.repeats_exactly and not job.config.seconds:
                 expected(share.count)  # now, so that no device waits for it
+            if job.config.verify and not backend.repeats_exactly and len(rows):
+                self._compute_again(backend, results)
+                measured.verified_inferences = len(rows)
             measured.count_unknown(job.model, rows[: share.reported_rows])
             if can_lose(backend) and share.reported_rows:
                 reported = rows[: share.reported_rows]
@@ -86,8 +91,21 @@ class Benchmark:
                 for _ in range(job.config.repeat)
             ]
         self._keep_median(passes, measured)
+        if backend.repeats_exactly:
+            measured.verified_inferences = measured.inferences
         self._write(backend, sink, results)
         return measured
+
+    def _compute_again(self, backend: Backend, results: Results) -> None:
+        """In place of a checksum, which a last bit would change."""
+        job, again = self._job, np.empty_like(results)
+        backend.upload_and_predict(self._rows, job.result, again, job.world.check)
+        if not backend.are_same(results, again):
+            raise DeviceError(
+                f"on {job.world.host}, {backend.device}, rows that were computed again gave other "
+                "results, so nothing was written; check that device, and that the model is "
+                "not random"
+            )
 
     def _read_own_rows(self) -> None:
         job = self._job
@@ -144,7 +162,6 @@ class Benchmark:
         )
         measured.stats, measured.seconds_from_barrier = median.stats, median.seconds
         measured.inferences, measured.history = median.inferences, self._log.history()
-        measured.verified_inferences = median.inferences * measured.is_verified
         measured.repeat_seconds = [
             seconds * (totals[middle][0] / count) for count, seconds in totals
         ]

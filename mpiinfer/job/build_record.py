@@ -181,6 +181,7 @@ def job_record(
         accuracy=total.correct / total.labelled if total.labelled else None,
         finished_digest=output.digest,
         results_stamp=output.stamp,
+        first_answers=model.first_answers,
         repeat_seconds=measured.repeat_seconds or [seconds],
     )
     return add_findings(record)

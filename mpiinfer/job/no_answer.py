@@ -23,6 +23,8 @@ def no_answer(job: Job, ranks: list[RankRecord]) -> InputError:
 def _cause(job: Job, ranks: list[RankRecord]) -> str:
     if rejected := next((row for rank in ranks for row in rank.rejected_rows), None):
         return f"the model rejects row {rejected.row:,} ({rejected.reason}); correct such values"
+    if job.model.takes_columns:
+        return "the model gives NaN for every row; check what it gets"
     rows = next(job.inputs.read([(0, 1)], ChunkLimits(1)))
     if rows.is_typed:
         is_bad = not finite_rows(job.model.fields, rows)[0]

@@ -1,10 +1,9 @@
 """What every rank does in a job."""
 
-from mpiinfer.backends import open_backend
 from mpiinfer.config import JobConfig
-from mpiinfer.job.assign_gpus import assign_gpus
 from mpiinfer.job.benchmark import Benchmark
 from mpiinfer.job.build_record import rank_record
+from mpiinfer.job.device import Device
 from mpiinfer.job.score import Scoring
 from mpiinfer.job.setup import set_up
 from mpiinfer.job.sink import open_sink
@@ -19,7 +18,8 @@ def run_job(config: JobConfig, world: World, clock: Stopwatch) -> JobRecord | No
     Other ranks get None. So does the root, if the job that it was to resume had finished.
     """
     # Set up: read the model, open the inputs, and check that all ranks agree.
-    job = set_up(config, world, clock)
+    device = Device(config, world, clock)
+    job = set_up(config, world, clock, device)
     with open_sink(job) as sink:  # on a failure, it keeps finished rows for --resume
         missing = sink.missing_rows()
         if missing is None:
@@ -28,21 +28,16 @@ def run_job(config: JobConfig, world: World, clock: Stopwatch) -> JobRecord | No
         # Share out the work. A benchmark reads its rows now, so that no GPU waits for a disk.
         work = Scoring(job, missing) if config.is_streamed else Benchmark(job)
 
-        # Bind to a GPU, or to none.
-        binding, hosts = assign_gpus(config, world, clock)
-
-        # Load the weights on that device, and check its answers against float64.
-        with clock.phase("setup"):
-            choices = config.device, job.precision, job.threads
-            backend = open_backend(job.model, binding, *choices, clock, sink.resumed_in_fp32)
+        # Bind to a GPU or to none, load the weights there, and check its answers against float64.
+        backend = device.open(job.model, sink.resumed_in_fp32)
 
         # Run this rank's share. Results go to the sink as they come.
         measured = work.run(backend, sink)
 
         # Gather each rank's timings.
-        own = rank_record(job, binding, backend, measured, sink.invalid_rows)
+        own = rank_record(job, device.binding, backend, measured, sink.invalid_rows)
         with clock.phase("gather"):
             ranks = world.gather(own)
 
         # Report: the root joins the results, and writes the record beside them.
-        return sink.commit(measured, ranks, hosts)
+        return sink.commit(measured, ranks, device.hosts)

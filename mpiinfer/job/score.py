@@ -71,7 +71,7 @@ class Scoring:
         limits = ChunkLimits(backend.chunk_rows(job.result), min(job.threads, _MAX_READERS), spare)
         with sink.scoring(backlog):
             while True:
-                backlog.begin(ranges, limits.rows)
+                backlog.begin(ranges, backend.step_rows(limits.rows))
                 self._stream(scorer, sink, job.inputs.read(ranges, limits), truth)
                 if not (ranges := sink.more_rows(self._pace(backlog))):
                     break
@@ -152,20 +152,21 @@ class Scorer:
                     yield _joined(waiting)
                     waiting, size = [], 0
                 waiting.append(batch)
-                size += sum(a.nbytes for a in (batch.results, chunk.sample_again, *batch.kept))
+                size += self._job.result.bytes_of(batch.results)
+                size += sum(each.nbytes for each in (chunk.sample_again, *batch.kept))
                 now = self.clock.elapsed()
                 if size >= BATCH_BYTES or now - last_sent >= _batch_seconds(now):
                     yield _joined(waiting)
                     waiting, size, last_sent = [], 0, now
         if waiting:
             yield _joined(waiting)
-        self.measured.seconds_from_barrier = self.clock.elapsed()
+        self.measured.seconds_from_barrier = self.clock.elapsed() + self._backend.seconds_ahead
 
     def _computed(self, chunks: Iterable[Rows]) -> Generator[_Pending, None, None]:
         """Yield verified chunks in order. Later ones are submitted first, so a GPU stays busy."""
         pending: deque[_Pending] = deque()
         try:
-            for whole in chunks:
+            for whole in self._in_steps(chunks):
                 if not len(chunk := whole[: self._backlog.claim(whole.start, len(whole))]):
                     break
                 pending.append(self._submit(chunk))
@@ -177,6 +178,13 @@ class Scorer:
                 yield self._finish(each)
         finally:
             abandon([future for each in pending for future in each.timed + each.checks])
+
+    def _in_steps(self, chunks: Iterable[Rows]) -> Iterator[Rows]:
+        for rest in chunks:
+            while (count := self._backend.step_rows(len(rest))) < len(rest):
+                yield rest[:count]
+                rest = rest[count:]
+            yield rest
 
     def _submit(self, chunk: Rows) -> _Pending:
         count, wanted = len(chunk), self._job.result
@@ -210,10 +218,11 @@ class Scorer:
         with self.clock.phase("verify"):
             is_same = self._backend.are_same(pending.sample_again, results[pending.sample])
         if not is_same:
+            others = "" if self._backend.repeats_exactly else ", and that the model is not random"
             error = Mismatch(
                 f"checksum mismatch on {world.host}, {self._backend.device} (rank {world.rank}): "
                 "rows that were computed again gave other results, so none of that rank's are "
-                "kept; check that device"
+                f"kept; check that device{others}"
             )
             error.ranges = self._backlog.ranges
             raise error
@@ -252,6 +261,7 @@ class Scorer:
         if size >= count or self._job.config.verify == "all":
             return slice(None)
         start = int(self._random.integers(count - size + 1))
+        start -= start % self._job.model.batch_rows
         return slice(start, start + size)
 
     def _add_to_loss_sample(self, rows: Rows) -> None:

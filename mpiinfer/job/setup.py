@@ -1,46 +1,47 @@
-"""Set up a job: all that is settled, or refused, before any GPU is claimed."""
+"""Set up a job. Only a Python model, which must run to show its outputs, claims a GPU this soon."""
 
 import hashlib
 import os
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from mpiinfer.config import FOLDER, Emit, JobConfig
-from mpiinfer.devices.host import fair_threads
+from mpiinfer.config import Emit, JobConfig
 from mpiinfer.errors import InputError
 from mpiinfer.importers.labels import read_labels
 from mpiinfer.importers.text import MAX_FILE_MIB
-from mpiinfer.job.agreement import check_same_job
+from mpiinfer.job.device import Device
+from mpiinfer.job.sources import Sources, peek_rows
 from mpiinfer.loading import is_text_model, read_model
-from mpiinfer.model.base import Model, RowShape, require_classes
+from mpiinfer.model.base import Model, require_classes
 from mpiinfer.model.network import (
     Network,
-    float_type,
     require_derivable,
 )
 from mpiinfer.mpi.launcher import was_launched
 from mpiinfer.mpi.world import World
-from mpiinfer.readers import CSV, TENSOR_FOLDER, ZARR
-from mpiinfer.readers.base import ANY_WIDTH, ReadSpec
-from mpiinfer.readers.inputs import Inputs, open_inputs, peek_row_shape, sample_digest
-from mpiinfer.readers.locate import Location, locate, names_a_file, would_take
-from mpiinfer.readers.truth import TrueLabels, TruthColumn, TruthFile, open_truth
+from mpiinfer.readers.columns import ColumnInputs
+from mpiinfer.readers.inputs import Inputs
+from mpiinfer.readers.truth import TrueLabels, TruthColumn, TruthFile
 from mpiinfer.results import OutputFormat, output_format
 from mpiinfer.results.attributes import read_attributes, with_history
 from mpiinfer.results.base import Batch, ResultColumns, Writer
 from mpiinfer.results.files import check_apart, check_outputs, check_report
 from mpiinfer.results.folders import check_folder
 from mpiinfer.resume.identity import Identity, identify
-from mpiinfer.rows.arrays import LABELS, Ranges, Results, ResultSpec, result_spec
+from mpiinfer.rows.arrays import (
+    LABELS,
+    Ranges,
+    Results,
+    ResultSpec,
+    labels_of,
+    records_of,
+    result_spec,
+)
 from mpiinfer.rows.block import Rows
 from mpiinfer.rows.wrt import JacobianNames, choose_inputs
-from mpiinfer.support.console import Progress
 from mpiinfer.support.timing import Stopwatch
 
 Predict = Callable[[Rows, ResultSpec, Results], object]  # as a backend's `predict` or `submit`
@@ -80,15 +81,20 @@ class Job:
         if truth is None:
             return Batch(start, results, kept)
         true = truth.indices(chunk)
-        if not self.result.is_label:  # the largest score is not always the predicted class
+        if not self.result.is_label and self.model.labels_follow_scores:
+            predicted = labels_of(results)
+        elif not self.result.is_label:
             predicted = LABELS.empty(len(results))
             predict(chunk, LABELS, predicted)
         return Batch(start, results, kept, (predicted, true))
 
 
-def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
+def set_up(config: JobConfig, world: World, clock: Stopwatch, device: Device) -> Job:
     results_format = output_format(
-        config.output, config.output_suffix, bool(config.keep), bool(config.top)
+        config.output,
+        config.output_suffix,
+        bool(config.keep) or config.row_per_file,
+        bool(config.top),
     )
     if (config.attrs or config.output_dims) and not results_format.needs_grid:
         raise InputError(
@@ -108,28 +114,37 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
         model = model.held_for(precision, str(config.model))
         if config.jacobian:
             require_derivable(model, precision, str(config.model))
-        result = result_spec(model, _choose_emit(config, model))
+        _check_options(config, model)
         runtime = None if model.runtime == "fused" else model.runtime
-        config = replace(config, emit=result.name, precision=precision, runtime=runtime)
-        names = _read_names(config, model) if world.is_root else None
+        config = replace(config, precision=precision, runtime=runtime)
+    with clock.phase("read"):
+        sources = Sources(config, world, clock)
+        inputs = sources.open_rows(model)
+    if results_format.needs_grid and not inputs.grid:
+        raise InputError(
+            f"{config.output}: results go on the inputs' grid, and {inputs.name} has none; "
+            "give NetCDF or Zarr inputs, or write .parquet, .npy or .csv"
+        )
+    if isinstance(inputs, ColumnInputs):
+        config = replace(config, batch_size=inputs.batch_rows)
+        model = device.learn_outputs(model, inputs)
+    with clock.phase("load"):
+        result = _choose_result(config, model, results_format)
+        config = replace(config, emit=result.name)
+        names = _read_names(config, model, result) if world.is_root else None
     with clock.phase("wait"):
         labels, classes = world.broadcast(names)
     identity = {}
     with clock.phase("read"):
-        inputs, truth = _open_inputs(config, model, classes, world, clock)
-        files = [config.model, *model.other_files, *inputs.files, *(truth.files if truth else ())]
-        files += [path for path in (config.labels, config.attrs) if path]
+        truth = sources.open_truth(classes, inputs)
+        files = [*filter(os.path.lexists, [config.model]), *model.other_files, *inputs.files]
+        files += [*(truth.files if truth else ()), *filter(None, (config.labels, config.attrs))]
         if world.is_root:
             check_apart(config.output, config.report, files)
             identity = identify(config, model, labels + classes, inputs, truth, attributes)
             attributes = with_history(
                 attributes, config.command, config.model, identity["the model"]
             )
-    if results_format.needs_grid and not inputs.grid:
-        raise InputError(
-            f"{config.output}: results go on the inputs' grid, and {inputs.name} has none; "
-            "give NetCDF or Zarr inputs, or write .parquet, .npy or .csv"
-        )
     with clock.phase("setup"):
         outputs = tuple(model.output_sizes.items()) or (("scores", model.outputs),)
         jacobian = None
@@ -155,7 +170,6 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
         writer = pkgutil.resolve_name(results_format.writer)(columns)
         if world.is_root:
             writer.prepare()
-        threads = config.threads or fair_threads(os.sched_getaffinity(0), world.cores_by_local_rank)
     return Job(
         config,
         world,
@@ -168,7 +182,7 @@ def set_up(config: JobConfig, world: World, clock: Stopwatch) -> Job:
         truth,
         results_format,
         writer,
-        threads,
+        device.threads,
         identity,
         files,
     )
@@ -178,13 +192,8 @@ def _load_model(config: JobConfig, world: World, clock: Stopwatch) -> Model:
     """Read the model. Text is slow to parse, so ranks with the root's very file take its result."""
 
     def read() -> Model:
-        def peek() -> RowShape:
-            rows = _locate_rows(config)[0]
-            spec = replace(_table_spec(config, rows[0]), tensor_sizes=model.tensor_sizes)
-            return peek_row_shape(rows, spec)
-
         model = read_model(config.model_file)
-        return model.fitted(peek)
+        return model.fitted(lambda: peek_rows(config, model))
 
     if world.size == 1:
         return read()
@@ -218,6 +227,47 @@ def _with_jacobian(
     return with_jacobian(model, list(chosen), str(config.model)), names
 
 
+def _check_options(config: JobConfig, model: Model) -> None:
+    """Before the inputs are opened, which may take long."""
+    if model.takes_columns:
+        return
+    for option, value in (
+        ("--batch-size", config.batch_size),
+        ("--row-per-file", config.row_per_file),
+    ):
+        if value:
+            raise InputError(
+                f"{option} is for a Python model, and {config.model} is none; "
+                "leave it out, or give FILE.py:NAME"
+            )
+    _choose_emit(config, model)
+
+
+def _choose_result(config: JobConfig, model: Model, results: OutputFormat) -> ResultSpec:
+    """A model's own types, where it has some and the file can hold them."""
+    options: dict[str, object] = {
+        "--top": config.top,
+        "--labels": config.labels,
+        "--truth": config.truth,
+    }
+    options["--emit labels"] = config.emit == "labels"
+    ranking = next((name for name, value in options.items() if value), None)
+    if model.records and results.can_rank and not ranking:
+        return records_of(model.records)
+    if odd := next((each for each in model.records if each.dtype.kind not in "biuf"), None):
+        remedy = f"leave {ranking} out" if ranking else "write .parquet or .csv"
+        raise InputError(
+            f"{config.model}: its output {odd.name[:60]!r} holds {odd.type_name}, but "
+            f"{ranking or config.output} needs numbers; {remedy}"
+        )
+    if ranking and len(model.records) > 1:
+        raise InputError(
+            f"{config.model}: it has {len(model.records)} outputs, but {ranking} needs one, with "
+            f"a score for each class; return only that, or leave {ranking} out"
+        )
+    return result_spec(model, _choose_emit(config, model))
+
+
 def _choose_emit(config: JobConfig, model: Model) -> Emit:
     if config.jacobian and (config.top or config.emit == "labels"):
         other = "--top" if config.top else "--emit labels"
@@ -247,93 +297,14 @@ def _require_ranking(path: Path, model: Model, count: int) -> None:
         )
 
 
-def _read_names(config: JobConfig, model: Model) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _read_names(
+    config: JobConfig, model: Model, result: ResultSpec
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names to write (of classes, or of outputs for scores), and the classes for --truth."""
+    if result.records:
+        return tuple(each.name for each in result.records), ()
     written = model.labels if config.emit == "labels" or config.top else model.output_names
     if config.labels:
         written = read_labels(config.labels, len(written))
     are_classes = config.emit == "labels" or (config.labels and len(written) == len(model.labels))
     return written, written if are_classes else model.labels
-
-
-def _locate_rows(config: JobConfig) -> tuple[list[Location], list[str]]:
-    others = [path for path in (config.model, config.labels, config.truth) if path]
-    return locate(config.inputs, others=others)
-
-
-def _table_spec(config: JobConfig, first: Location) -> ReadSpec:
-    """What the options say about the inputs, before the model has its say."""
-    truth, is_table = config.truth, first.format.has_columns
-    is_column = truth and is_table and not names_a_file(truth)
-    return ReadSpec(
-        ANY_WIDTH,
-        columns=config.columns,
-        keep=config.keep,
-        header=config.header,
-        empty_rows=config.empty_rows,
-        comments=config.comments,
-        quotes=config.quotes,
-        encoding=config.encoding,
-        feature_dims=config.feature_dims,
-        truth=str(truth) if is_column else None,
-    )
-
-
-def _open_inputs(
-    config: JobConfig, model: Model, classes: Sequence[str], world: World, clock: Stopwatch
-) -> tuple[Inputs, Inputs | None]:
-    """The rows, and the true labels if they have a file of their own."""
-    rows, notes = _locate_rows(config)
-    truth, spec = config.truth, _table_spec(config, rows[0])
-    written = [config.output]
-    written += [config.output / "part-0.parquet"] if config.output_suffix == FOLDER else []
-    name = next(filter(None, (would_take(config.inputs, path) for path in written)), None)
-    if name and rows[0].format != TENSOR_FOLDER:
-        raise InputError(
-            f"{config.output}: in {name} it would be one of the job's inputs; "
-            "name a file elsewhere with -o"
-        )
-    if rows[0].format == ZARR:
-        report = config.report.resolve()
-        if store := next((e.path for e in rows if report.is_relative_to(e.path.resolve())), None):
-            raise InputError(f"{config.report}: it lies in {store}; give --report another file")
-    if truth and rows[0].format.is_grid and not names_a_file(truth):
-        raise InputError(
-            f"{truth}: no such file; for a variable, give --truth {rows[0].path}:{truth}"
-        )
-    truth_files = locate([truth], CSV)[0] if truth and not spec.truth else []
-    samples = sample_digest(rows), sample_digest(truth_files) if truth_files else 0
-    with clock.phase("wait"):
-        check_same_job(config, world, model, *samples)
-    spec = replace(
-        spec,
-        width=model.inputs,
-        # A float64 model's rows stay whole in any precision, to measure what that loses.
-        dtype=float_type("fp64" if model.is_float64 else model.precision),
-        row_shape=model.row_shape,
-        tensor_sizes=model.tensor_sizes,
-        feature_names=model.feature_names,
-        fields=model.fields,
-        keeps_types=model.keeps_types,
-    )
-    share_out = partial(_share_out, world, clock)
-    inputs = open_inputs(rows, spec, share_out, notes, samples[0])
-    if not truth_files:
-        return inputs, None
-    return inputs, open_truth(
-        truth_files, classes, inputs.count, share_out, samples[1], config.encoding, inputs.grid
-    )
-
-
-def _share_out(world: World, clock: Stopwatch, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
-    """Run each task on one rank, and give every rank all the results."""
-    first, stop = (-(-len(tasks) * rank // world.size) for rank in (world.rank, world.rank + 1))
-    results: list[Any] = []
-    with Progress(stop - first, "the inputs opened", has_rate=False) as bar:
-        for task in tasks[first:stop]:
-            world.check()
-            results.append(task())
-            if world.is_root:  # the other ranks have as much to do
-                bar.show(len(results))
-    with clock.phase("wait"):
-        return list(chain(*world.broadcast_each([part for part in world.gather(results) if part])))

@@ -68,10 +68,13 @@ class Sink(ABC):
 
     def put(self, batch: Batch) -> None:
         """Encode a batch as a piece of the results file, and store it."""
-        count = len(batch.results)
-        if count > 1 and sum(each.nbytes for each in (batch.results, *batch.kept)) > MESSAGE_BYTES:
-            self.put(batch.cut(0, count // 2))
-            self.put(batch.cut(count // 2, count))
+        count, model = len(batch.results), self._job.model
+        # A resumed job must find a Python model's batches whole.
+        half = count // 2 + -(count // 2) % (model.batch_rows if model.takes_columns else 1)
+        size = self._job.result.bytes_of(batch.results) + sum(each.nbytes for each in batch.kept)
+        if 0 < half < count and size > MESSAGE_BYTES:
+            self.put(batch.cut(0, half))
+            self.put(batch.cut(half, count))
             return
         with self._clock.phase("write"):
             invalid = self._job.result.count_missing(batch.results)
@@ -220,7 +223,12 @@ class RootSink(Sink):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._output = ResumableOutput(
-            job.config, job.identity, job.writer, job.inputs.count, job.results_format.is_folder
+            job.config,
+            job.identity,
+            job.writer,
+            job.inputs.count,
+            job.results_format.is_folder,
+            job.model.first_answers,
         )
         self._inbox: deque[Ask | Grant] = deque()  # from its own dispatcher
         self._dispatcher: Dispatcher | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 from mpiinfer.errors import InputError
-from mpiinfer.model.fields import Field
+from mpiinfer.model.fields import Field, Output
 
 
 class RowShape(NamedTuple):
@@ -15,6 +15,7 @@ class RowShape(NamedTuple):
 
     shape: tuple[int, ...]
     lists: Mapping[str, int] = {}  # the length of each named column of lists
+    texts: tuple[str, ...] = ()  # the columns that hold text
 
 
 class Description(NamedTuple):
@@ -30,6 +31,9 @@ class Model(ABC):
 
     runtime: ClassVar[str]  # its name in the timing record
     keeps_types: ClassVar[bool] = False  # whether rows come as its `fields` ask, or as one array
+    # Whether it takes any named columns, and its outputs are known only once a backend has run it.
+    takes_columns: ClassVar[bool] = False
+    labels_follow_scores: ClassVar[bool] = False  # whether a label is just the first largest score
 
     if TYPE_CHECKING:  # a subclass has each as a field or a property
 
@@ -54,6 +58,8 @@ class Model(ABC):
     fields: tuple[Field, ...] = ()  # its inputs, if their types matter
     output_sizes: dict[str, int] = field(default_factory=dict)  # of its outputs, by name
     output_axes: dict[str, str] = field(default_factory=dict)  # where an output's axis has a name
+    records: tuple[Output, ...] = ()  # its outputs, if they have types of their own
+    first_answers: str | None = None  # which stand for weights that `digest` cannot see
     batch_rows: int = 1  # shares are cut at multiples of this
     precision: str = "fp32"  # or "fp64": of its scores
     is_float64: bool = False  # whether the model itself is
@@ -72,6 +78,10 @@ class Model(ABC):
     def fitted(self, peek: Callable[[], RowShape]) -> "Model":
         """The model for rows of that shape. Only one with a free width calls `peek`."""
         return self
+
+    def for_columns(self, names: tuple[str, ...], batch_rows: int, row_values: int) -> "Model":
+        """For one that `takes_columns`. `row_values` is about how many floats a row weighs."""
+        raise NotImplementedError
 
     def held_for(self, precision: str | None, name: str = "the model") -> Self:
         """With its constants and scores in the type that `precision` computes with."""

@@ -1,11 +1,11 @@
-"""One input of a model: its type, and which odd values the model itself deals with."""
+"""A model's inputs and outputs: their types, and which odd values the model itself deals with."""
 
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,28 @@ class Field:
             if None not in by_value and len(by_value) == len(texts):
                 found[place] = by_value
         return found
+
+
+class Output(NamedTuple):
+    """One that keeps its own type in the results."""
+
+    name: str
+    dtype: np.dtype[Any]  # object, for text and for an `arrow_type`
+    shape: tuple[int, ...]  # of one row
+    arrow_type: Any = None  # of any other objects, such as bytes or lists of several lengths
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind == "O" and self.arrow_type is None
+
+    @property
+    def type_name(self) -> str:
+        name = "text" if self.is_text else str(self.arrow_type or self.dtype)
+        return f"{name} of shape {self.shape}" if self.shape else name
 
 
 def _value_of(text: str) -> float | None:

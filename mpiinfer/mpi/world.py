@@ -67,8 +67,10 @@ class Machine(NamedTuple):
     first_rank: int
 
 
-def local_rank_in(comm: "Intracomm") -> int:
-    return _meet_on_host(comm, None)[0]
+def place_on_host(comm: "Intracomm | None") -> tuple[int, list[set[int]]]:
+    """This process's local rank, and the cores of each of its host's ranks."""
+    own = os.sched_getaffinity(0)
+    return (0, [own]) if comm is None else _meet_on_host(comm, own)
 
 
 def _host_identity() -> tuple[str, ...]:

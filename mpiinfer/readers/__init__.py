@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}  # of a CSV
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}  # of text
 
 
 class InputFormat(NamedTuple):
@@ -23,6 +23,9 @@ CSV = InputFormat(
 PARQUET = InputFormat(
     "mpiinfer.readers.parquet.reader:ParquetShard", (".parquet",), (".pq",), has_columns=True
 )
+JSON_LINES = InputFormat(
+    "mpiinfer.readers.jsonl:JsonLinesShard", (".jsonl",), (".ndjson",), has_columns=True
+)
 ZARR = InputFormat(
     "mpiinfer.readers.grid.reader:GridShard", (".zarr",), has_datasets=True, is_grid=True
 )
@@ -31,6 +34,7 @@ TENSOR_FOLDER = InputFormat("mpiinfer.readers.tensor_folder:TensorFolder")
 INPUT_FORMATS = (
     InputFormat("mpiinfer.readers.npy:NpyShard", (".npy",)),
     CSV,
+    JSON_LINES,
     PARQUET,
     InputFormat(
         "mpiinfer.readers.hdf5:Hdf5Shard", (".h5",), (".hdf5", ".hdf", ".he5"), has_datasets=True

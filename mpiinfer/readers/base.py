@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -50,6 +50,7 @@ class ReadSpec:
     fields: tuple[Field, ...] = ()  # the model's inputs, if their types matter
     keeps_types: bool = False  # whether it takes them so, or else as floats once they are checked
     dtype: np.dtype[Any] = FLOAT32  # for a network: the type for values that have to be converted
+    by_column: bool = False  # with ANY_WIDTH: whether the model takes any columns as they are
 
 
 class ChunkLimits(NamedTuple):
@@ -67,6 +68,7 @@ class Selection:
     kept: tuple[int, ...]
     truth: tuple[int, ...]  # none or one
     is_by_position: bool = False  # whether nothing named the features
+    given: int = 0  # for `by_column`: how many of the first kept columns are the model's
 
     @property
     def carried(self) -> tuple[int, ...]:
@@ -84,6 +86,8 @@ class Shard(ABC):
     numbers: list[int] | None = None  # of its rows, if each is a file of its own
     grid: Grid | None = None  # in a format whose dimensions have names
     can_be_mapped = False
+    decimal_mark = ""  # in a format whose cells are text with no type
+    with_nulls: Collection[str] = ()  # for `by_column`: the columns that may have any
     row_shape = RowShape(())  # a subclass sets it when it is asked for ANY_WIDTH
 
     def __init__(self, path: Path, spec: ReadSpec, size: int | None = None) -> None:

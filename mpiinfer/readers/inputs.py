@@ -130,6 +130,15 @@ class Inputs:
         return self.shards[index], self._edges[index]
 
 
+def open_shards(
+    locations: list[Location], spec: ReadSpec, share_out: ShareOut
+) -> tuple[list[Shard], list[str]]:
+    """And any notes. Every rank calls this."""
+    reader = _reader_of(locations[0])
+    reader.load_libraries(locations[0].path)
+    return reader.open_all([_checked(each, spec) for each in locations], share_out)
+
+
 def open_inputs(
     locations: list[Location],
     spec: ReadSpec,
@@ -138,9 +147,7 @@ def open_inputs(
     sample: int = 0,
 ) -> Inputs:
     """Every rank calls this. `sample` is the files' `sample_digest`."""
-    reader = _reader_of(locations[0])
-    reader.load_libraries(locations[0].path)
-    shards, more = reader.open_all([_checked(each, spec) for each in locations], share_out)
+    shards, more = open_shards(locations, spec, share_out)
     return Inputs(shards, [*notes, *more], sample, spec)
 
 
@@ -205,8 +212,7 @@ def _checked(location: Location, spec: ReadSpec) -> tuple[Path, ReadSpec]:
     if (spec.columns or spec.keep) and not kind.has_columns:
         remedy = f", and variables are named as in {path}:a,b" if kind.is_grid else ""
         raise InputError(
-            f"{path}: its columns have no names; --columns and --keep are for CSV and Parquet"
-            + remedy
+            f"{path}: its columns have no names; --columns and --keep are for tables" + remedy
         )
     if spec.feature_dims and not kind.is_grid:
         raise InputError(

@@ -6,7 +6,15 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from mpiinfer.errors import InputError
-from mpiinfer.readers import COMPRESSIONS, CSV, INPUT_FORMATS, PARQUET, ZARR, InputFormat
+from mpiinfer.readers import (
+    COMPRESSIONS,
+    CSV,
+    INPUT_FORMATS,
+    JSON_LINES,
+    PARQUET,
+    ZARR,
+    InputFormat,
+)
 
 BY_SUFFIX = {
     suffix: each for each in INPUT_FORMATS for suffix in each.suffixes + each.other_suffixes
@@ -37,7 +45,8 @@ def format_of(path: Path, default: InputFormat | None = None) -> InputFormat | N
             if file.read(4) == b"PAR1":
                 return PARQUET
     if suffix in COMPRESSIONS:
-        return CSV if BY_SUFFIX.get(Path(path.stem).suffix.lower(), default) == CSV else None
+        inner = BY_SUFFIX.get(Path(path.stem).suffix.lower(), default)
+        return inner if inner in (CSV, JSON_LINES) else None
     return None if suffix in PACKED else default
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mpiinfer.errors import InputError, unreadable
 from mpiinfer.readers import COMPRESSIONS, INPUT_FORMATS, PARQUET, TENSOR_FOLDER, InputFormat
@@ -19,6 +19,7 @@ TENSOR_NAME = re.compile(r"([0-9]+)out\.txt", re.IGNORECASE)
 _ENDINGS = "|".join(map(re.escape, [*BY_SUFFIX, *COMPRESSIONS]))
 _WITH_PART = re.compile(rf"(.*?(?:{_ENDINGS}))/?:(.*)", re.IGNORECASE)
 _UNCOMMITTED = "_temporary"  # where Spark's tasks write, also those that then fail
+_Found = TypeVar("_Found")
 
 
 class Location(NamedTuple):
@@ -37,7 +38,7 @@ def locate(
     """
     notes: list[str] = []
     try:
-        found = _ordered(names, [_expand(name, default, others, notes) for name in names])
+        found = in_typed_order(names, [_expand(name, default, others, notes) for name in names])
         found = _committed(found, notes)
     except OSError as error:
         raise unreadable(Path(error.filename or names[0]), error) from None
@@ -126,13 +127,13 @@ def _file(path: Path, part: str = "", default: InputFormat | None = None) -> Loc
     if not (kind := format_of(path, default)):
         if path.suffix.lower() in PACKED:
             raise InputError(
-                f"{path}: of packed files, only .csv.gz, .csv.zst, .csv.bz2 and their like can be "
-                "read; unpack it first"
+                f"{path}: of packed files, only .csv.gz, .jsonl.zst, .csv.bz2 and their like "
+                "can be read; unpack it first"
             )
         suffixes = either([suffix for each in INPUT_FORMATS for suffix in each.suffixes])
         raise InputError(
             f"{path}: inputs must be a folder of NNout.txt files, or {suffixes} files; "
-            "convert or rename it"
+            "convert or rename it, or for a Python model give --row-per-file"
         )
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"{path}: ranks cannot read parts of a pipe or a device; save it first")
@@ -173,7 +174,7 @@ def _committed(found: list[Location], notes: list[str]) -> list[Location]:
     return kept
 
 
-def _ordered(names: Sequence[Path], by_name: list[list[Location]]) -> list[Location]:
+def in_typed_order(names: Sequence[Path], by_name: list[list[_Found]]) -> list[_Found]:
     """As typed. But a shell puts part-10 before part-9, so a series in its order is sorted."""
     shared = os.path.commonpath([name.absolute().parent for name in names])
     typed = [str(name.absolute()).removeprefix(shared) for name in names]

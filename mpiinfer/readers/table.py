@@ -1,7 +1,8 @@
-"""What CSV and Parquet share: which named columns go to the model, and which are kept."""
+"""What tables share: which named columns go to the model, and which are kept."""
 
 import re
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +21,7 @@ from mpiinfer.rows.matching import NoMatch, match_columns
 from mpiinfer.support.formatting import some_of
 
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
+_NO_NAME = re.compile(rf"{_INDEX_NAME.pattern}|column\d+")
 _TRUTH_NAMES = ("label", "guess", "truth", "class", "target", "y")
 
 
@@ -30,11 +32,13 @@ def select(
     spec: ReadSpec,
     lists: Collection[str] = (),
     derived: Sequence[str] = (),
+    named_spares: Sequence[int] = (),
 ) -> Selection:
     """Pick the columns. `spare` ones, such as an index, are features only if asked for.
 
     `lists` names the columns that hold several values a row. `derived` are spare ones that follow
-    the file's own: the fields of structs, and partition keys.
+    the file's own: the fields of structs, and partition keys. `named_spares` count among
+    all the columns, for a model that takes those.
     """
     own, names = len(names), [*names, *derived]
     finder = _Finder(path, names, own)
@@ -51,6 +55,11 @@ def select(
     if len(set(features)) < len(features):
         twice = next(names[place] for place in features if features.count(place) > 1)
         raise InputError(f"{path}: --columns picks {twice!r} twice; name each feature once")
+    if spec.by_column:
+        given = features or (*usual, *named_spares)
+        if repeated := [n for n, count in Counter(names[p] for p in given).items() if count > 1]:
+            raise InputError(f"{path}: two columns are named {repeated[0]!r}; rename one")
+        return Selection(tuple(names), (), given + kept, truth, given=len(given))
     if not features:
         # A derived column gives way to one of the file's own.
         taken = set(map(_plain, names[:own]))
@@ -169,7 +178,10 @@ class TableShard(Shard):
             taken = set(map(_plain, [*names, *struct_fields]))
             self._keys = {key: text for key, text in keys.items() if _plain(key) not in taken}
         derived = [*struct_fields, *self._keys]
-        self.selection = chosen = select(self.path, names, spare, spec, lists, derived)
+        keys_at = range(len(names) + len(struct_fields), len(names) + len(derived))
+        named = [*(p for p in sorted(spare) if not _NO_NAME.fullmatch(names[p])), *keys_at]
+        self.selection = chosen = select(self.path, names, spare, spec, lists, derived, named)
+        self.with_nulls = {key for key, text in self._keys.items() if text is None}
         if chosen.is_by_position and (unclear := self._unclear_keys()):
             raise InputError(
                 f"{self.path}: the partition key {unclear[0]!r} may be a feature or not, beside "

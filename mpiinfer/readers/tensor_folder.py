@@ -47,7 +47,8 @@ class TensorFolder(Shard):
         if not files:
             raise InputError(
                 f"{folder}: holds no inputs; put one row in each of 01out.txt, 02out.txt, ..., "
-                f"or shards in {either([each.suffixes[0] for each in INPUT_FORMATS])} files"
+                f"or shards in {either([each.suffixes[0] for each in INPUT_FORMATS])} files; "
+                "for images and their like, give a Python model and --row-per-file"
             )
         self.numbers = sorted(files)
         self.count = len(files)

@@ -112,7 +112,7 @@ class RankRecord:
     verified: bool
     verified_inferences: int
     invalid_rows: int
-    rejected_rows: list[RejectedRow]  # the first few that ONNX Runtime would not take
+    rejected_rows: list[RejectedRow]  # the first few that the model would not take
     unknown_categories: dict[str, int]  # how many values, by column
     redone_inferences: int
     skipped_multiply_adds: int | None
@@ -192,6 +192,7 @@ class JobRecord:
     accuracy: float | None
     finished_digest: str | None
     results_stamp: str | None
+    first_answers: str | None
     repeat_seconds: list[float]
     # For scripts. Reports work these out anew, so that older records get them too.
     gflops: float | None = None

@@ -103,8 +103,9 @@ def _totals(record: JobRecord) -> list[Remark]:
     imbalance = f"{record.imbalance:.1%} (the slowest, rank {slowest}, over the mean)"
     is_alone = record.is_streamed and len(record.ranks) == 1
     moved = sum(rank.given_rows for rank in record.ranks)
-    cause = "with NaN or infinity" if record.runtime == "fused" else "with a missing or bad value"
-    invalid = f"{counted(record.invalid_rows, 'row')} {cause} got no answer"
+    causes = {"fused": " with NaN or infinity", "python": ""}
+    cause = causes.get(record.runtime, " with a missing or bad value")
+    invalid = f"{counted(record.invalid_rows, 'row')}{cause} got no answer"
     unknown = and_more([f"{n:,} in {name}" for name, n in record.unknown_categories.items()], 40)
     gaps = {"fp32": record.gap_from_fp32, "fp64": record.gap_from_fp64}
     asked, emit = record.precision_asked, record.emit or "labels"

@@ -11,7 +11,7 @@ from mpiinfer.support.formatting import either
 class OutputFormat(NamedTuple):
     writer: str  # a subclass of `Writer`, as "module:Class"
     can_keep_columns: bool = True
-    can_rank: bool = False  # for --top
+    can_rank: bool = False  # for --top, and for outputs in their own types
     needs_grid: bool = False  # of the inputs
     is_folder: bool = False
 
@@ -41,7 +41,9 @@ def output_format(path: Path, suffix: str, has_kept_columns: bool, has_top: bool
         )
     if has_kept_columns and not OUTPUT_FORMATS[suffix].can_keep_columns:
         others = either([name for name in known if OUTPUT_FORMATS[name].can_keep_columns])
-        raise InputError(f"{path}: a {suffix} has no room for --keep's columns; use {others}")
+        raise InputError(
+            f"{path}: a {suffix} has no room for --keep's columns or a file's path; use {others}"
+        )
     if has_top and not OUTPUT_FORMATS[suffix].can_rank:
         others = either([name for name in known if OUTPUT_FORMATS[name].can_rank])
         raise InputError(f"{path}: a {suffix} has no room for --top's columns; use {others}")

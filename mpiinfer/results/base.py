@@ -40,6 +40,7 @@ class ResultColumns:
         if self.top:
             endings = ["", *(f"_{place}" for place in range(2, self.top + 1))]
             own = [word + ending for ending in endings for word in ("label", "score")]
+        own = [f"output_{name}" if self.result.records and name == key else name for name in own]
         kept = list(self.kept)
         for index, name in enumerate(kept):
             while name in (key, *own, *kept[:index]):

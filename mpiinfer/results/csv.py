@@ -1,11 +1,13 @@
 """Results as CSV: the contest's form for a folder of tensors, and the ordinary one."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from mpiinfer.errors import InputError
+from mpiinfer.model.fields import value_names
 from mpiinfer.results.base import Batch, ResultColumns, Writer
 from mpiinfer.results.top import top_classes
 from mpiinfer.support.resources import native
@@ -14,6 +16,10 @@ from mpiinfer.support.resources import native
 class CsvWriter(Writer):
     def __init__(self, columns: ResultColumns) -> None:
         self._numbers, self._top = columns.numbers, columns.top
+        self._records = records = columns.result.records
+        if records:
+            names = (name for each in records for name in value_names(each.name, each.size))
+            columns = replace(columns, labels=tuple(names))
         self._are_labels = columns.result.is_label
         # The contest has a space after the comma. Readers take a quote as one only without it.
         gap = " " if columns.numbers is not None and columns.result.is_label else ""
@@ -21,11 +27,12 @@ class CsvWriter(Writer):
         self._cells = cells
         self._endings = [f",{cell}\n" if cell[:1] == '"' else f",{gap}{cell}\n" for cell in cells]
         self._header = f",{gap}".join(map(native().text_cell, columns.names)) + "\n"
-        for name, kind in zip(columns.kept, columns.kept_types, strict=True):
+        kept = zip(columns.kept, columns.kept_types, strict=True)
+        types = {f"--keep: column {name!r}": kind for name, kind in kept}
+        types |= {f"the output {e.name!r}": e.arrow_type for e in records if e.arrow_type}
+        for name, kind in types.items():
             if kind.num_fields or "binary" in str(kind) or "extension" in str(kind):
-                raise InputError(
-                    f"--keep: column {name!r} holds {kind}, which CSV cannot; write .parquet"
-                )
+                raise InputError(f"{name} holds {kind}, which CSV cannot; write .parquet")
 
     def encode(self, batch: Batch) -> bytes:
         first, leads = batch.start, [_as_text(column) for column in batch.kept]
@@ -33,6 +40,12 @@ class CsvWriter(Writer):
             cells = [b"%d" % n for n in self._numbers[first : first + len(batch.results)]]
             edges = np.cumsum([0, *map(len, cells)], dtype=np.int64)
             first, leads = -1, [(edges, np.frombuffer(b"".join(cells), np.uint8))]
+        if self._records:
+            from mpiinfer.results.records import flat_columns
+
+            leads += map(_as_text, flat_columns(batch.results, self._records))
+            nothing_more = np.zeros(len(batch.results), np.int32), ["\n"]
+            return bytes(native().label_lines(first, leads, *nothing_more))
         if self._top:
             ranked = top_classes(batch.results, self._top)
             return bytes(native().top_lines(first, leads, *ranked, self._cells))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from mpiinfer.errors import InputError
 from mpiinfer.results.base import Batch, ResultColumns, Writer
+from mpiinfer.results.records import nested_columns
 from mpiinfer.results.top import top_classes
 from mpiinfer.rows.arrays import Results, joined_columns, transpose_into
 from mpiinfer.rows.arrow import as_column, as_rows, as_values, row_bytes, text_column
@@ -29,9 +30,12 @@ class ParquetWriter(Writer):
         self._numbers = columns.numbers and np.array(columns.numbers, np.int64)
         self._labels = text_column(columns.labels)
         self._top, self._are_labels = columns.top, columns.result.is_label
-        value = pa.from_numpy_dtype(columns.result.dtype)
+        self._records = records = columns.result.records
+        value = pa.null() if records else pa.from_numpy_dtype(columns.result.dtype)
         own = [pa.string() if self._are_labels else value] * columns.result.size
         own = [pa.string(), value] * columns.top if columns.top else own
+        if records:
+            own = [each.type for each in nested_columns(columns.result.empty(0), records)]
         types = [pa.int64(), *columns.kept_types, *own]
         self._schema = pa.schema(zip(columns.names, types, strict=True))
         self._label_names = [
@@ -40,7 +44,7 @@ class ParquetWriter(Writer):
             if kind == pa.string()
         ]
         # Until they are written, scores are one column of lists: many short ones cost far more.
-        self._scores = 0 if self._top or self._are_labels else len(own)
+        self._scores = 0 if self._top or self._are_labels or records else len(own)
         self._piece_schema = self._schema
         if self._scores:
             others = list(self._schema)[: -self._scores]
@@ -61,6 +65,8 @@ class ParquetWriter(Writer):
             own = [c for labels, scores in ranked for c in (self._named(labels), as_column(scores))]
         elif self._are_labels:
             own = [self._named(results)]
+        elif self._records:
+            own = nested_columns(results, self._records)
         else:
             own = [_as_lists(results)]
         return pa.Table.from_arrays([keys, *kept, *own], schema=self._piece_schema)

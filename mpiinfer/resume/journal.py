@@ -145,7 +145,7 @@ class Journal:
         self.rows = 0
 
     @classmethod
-    def begin(cls, results: Path, job: dict[str, Any]) -> "Journal":
+    def begin(cls, results: Path, job: dict[str, Any], **more: str) -> "Journal":
         while True:  # another job may sweep the folder away before it is locked
             folder = results.with_name(f"{_prefix(results)}{secrets.token_hex(4)}")
             folder.mkdir()
@@ -153,7 +153,7 @@ class Journal:
                 journal = cls(folder, create=True)
                 if (folder / _JOURNAL).exists():
                     break
-        journal.head = {"format": FORMAT, "results": results.name, "job": job}
+        journal.head = {"format": FORMAT, "results": results.name, "job": job, **more}
         try:
             journal._append(journal.head)
         except OSError:

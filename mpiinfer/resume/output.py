@@ -24,18 +24,27 @@ from mpiinfer.resume.journal import (
 )
 from mpiinfer.resume.parts import PartFolder
 from mpiinfer.rows.arrays import Ranges
+from mpiinfer.rows.records import are_stored_forms_near
 from mpiinfer.support.console import say
 from mpiinfer.support.folders import stamp
 
 LOCK_TIMEOUT_SECONDS = 5.0  # the root of a job that was just killed may still be going
+_ANSWERS = "first_answers"  # in a journal and in a timing record
 _LITTLE_WORK_SECONDS = 30.0
 _OUR_RECORD = files.Signature(rb'\{\s*"schema":')
 
 
 class ResumableOutput:
     def __init__(
-        self, config: JobConfig, identity: Identity, writer: Writer, count: int, is_folder: bool
+        self,
+        config: JobConfig,
+        identity: Identity,
+        writer: Writer,
+        count: int,
+        is_folder: bool,
+        first_answers: str | None = None,
     ) -> None:
+        self._first_answers = {_ANSWERS: first_answers} if first_answers else {}
         self._is_folder = is_folder
         self._config, self._identity = config, identity
         self._writer, self._count = writer, count
@@ -57,7 +66,7 @@ class ResumableOutput:
         """Created on first use, so that a job that never gets far leaves nothing."""
         if self._journal is None:
             with files.writing(self._config.output):
-                self._journal = Journal.begin(self._results, self._identity)
+                self._journal = Journal.begin(self._results, self._identity, **self._first_answers)
                 self._open_pieces(self._journal)
         return self._journal
 
@@ -273,6 +282,7 @@ class ResumableOutput:
         is_done = not same or any(other.rows == self._count for other in same)
         if not is_done or _field_in(report, "finished_digest") != digest:
             return False
+        self._require_same_answers(_field_in(report, _ANSWERS))
         for other in filter(_is_abandoned, same):
             self._remove(other)
         return True
@@ -299,9 +309,19 @@ class ResumableOutput:
                 f"resume with {f'--precision {then}' if is_all else 'what it had'}, "
                 "or leave --resume out to start over"
             )
+        self._require_same_answers(best.head.get(_ANSWERS))
         with files.writing(name):
             best.take_over(self._open_pieces(best))
         self._journal, self.resumed_rows = best, best.rows
+
+    def _require_same_answers(self, earlier: str | None) -> None:
+        now = self._first_answers.get(_ANSWERS)
+        if now and not (earlier and are_stored_forms_near(earlier, now)):
+            raise InputError(
+                f"{self._config.output}: {self._config.model} now gives its first rows other "
+                "answers than before, so its weights changed, or it is random; "
+                "restore or seed it, or leave --resume out to start over"
+            )
 
     def _is_same(self, other: Journal) -> bool:
         is_readable = other.head.get("format") == FORMAT

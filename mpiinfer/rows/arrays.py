@@ -1,6 +1,7 @@
 """Arrays of rows and of results: their shapes and types, and what a caller may pass."""
 
 import math
+import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,12 +12,15 @@ from numpy.typing import NDArray
 from mpiinfer.config import Emit
 from mpiinfer.errors import InputError
 from mpiinfer.model.base import Model
+from mpiinfer.model.fields import Output
 from mpiinfer.model.network import Floats, float_type
 
 Results = NDArray[Any]  # by row, as a `ResultSpec` describes
 Ranges = list[tuple[int, int]]  # of rows, in order
 
+IS_ANSWERED = "is_answered"  # the last field of a record
 _CACHED_VALUES = 2**14
+_WEIGHED_ROWS = 8
 _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 
 
@@ -27,6 +31,7 @@ class ResultSpec(NamedTuple):
     shape: tuple[int, ...]  # for one row
     dtype: np.dtype[Any]
     is_label: bool = False  # whether a value is the index of a class
+    records: tuple[Output, ...] = ()  # if a row gets one record, with a field for each of these
 
     @property
     def size(self) -> int:
@@ -44,9 +49,19 @@ class ResultSpec(NamedTuple):
     def empty(self, count: int) -> Results:
         return np.empty((count, *self.shape), self.dtype)
 
+    def bytes_of(self, results: Results) -> int:
+        """About what they take in memory. Objects are judged by a few rows."""
+        if not self.dtype.hasobject:
+            return results.nbytes
+        few = results[:: len(results) // _WEIGHED_ROWS + 1]
+        return len(pickle.dumps(few)) * len(results) // len(few)
+
     def count_missing(self, results: Results) -> int:
-        firsts = results.reshape(len(results), self.size)[:, 0]
-        return int(np.count_nonzero(firsts < 0 if self.is_label else np.isnan(firsts)))
+        if self.records:
+            return int(np.count_nonzero(~results[IS_ANSWERED]))
+        if self.is_label:
+            return int(np.count_nonzero(results < 0))
+        return int(np.isnan(results[np.isnan(results[:, 0])]).all(axis=1).sum())
 
 
 LABELS = ResultSpec("labels", (), np.dtype(np.int32), is_label=True)
@@ -54,6 +69,18 @@ LABELS = ResultSpec("labels", (), np.dtype(np.int32), is_label=True)
 
 def scores_of(model: Model) -> ResultSpec:
     return ResultSpec("scores", (model.outputs,), float_type(model.precision))
+
+
+def records_of(outputs: tuple[Output, ...]) -> ResultSpec:
+    """The fields are named by their places, since an output may have any name."""
+    fields = [(str(place), each.dtype, each.shape) for place, each in enumerate(outputs)]
+    dtype = np.dtype([*fields, (IS_ANSWERED, bool)], align=True)
+    return ResultSpec("scores", (), dtype, records=outputs)
+
+
+def labels_of(scores: Results) -> Results:
+    """The first largest score's place, or -1 beside a NaN."""
+    return np.where(np.isnan(scores).any(axis=1), -1, scores.argmax(axis=1)).astype(np.int32)
 
 
 def result_spec(model: Model, emit: Emit) -> ResultSpec:

@@ -31,11 +31,15 @@ class Grid(NamedTuple):
     feature_sizes: dict[str, int]  # of those within a row
     order: tuple[str, ...]  # of all of them, as the inputs have it
     variables: tuple[str, ...]
-    widths: tuple[int, ...]  # how many of a row's values each of them gives
+    row_shapes: tuple[tuple[int, ...], ...]  # of each of them
     rising: dict[str, bool | None]  # by row dimension: whether its coordinates rise, if known
     unlimited: set[str]  # the inputs' record dimensions
     coordinate_files: list[Path]  # in a Zarr store, where they lie apart from the variables
     coordinates: Callable[[], tuple[Any, list[MovingCoordinate]]]  # the former an xarray Dataset
+
+    @property
+    def widths(self) -> list[int]:
+        return list(map(math.prod, self.row_shapes))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -53,14 +53,15 @@ def match_columns(
     wanted: list[str] = []
     found: list[list[int | None]] = []
     is_named = bool(feature_names) and not all(map(_NO_NAME.fullmatch, columns))
+    lone_names = feature_names if len(sizes) == 1 else ()
     for name, size in sizes.items():
         whole = finder.find(name)
-        if whole is not None and (is_list(whole) or (size == 1 and not feature_names)):
+        if whole is not None and (is_list(whole) or (size == 1 and not lone_names)):
             names = [name]
         elif not size:
             return None
         else:
-            names = list(feature_names) or _numbered(name, size, finder)
+            names = list(lone_names) or _numbered(name, size, finder)
             is_named |= whole is not None and len(sizes) > 1
         wanted += names
         found.append(list(map(finder.find, names)))

@@ -33,7 +33,7 @@ def as_array(rows: Rows, dtype: np.dtype[Any]) -> NDArray[Any]:
 def count_unknown(fields: Sequence[Field], rows: Rows) -> Counter[str]:
     """By column: the values that are not missing, and are none of the model's categories."""
     counts: Counter[str] = Counter()
-    for field, values in zip(fields, rows.values, strict=True) if rows.is_typed else ():
+    for field, values in zip(fields, rows.values, strict=True) if fields and rows.is_typed else ():
         for place in field.encoded:
             known = {*field.categories[place], field.placeholders.get(place)}
             found = Counter(values[rows.is_valid, place].tolist()).items()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from mpiinfer.errors import LINE_BREAK
 from mpiinfer.support.formatting import duration, printable, rate
 
 BAR_AFTER_SECONDS, FIRST_LINE_SECONDS = 1.0, 5.0
@@ -22,7 +23,8 @@ Say = Callable[[str], None]
 
 
 def say(message: str) -> None:
-    sys.stderr.write(f"mpiinfer: {printable(message)}\n")
+    lines = "\n".join(map(printable, message.split(LINE_BREAK)))
+    sys.stderr.write(f"mpiinfer: {lines}\n")
     sys.stderr.flush()
 
 

@@ -18,7 +18,6 @@ from mpiinfer.backends.onnxruntime.cuda import explain_failure
 from mpiinfer.backends.onnxruntime.graph import Graph
 from mpiinfer.backends.onnxruntime.session import Failure, Values, library
 from mpiinfer.backends.onnxruntime.trial import are_close, require_no_leak
-from mpiinfer.config import MAX_NAMED_ROWS
 from mpiinfer.devices.discovery import Gpu
 from mpiinfer.errors import DeviceError, InputError, Refusal
 from mpiinfer.rows.arrays import Results, ResultSpec, spans
@@ -146,11 +145,9 @@ class RuntimeBackend(Backend):
 
     def _fill(self, rows: Rows, wanted: ResultSpec, out: Results) -> None:
         answers, is_valid, rejected = self._batches.answer(rows)
-        if rejected:
+        for row, reason in rejected.items():
             with self._lock:
-                self.rejections = dict(
-                    sorted((self.rejections | rejected).items())[:MAX_NAMED_ROWS]
-                )
+                self.reject(row, reason)
         if answers:
             scores = self._scores(answers[: len(self._graph.scores)])
             if not np.isfinite(scores).all():

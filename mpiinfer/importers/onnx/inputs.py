@@ -89,6 +89,14 @@ def set_shape(value: ValueInfoProto, given: GraphInput) -> None:
 
 def _fitted(graph: GraphProto, inputs: list[GraphInput], found: RowShape) -> list[tuple[int, ...]]:
     first, shape = inputs[0], found.shape
+    if found.texts and not any(
+        e.type.tensor_type.elem_type == TensorProto.STRING for e in graph.input
+    ):
+        raise Refusal(
+            f"it takes numbers ({', '.join(map(describe_input, inputs[:6]))}), but the column "
+            f"{found.texts[0][:60]!r} holds text; tokenise that in a Python model, FILE.py:NAME, "
+            "as examples/embed.py does, or name it with --keep if it is no input"
+        )
     has_rank = graph.input[0].type.tensor_type.HasField("shape")
     is_alike = len(shape) == len(first.shape) and all(
         wanted in (0, size) for wanted, size in zip(first.shape, shape, strict=True)

@@ -95,7 +95,7 @@ def is_tight(row: Row) -> bool:
 
 
 def takes_text(spec: ReadSpec) -> bool:
-    return any(field.is_text for field in spec.fields)
+    return spec.by_column or any(field.is_text for field in spec.fields)
 
 
 class Head:
@@ -109,7 +109,7 @@ class Head:
         self.width = max(multimode(len(row.cells) for row in body))
         columns = self._columns(body)
         self._used = max(1 + place for place, cells in enumerate(columns) if any(cells))
-        self._text = {
+        self.text_columns = {
             place
             for place, cells in enumerate(columns)
             if not any(map(is_value, cells)) and not all(map(is_placeholder, cells))
@@ -155,7 +155,7 @@ class Head:
 
     def _may_be_data(self, row: Row) -> bool:
         filled = {place: cell for place, cell in enumerate(row.cells) if cell}
-        is_only_an_id = len(row.cells) == self.width and filled.keys() <= self._text
+        is_only_an_id = len(row.cells) == self.width and filled.keys() <= self.text_columns
         return is_only_an_id or any(
             self._is_value(c) or is_placeholder(c) or _is_near_number(c) for c in filled.values()
         )
@@ -164,7 +164,7 @@ class Head:
         row = self._rows[top]
         if has_asked_names(row, self._spec):
             return True
-        cells = [cell for place, cell in enumerate(row.cells) if place not in self._text]
+        cells = [cell for place, cell in enumerate(row.cells) if place not in self.text_columns]
         if not cells and takes_text(self._spec):
             raise InputError(
                 f"{self._path}, line {row.line + 1}: all its cells are text, so it may be a row or "

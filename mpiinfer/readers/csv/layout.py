@@ -24,7 +24,7 @@ from mpiinfer.readers.csv.head import (
     takes_text,
 )
 from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, Dialect, read_cells
-from mpiinfer.readers.csv.text import TextFile
+from mpiinfer.readers.text import TextFile
 
 TRUE, FALSE = ("True", "TRUE", "true"), ("False", "FALSE", "false")
 MAX_COLUMNS = 2**19
@@ -123,6 +123,7 @@ class CsvLayout(NamedTuple):
     leading: set[int]  # the first columns, if they have no names: an index
     trailing: set[int]  # what separators at the end of each line make
     booleans: set[int]
+    texts: set[int]
     decimal_mark: str
     notes: list[str]
 
@@ -165,6 +166,7 @@ def find_layout(source: TextFile, spec: ReadSpec) -> CsvLayout:
         set(range(next((place for place, name in enumerate(head.names) if name), 0))),
         set(range(max(last_used + 1, spec.width), head.width)),
         {place for place, cells in enumerate(head.columns) if set(cells) & {*TRUE, *FALSE}},
+        head.text_columns,
         "." if separator == "," or not spec.width else _decimal_mark(path, head.data, separator),
         head.notes,
     )

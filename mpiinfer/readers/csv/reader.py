@@ -16,8 +16,8 @@ from mpiinfer.readers.base import ANY_WIDTH, ChunkLimits, ReadSpec, ShareOut, cu
 from mpiinfer.readers.csv.layout import find_layout
 from mpiinfer.readers.csv.parser import MANY_COLUMNS, BlockParser
 from mpiinfer.readers.csv.rows import MAX_ROW_BYTES, SETTLE_QUOTES, Scan, scan
-from mpiinfer.readers.csv.text import Text, TextFile
 from mpiinfer.readers.table import TableShard, wrong_width
+from mpiinfer.readers.text import Text, TextFile
 from mpiinfer.readers.typed import field_of_each_value, typed_rows
 from mpiinfer.rows.arrays import spans
 from mpiinfer.rows.arrow import as_rows
@@ -34,10 +34,12 @@ class CsvShard(TableShard):
         self.source = TextFile(path, spec.encoding)
         self.layout = layout = find_layout(self.source, spec)
         self.notes += layout.notes
+        self.decimal_mark = layout.decimal_mark
         self._empty_rows, self._fields = spec.empty_rows, spec.fields
         try:
             self.select(layout.names, layout.leading | layout.trailing, spec)
-            self.row_shape = RowShape((found := len(self.selection.features),))
+            texts = self.selection.named([p for p in self.selection.features if p in layout.texts])
+            self.row_shape = RowShape((found := len(self.selection.features),), {}, tuple(texts))
             if spec.width not in (found, ANY_WIDTH):
                 raise wrong_width(path, self.selection, found, spec)
         except InputError as error:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.readers.csv.text import Text, TextFile
+from mpiinfer.readers.text import Text, TextFile
 from mpiinfer.support.textfiles import is_number
 
 BLOCK_BYTES = 2**22

@@ -93,7 +93,7 @@ class GridShard(Shard):
             first._features,
             tuple(dict.fromkeys(dim for each in first._variables for dim in each.sizes)),
             tuple(each.name for each in first._variables),
-            tuple(map(math.prod, first._feature_shapes())),
+            tuple(first._feature_shapes()),
             first._rising(),
             first._stretch.files[0].unlimited,
             list(dict.fromkeys(path for each in stored for path in each.coordinate_files)),
@@ -221,7 +221,7 @@ class GridShard(Shard):
         dtypes = [each.coding.dtype for each in self._variables]
         dtype = next((each for each in dtypes if each.kind not in "biuf"), None)
         self.check_array((self.count, *(shape or (1,))), dtype or np.result_type(*dtypes), spec)
-        self._keeps_types = bool(spec.fields) or not spec.width
+        self._keeps_types = bool(spec.fields) or spec.by_column or not spec.width
 
     def _require_order(self, spec: ReadSpec, widths: list[int]) -> None:
         """With a variable for each of the model's inputs, their names and sizes must not clash."""

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from mpiinfer.errors import ReadError
+from mpiinfer.readers.arrow_table import ColumnPath, column_at
 from mpiinfer.readers.base import ChunkLimits
 
 # A column that is being read holds its dictionary and its pages: up to 3 MB, as pyarrow writes it.
@@ -18,8 +19,6 @@ _KEPT_BYTES = 2**22  # of a batch, since these stay in memory until they are wri
 _COLUMNS_PER_READER = 8
 _MAX_THREADS = 4  # each keeps memory of its own
 _ELEMENT_BYTES = 16  # a list's, while it is decoded
-
-ColumnPath = tuple[str, ...]  # a column's name, and then those of any fields within it
 
 
 def read_group(
@@ -57,13 +56,6 @@ def read_group(
                 for part, batch in zip(parts, each, strict=True)
                 for name in part
             }
-
-
-def column_at(batch: Any, path: ColumnPath) -> Any:
-    column = batch.column(path[0])
-    for name in path[1:]:  # flatten gives a field the nulls of its struct
-        column = column.flatten()[column.type.get_field_index(name)]
-    return column
 
 
 def _decoded_bytes(group: Any) -> int:

@@ -1,4 +1,4 @@
-"""A CSV file's bytes as UTF-8, whatever its compression and encoding."""
+"""A text file's bytes as UTF-8, whatever its compression and encoding."""
 
 import codecs
 import os

@@ -1,0 +1,213 @@
+"""The user's code on one device, a batch at a time. A row on which it raises gets no answer.
+
+One thread runs all of that code, since its libraries keep settings and the current GPU by thread.
+"""
+
+import copy
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpiinfer.backends.base import VERIFY_ONE_IN, Backend, Request, RunStats
+from mpiinfer.backends.python import answers, code
+from mpiinfer.errors import BAD_INPUT, FAILED, InputError, Refusal, describe
+from mpiinfer.model.base import Model
+from mpiinfer.model.python import PythonModel
+from mpiinfer.rows.arrays import IS_ANSWERED, Results, ResultSpec, labels_of, records_of
+from mpiinfer.rows.block import Rows
+from mpiinfer.rows.records import are_near, as_scores, stored_form
+from mpiinfer.support.formatting import counted
+from mpiinfer.support.threads import ThreadPool
+
+MAX_FAILING_ROWS = 256  # one after another
+_STEP_SECONDS = 0.1
+_MAX_CHUNK_ROWS = 2**16
+
+_Answered = list[tuple[slice | NDArray[np.intp], answers.Arrays]]  # some of a batch's rows each
+
+
+class PythonBackend(Backend):
+    repeats_exactly = False
+    model: PythonModel
+
+    def __init__(self, request: Request) -> None:
+        model, size = request.model, request.model.batch_rows
+        super().__init__(model, f"Python, batches of {size:,}", request.gpu, request.threads)
+        self.precision, self.full_load = model.own_precision, size
+        self._batch_seconds = _STEP_SECONDS
+        self._ahead: dict[tuple[int, int], tuple[_Answered, float]] = {}  # by start and length
+        self._failing, self._first_error = 0, BaseException()  # of the latest rows
+        self._latest_error: BaseException | None = None  # in this batch
+        self._thread = ThreadPool(1)
+        with request.clock.phase("warmup"):
+            self._call = self._thread.submit(code.start, self.model, request.gpu).result()
+
+    def learn_outputs(self, first_rows: Iterable[Rows]) -> Model:
+        """Its answers are kept, so that a scoring job computes no row twice."""
+        for rows in first_rows:
+            began = time.perf_counter()
+            found = self._thread.submit(self._answer, rows, rows.start).result()
+            self._ahead[rows.start, len(rows)] = found, time.perf_counter() - began
+            if found:
+                break
+        else:
+            if not self._failing:
+                raise InputError(f"no row got an answer: {self.rejections[0]}; check the inputs")
+            raise self._keeps_failing(len(rows) + rows.start - 1)
+        records = records_of(self.model.records).empty(len(rows))
+        _store(found, records)
+        neighbours = code.imported_neighbours(self.model)
+        return replace(
+            self.model,
+            first_answers=stored_form(records),
+            other_files=(*self.model.other_files, *neighbours),
+            neighbours=tuple(neighbours.values()),
+        )
+
+    def predict(self, rows: Rows, wanted: ResultSpec, out: Results) -> RunStats:
+        records = out if wanted.records else records_of(self.model.records).empty(len(rows))
+        seconds = self._thread.submit(self._fill, rows, records).result()
+        if not wanted.records:
+            scores = as_scores(records, self.model.records, self.scores.dtype)
+            out[:] = labels_of(scores) if wanted.is_label else scores
+        return RunStats(compute=seconds)
+
+    def upload(self, rows: Rows) -> Rows:
+        self._ahead.clear()
+        return rows
+
+    def chunk_rows(self, wanted: ResultSpec) -> int:
+        rows = min(super().chunk_rows(wanted), _MAX_CHUNK_ROWS)
+        return max(1, rows // self.full_load) * self.full_load
+
+    def step_rows(self, chunk_rows: int) -> int:
+        return min(chunk_rows, max(1, int(_STEP_SECONDS / self._batch_seconds)) * self.full_load)
+
+    def rows_to_verify(self, seen: int, count: int) -> int:
+        """Whole batches, since a row's neighbours may change its rounding."""
+        period = VERIFY_ONE_IN * self.full_load
+        return self.full_load * (-seen // period - -(seen + count) // period)
+
+    def are_same(self, results: Results, others: Results) -> bool:
+        return not len(results) or are_near(results, others)
+
+    def _fill(self, rows: Rows, records: Results) -> float:
+        began, earlier, batches = time.perf_counter(), 0.0, list(self._batches(rows))
+        for start, stop, number in batches:
+            found, seconds = self._ahead.pop((number, stop - start), (None, 0.0))
+            if found is None:
+                valid = None if rows.valid is None else rows.valid[start:stop]
+                batch = Rows(tuple(each[start:stop] for each in rows.values), (), valid)
+                found = self._answer(batch, number)
+            _store(found, records[start:stop])
+            earlier += seconds
+        seconds = time.perf_counter() - began + earlier
+        self.seconds_ahead += earlier
+        self._batch_seconds = seconds / len(batches)
+        return seconds
+
+    def _batches(self, rows: Rows) -> Iterator[tuple[int, int, int]]:
+        """Their places, and first rows' numbers. A benchmark's rows may go round to row 0."""
+        numbers = rows.numbers
+        is_cut = (numbers[1:] % self.full_load == 0) | (np.diff(numbers) != 1)
+        for start, stop in pairwise([0, *(np.flatnonzero(is_cut) + 1).tolist(), len(rows)]):
+            yield start, stop, int(numbers[start])
+
+    def _answer(self, batch: Rows, number: int) -> _Answered:
+        found: _Answered = []
+        self._latest_error, is_valid = None, batch.is_valid
+        if is_valid.all():
+            self._try(batch.values, number, np.arange(len(batch)), found)
+        else:
+            for row in np.flatnonzero(~is_valid).tolist():  # such a row holds why
+                self.reject(number + row, str(batch.values[-1][row]))
+            if is_valid.any():
+                self._try(batch.values, number, np.flatnonzero(is_valid), found)
+        if self._latest_error and self.model.records:
+            self._require_still_working(self._latest_error)
+        return found
+
+    def _try(
+        self, values: tuple[Any, ...], number: int, places: NDArray[np.intp], found: _Answered
+    ) -> None:
+        """Call it on these rows of a batch and, if it raises, on each half of them."""
+        where = slice(None) if len(places) == len(values[0]) else places
+        first, last = number + int(places[0]), number + int(places[-1])
+        try:
+            returned = self._call(self._copy_of([each[where] for each in values]))
+        except Exception as error:
+            if len(places) == 1:
+                return self._note_failure(first, error)
+        except BaseException as error:
+            raise code.failure(error, f"{self.model} ended near row {first:,}", FAILED) from None
+        else:
+            try:
+                if not self.model.records:
+                    row = first, tuple(each[places[:1]] for each in values)
+                    outputs = answers.first_outputs(returned, len(places))
+                    self.model = replace(self.model.giving(outputs), answered_row=row)
+                arrays = answers.as_outputs(returned, len(places), self.model.records)
+            except Refusal as refusal:
+                raise InputError(f"{self.model}, rows {first:,} to {last:,}: {refusal}") from None
+            # The model may fill the same array again, in its next call.
+            found.append(
+                (
+                    where,
+                    [_copied(a) if where is places or a.dtype.kind == "O" else a for a in arrays],
+                )
+            )
+            self._failing = 0
+            return None
+        for half in np.array_split(places, 2):
+            self._try(values, number, half, found)
+        return None
+
+    def _copy_of(self, values: Iterable[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """The model may change its batch, whose rows may be needed again."""
+        return dict(zip(self.model.columns, map(_copied, values), strict=True))
+
+    def _note_failure(self, row: int, error: Exception) -> None:
+        self.reject(row, describe(error))
+        self._first_error = self._first_error if self._failing else error
+        self._failing, self._latest_error = self._failing + 1, error
+        if self._failing >= MAX_FAILING_ROWS:
+            raise self._keeps_failing(row)
+
+    def _keeps_failing(self, row: int) -> Exception:
+        rows, has_worked = counted(self._failing, "row"), bool(self.model.records)
+        where = f"{rows} on end, up to row {row:,}" if has_worked else f"all of its first {rows}"
+        text = f"{self.model} failed on {where}; correct it, or let it answer such rows itself"
+        return code.failure(self._first_error, text, FAILED if has_worked else BAD_INPUT)
+
+    def _require_still_working(self, cause: BaseException) -> None:
+        """Rows must not lose their answers to a model that has broken, as after a GPU's fault."""
+        row, values = self.model.answered_row
+        try:
+            self._call(self._copy_of(values))
+        except BaseException:
+            text = (
+                f"{self.model} now fails on row {row:,} too, which it had answered; "
+                "look for a fault in its state or its device, or in how it takes a single row"
+            )
+            raise code.failure(cause, text, FAILED) from None
+
+
+def _copied(values: NDArray[Any]) -> NDArray[Any]:
+    if values.dtype.kind != "O":
+        return values.copy()
+    first = next((each for each in values.flat if each is not None), None)
+    return copy.deepcopy(values) if isinstance(first, np.ndarray | list | dict) else values.copy()
+
+
+def _store(found: _Answered, records: Results) -> None:
+    if len(found) != 1 or not isinstance(found[0][0], slice):
+        records[:] = np.zeros((), records.dtype)
+    for where, arrays in found:
+        for place, array in enumerate(arrays):
+            records[str(place)][where] = array
+        records[IS_ANSWERED][where] = True
