@@ -279,6 +279,14 @@ def test_each_file_is_a_row_in_natural_order(job):
     assert "film: larger than a row's limit of 256 MiB" in failure(job, *words, status=2)
 
 
+def test_the_manual_s_example(job):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-code.md").read_text(), re.DOTALL)[1]
+    (job.folder / "lengths.py").write_text(code)
+    (job.folder / "texts.jsonl").write_text('{"id": 7, "text": "abc"}')
+    table, _ = results(job, "lengths.py:Lengths", "texts.jsonl", "--keep", "id", ranks=2)
+    assert table.to_pylist() == [{"row": 0, "id": 7, "length": 6}]
+
+
 def test_the_embedding_recipe(job):
     save_tiny_embedder(job.folder / "tiny")
     rng = np.random.default_rng(0)

@@ -181,7 +181,11 @@ def test_each_thread_has_its_own_message(model):
 
 def test_it_exports_its_own_names_and_needs_only_the_c_library():
     header = (ROOT / "kernels" / "library" / "mpiinfer.h").read_text()
-    declared = {*re.findall(r"(mpiinfer_\w+)\(", header), "mpiinfer_fortran_run"}
+    declared = {
+        *re.findall(r"(mpiinfer_\w+)\(", header),
+        "mpiinfer_fortran_run",
+        "mpiinfer_fortran_jacobian",
+    }
     listed = run(program_named("nm"), "--dynamic", "--defined-only", LIBRARY)
     assert {line.split()[-1] for line in listed.splitlines()} == declared
     needed = re.findall(r"NEEDED.*\[(.*?)\.so", run(program_named("readelf"), "-d", LIBRARY))
