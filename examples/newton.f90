@@ -15,6 +15,9 @@ program newton
   call mpiinfer_load(path, model, status)
   call check(status)
   n = mpiinfer_inputs(model)
+  if (mpiinfer_precision(model) /= "fp64" .or. mpiinfer_outputs(model) /= n .or. &
+      any([(mpiinfer_wrt(model, i) /= i, i=1, n)])) &
+    error stop "export a square network with --precision fp64 --jacobian, and no --wrt"
   allocate (y(n), wanted(n), jacobian(n, n))
 
   ! An output that the network can give, so that there is a solution.

@@ -17,7 +17,7 @@ from mpiinfer.devices.discovery import discover_gpus, try_claim
 from mpiinfer.devices.host import fair_threads
 from mpiinfer.errors import InputError
 from mpiinfer.model.base import Model, require_classes
-from mpiinfer.model.network import require_derivable
+from mpiinfer.model.network import Network, require_derivable
 from mpiinfer.mpi.world import place_on_host
 from mpiinfer.rows.arrays import (
     ResultSpec,
@@ -28,7 +28,7 @@ from mpiinfer.rows.arrays import (
     shape_problem,
 )
 from mpiinfer.rows.block import Rows
-from mpiinfer.rows.named import row_shape_of, rows_for
+from mpiinfer.rows.named import feature_columns, row_shape_of, rows_for
 from mpiinfer.rows.wrt import choose_inputs
 from mpiinfer.support.formatting import either, printable
 from mpiinfer.support.timing import Stopwatch
@@ -135,21 +135,31 @@ class Engine:
         `wrt` picks inputs by name or position. The first call with it prepares and checks a kernel.
         """
         model = self._fit(self._any_width, rows).model if self._any_width else self._settings[0]
+        model = require_derivable(model, self.precision, "the model")
         if wrt is not None:
-            wrt = (wrt,) if isinstance(wrt, str | numbers.Number) else tuple(wrt)
-        key = model, repr(wrt)
+            words = wrt if np.iterable(wrt) and not isinstance(wrt, str) else [wrt]
+            words = tuple(words)
+            are_places = all(type(each) is int and 0 <= each < model.inputs for each in words)
+            is_plain = are_places and 0 < len(words) == len(
+                set(words)
+            )  # which a solver passes often
+            wrt = (
+                words
+                if is_plain
+                else tuple(choose_inputs(model, words, feature_columns(model, rows), "wrt"))
+            )
+        key = model, wrt
         engine = self._derived.pop(key, None) or self._derive(model, wrt)
         self._derived = dict([*self._derived.items(), (key, engine)][-_MAX_FITTED:])
         both, outputs = engine.scores(rows), model.outputs
         shape = both.shape[0], outputs, both.shape[1] // outputs - 1
         return both[:, :outputs], both[:, outputs:].reshape(shape)
 
-    def _derive(self, model: Model, wrt: Any) -> "Engine":
+    def _derive(self, network: Network, wrt: tuple[int, ...] | None) -> "Engine":
         from mpiinfer.model.jacobian import with_jacobian
 
         _, *options = self._settings
-        network = require_derivable(model, self.precision, "the model").held_for(self.precision)
-        larger = with_jacobian(network, list(choose_inputs(network, wrt, option="wrt")))
+        larger = with_jacobian(network.held_for(self.precision), wrt or range(network.inputs))
         engine = Engine.__new__(Engine)
         device = "cpu" if self.backend == "cpu" else options[0]
         engine.__setstate__({"_settings": (larger, device, self.precision, *options[2:])})

@@ -50,13 +50,16 @@ const Variant& variant_named(const std::string& name, bool in_fp64) {
 // It computes in the type of its constants.
 template <class Real>
 void construct(Runner* runner, const std::string& name, int inputs, int label_steps,
-               const std::vector<bool>& only_readers, nb::bytes records, Reals<Real> constants) {
+               const std::vector<bool>& only_readers, nb::bytes records, Reals<Real> constants,
+               int score_steps) {
   std::vector<Step> steps(only_readers.size());
   require(records.size() == steps.size() * sizeof(Step), "the steps are of another release");
   require(label_steps >= 1 && size_t(label_steps) <= steps.size(), "label_steps is out of range");
+  require(size_t(score_steps) < steps.size(), "score_steps is out of range");
   std::memcpy(steps.data(), records.c_str(), records.size());
   new (runner) Runner(variant_named(name, TYPE_OF<Real> == ValueType::float64), inputs, label_steps,
-                      only_readers, steps, {constants.data(), TYPE_OF<Real>, constants.size()});
+                      only_readers, steps, {constants.data(), TYPE_OF<Real>, constants.size()},
+                      score_steps);
 }
 
 // An array's memory through Python's buffer protocol, which is cheap enough for a one-row call.

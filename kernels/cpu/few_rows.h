@@ -3,6 +3,7 @@
 // The tile's memory holds the rows one after another, each with its buffers at their usual offsets.
 #pragma once
 
+#include "float_mode.h"
 #include "operands.h"
 #include "row_steps.h"
 #include "sparse.h"
@@ -39,6 +40,7 @@ class FewRows {
     held_ = {0, program_.inputs};
     const mpiinfer::PackedStep* const end = program_.steps + program_.step_count;
     for (const mpiinfer::PackedStep* step = program_.steps; step < end; ++step) {
+      if (step == program_.derivatives) mpiinfer::flush_subnormals(true);
       if (!step->is_only_reader) put_away();
       if (step->operation == Operation::dense)
         multiply(*step);

@@ -152,6 +152,7 @@ class Parser {
     larger.read_program();
     cursor_.require(larger.widths_.back() == int64_t(widths_.back()) * (1 + count),
                     "its Jacobian has the wrong size");
+    larger.file_.score_steps = larger.reads_.back().buffers[0];  // it picks the scores first
     file_.with_jacobian = std::make_unique<ModelFile>(std::move(larger.file_));
   }
 

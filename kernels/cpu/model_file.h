@@ -33,12 +33,13 @@ struct Probe {
   Allowed in_fp32, in_bf16, in_fp64;
 };
 
-// The first five members are what a Runner is made from.
+// The first six members are what a Runner is made from.
 struct ModelFile {
   int inputs, label_steps;
   std::vector<bool> only_readers;
   std::vector<Step> steps;
   std::vector<double> constants;
+  int score_steps;
   bool is_fp64;    // the model's own precision
   bool fits_fp32;  // whether a float can hold each constant
   bool is_classifier;

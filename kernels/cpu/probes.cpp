@@ -37,7 +37,7 @@ std::unique_ptr<Runner> checked_runner(const ModelFile& file, const Variant& var
     throw BadModelFile("its constants are beyond the range of fp32; load it in 'fp64'");
   const Constants constants = {file.constants.data(), ValueType::float64, file.constants.size()};
   auto runner = std::make_unique<Runner>(variant, file.inputs, file.label_steps, file.only_readers,
-                                         file.steps, constants);
+                                         file.steps, constants, file.score_steps);
   for (size_t index = 0; index < file.probes.size(); ++index) {
     for (const int count : {1, variant.tile_rows}) {
       if (answers_rightly(*runner, file.probes[index], count)) continue;

@@ -22,7 +22,8 @@ struct Program {
   const PackedStep* steps;
   int step_count;  // the last one's target holds the result
   int features;    // in the tile
-  bool can_run_by_row;  // whether every dense step can
+  bool can_run_by_row;            // whether every dense step can
+  const PackedStep* derivatives;  // the first step after a Jacobian's scores, or null
 };
 
 constexpr int MARK_BITS = 64;

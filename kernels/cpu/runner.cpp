@@ -54,8 +54,8 @@ size_t constant_count(const Step& step) {
 
 Runner::Runner(const Variant& variant, int inputs, int label_steps,
                const std::vector<bool>& only_readers, const std::vector<Step>& steps,
-               const Constants& constants)
-    : variant_(variant), inputs_(inputs), label_steps_(label_steps) {
+               const Constants& constants, int score_steps)
+    : variant_(variant), inputs_(inputs), label_steps_(label_steps), score_steps_(score_steps) {
   int features = inputs, widest = inputs;
   int64_t weights = 0;
   int64_t cost = 0;  // of a row, in multiply-adds
@@ -105,7 +105,9 @@ Tally Runner::run(const Work& work, int threads) const {
   if (work.count == 0) return {};
   const DefaultFloatMode float_mode;
   const int step_count = work.want_scores ? int(steps_.size()) : label_steps_;
-  const Program program{inputs_, steps_.data(), step_count, features_, can_run_by_row_};
+  const PackedStep* derivatives = score_steps_ ? steps_.data() + score_steps_ : nullptr;
+  const Program program{inputs_, steps_.data(), step_count, features_, can_run_by_row_,
+                        derivatives};
   if (threads > 1 && work.count >= 2 * piece_)
     return run_in_pieces(program, work, int(std::min<int64_t>(threads, work.count / piece_)));
   return variant_.run(program, work, scratch_at(thread_memory(scratch_bytes_)));

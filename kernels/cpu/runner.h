@@ -14,9 +14,9 @@ class Runner {
   // A dense step's constants come as its biases, then its weights [output][input]. Dense steps
   // of one shape may share them.
   // Labels need only the first `label_steps` steps. `only_readers` has a flag for each step, as
-  // in PackedStep.
+  // in PackedStep. With a Jacobian, the steps after the first `score_steps` give that.
   Runner(const Variant& variant, int inputs, int label_steps, const std::vector<bool>& only_readers,
-         const std::vector<Step>& steps, const Constants& constants);
+         const std::vector<Step>& steps, const Constants& constants, int score_steps = 0);
   Runner(const Runner&) = delete;
 
   int inputs() const { return inputs_; }
@@ -33,7 +33,7 @@ class Runner {
   const void* keep(Packed packed);
 
   const Variant& variant_;
-  int inputs_, label_steps_, features_;
+  int inputs_, label_steps_, score_steps_, features_;
   bool can_run_by_row_;
   std::vector<PackedStep> steps_;
   std::vector<Packed> constants_;

@@ -6,6 +6,7 @@
 #include "amx.h"
 #include "dense.h"
 #include "few_rows.h"
+#include "float_mode.h"
 #include "inputs.h"
 #include "operands.h"
 #include "outputs.h"
@@ -45,7 +46,10 @@ class TileRunner {
       begin_by_row(rows, row_numbers, prefetcher);
     else
       load_columns(rows, row_numbers, features_);
-    for (; step_ < end_; ++step_) run_on_tile(prefetcher);
+    for (; step_ < end_; ++step_) {
+      if (step_ == program_.derivatives) flush_subnormals(true);
+      run_on_tile(prefetcher);
+    }
     return skipped_;
   }
 
@@ -155,6 +159,7 @@ Tally run(const Program& program, const Work& work, const Scratch& scratch) {
     Prefetcher prefetcher = next_row ? Prefetcher(work.rows, next_row) : Prefetcher();
     prefetcher.then(work.jacobian.count ? work.jacobian.first : work.results, done, count);
     tally.skipped += tiles.run(work.rows, row_numbers, count, prefetcher);
+    if (program.derivatives) flush_subnormals(false);
 
     if (work.want_scores) {
       if (REAL_TYPE == ValueType::float64 && work.results.values &&

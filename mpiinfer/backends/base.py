@@ -76,6 +76,8 @@ class Backend(ABC):
     fallback_reason: str | None = None  # why it is on the CPU, if a GPU was wanted
     precision_reason: str | None = None  # why it does not compute in the one asked for
     kernel_reason: str | None = None  # how a faster kernel failed, if this one took its place
+    split_batches = 0  # that raised, though none of their rows did
+    split_reason: str | None = None
     seconds_ahead = 0.0  # in which `learn_outputs` computed results that were then used
 
     def __init__(self, model: Model, kernel: str, gpu: Gpu | None = None, threads: int = 1) -> None:

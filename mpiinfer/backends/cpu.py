@@ -81,6 +81,7 @@ class CpuBackend(NetworkBackend):
             only_readers(network),
             program.steps.tobytes(),
             program.constants,
+            network.jacobian.scores_buffer if network.jacobian else 0,
         )
 
     def predict(self, rows: Rows, wanted: ResultSpec, out: Results) -> RunStats:

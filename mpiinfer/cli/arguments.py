@@ -321,6 +321,8 @@ def _job_config(given: argparse.Namespace, words: Sequence[str]) -> config.JobCo
 def _files_and_iterations(given: argparse.Namespace) -> tuple[Path, list[Path], int]:
     model, words, refuse = given.model, given.inputs, given.parser.error
     if model is None:
+        if given.jacobian and not given.seconds:
+            refuse("give --jacobian a MODEL and INPUTS, or --seconds to time the bundled model's")
         return BUNDLED_MODEL, [BUNDLED_INPUTS], config.BUNDLED_ITERATIONS
     name = str(model).lower()
     if not words and name in ("device", "devices"):

@@ -18,7 +18,7 @@ from mpiinfer.model.network import Network, deciding_buffer
 from mpiinfer.report.layout import labelled_all
 from mpiinfer.results.files import check_writable, write_whole
 from mpiinfer.rows.wrt import choose_inputs
-from mpiinfer.support.formatting import counted
+from mpiinfer.support.formatting import counted, some_of
 
 _ONLY_DENSE = ". The C library takes only dense networks; a job or Engine can run this one"
 
@@ -38,9 +38,9 @@ def export_model(
     if labels:
         network = _with_labels(network, labels)
     probes = choose_probes(network)
-    derived = None
+    derived, chosen = None, choose_inputs(network, wrt or None) if has_jacobian else {}
     if has_jacobian:
-        larger = with_jacobian(network, list(choose_inputs(network, wrt or None)), str(file.path))
+        larger = with_jacobian(network, list(chosen), str(file.path))
         derived = larger, choose_probes(larger)
     content = encode_exported(network, probes, derived)
     try:
@@ -53,6 +53,7 @@ def export_model(
     checked = f"each load checks {counted(len(probes), 'row')} against float64"
     remarks = [
         ("Wrote", f"{output}: {sizes}, {counted(len(content), 'byte')}, in {network.precision}"),
+        ("Jacobian", f"with respect to {some_of(list(chosen.values()), 8)}" if chosen else ""),
         ("Probes", checked if probes else "none: no made-up row gets a steady answer from it"),
         *(("Note", note) for note in (derived[0] if derived else network).notes),
     ]

@@ -58,7 +58,7 @@ class Measurement:
     unknown_categories: Counter[str] = field(default_factory=Counter)  # by column
 
     def count_unknown(self, model: Model, rows: Rows) -> None:
-        self.unknown_categories += count_unknown(model.fields, rows)
+        self.unknown_categories += count_unknown(model.fields, model.feature_names, rows)
 
 
 def rank_record(
@@ -106,6 +106,8 @@ def rank_record(
             RejectedRow(job.inputs.numbers[row] if job.inputs.numbers else row, reason)
             for row, reason in backend.rejections.items()
         ],
+        split_batches=backend.split_batches,
+        split_reason=backend.split_reason,
         unknown_categories=dict(measured.unknown_categories),
         redone_inferences=measured.stats.redone,
         skipped_multiply_adds=measured.stats.skipped,
@@ -135,6 +137,8 @@ def job_record(
     total = output.journal.total()  # of the whole file, of which an earlier job may have done part
     derivatives = ["--jacobian", *config.wrt] if config.jacobian else []  # they make it other work
     notes = [*model.notes, *inputs.notes, *job.writer.notes]
+    if config.jacobian and total.invalid:
+        notes.append("a row also gets no answer if one of its derivatives is not finite")
     if config.is_calibrated and measured.job_iterations > config.iterations:
         notes.append(_RAISED)
     record = JobRecord(

@@ -32,6 +32,11 @@ def _cause(job: Job, ranks: list[RankRecord]) -> str:
     else:
         places = np.flatnonzero(~np.isfinite(rows.array))
         is_bad = bool(places.size)
+    if not is_bad and job.config.jacobian:
+        return (
+            "on the first row, a score or a derivative is not finite, as a root's is at 0; "
+            "leave --jacobian out to see which, and clamp what a root or a logarithm gets"
+        )
     if not is_bad:
         return (
             "on the first row, the model computes NaN or an infinity; check the columns' order "

@@ -271,7 +271,9 @@ def _choose_result(config: JobConfig, model: Model, results: OutputFormat) -> Re
 def _choose_emit(config: JobConfig, model: Model) -> Emit:
     if config.jacobian and (config.top or config.emit == "labels"):
         other = "--top" if config.top else "--emit labels"
-        raise InputError(f"--jacobian follows all the scores; leave it out, or {other}")
+        raise InputError(
+            f"--jacobian adds to the scores, which {other} would replace; give only one"
+        )
     if config.top:
         _require_ranking(config.model, model, config.top)
         return "scores"  # the writer ranks them

@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, cast
 
+import numpy as np
+
 from mpiinfer.backends.base import Backend
 from mpiinfer.config import FOLDER, RECORD_COPY
 from mpiinfer.devices.assignment import HostAssignment
@@ -77,6 +79,8 @@ class Sink(ABC):
             self.put(batch.cut(half, count))
             return
         with self._clock.phase("write"):
+            if self._job.config.top and model.takes_columns:  # it may give NaN for only some
+                batch.results[np.isnan(batch.results).any(axis=1)] = np.nan
             invalid = self._job.result.count_missing(batch.results)
             piece = Piece(batch.start, count, invalid, *_grade(batch))
             self.invalid_rows += piece.invalid

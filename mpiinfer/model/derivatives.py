@@ -9,7 +9,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mpiinfer.model.steps import Combine, Dense, Normalise, Pick, Reduce, Scale, Softmax, Step
+from mpiinfer.model.steps import (
+    Activate,
+    Combine,
+    Dense,
+    Normalise,
+    Pick,
+    Reduce,
+    Scale,
+    Softmax,
+    Step,
+)
 from mpiinfer.model.tape import Factors, LinearMap, Links, Matrix, Slopes, Tape
 
 Chain = list[LinearMap]  # in forward order. A derivative is the sum of some chains.
@@ -63,6 +73,37 @@ def _silu(tape: Tape, x: int, y: int, _: float) -> int:
     return tape.combine("add", gate, tape.product(y, tape.scale(gate, -1, 1)))
 
 
+def _root(tape: Tape, x: int, y: int, _: float) -> int:
+    """At 0 its slope is infinite. But a norm, or the root of a ReLU, has only a kink there."""
+    slope = tape.scale(tape.activate(y, "reciprocal"), 0.5)
+    is_fused = isinstance(tape.steps[y - 1], Dense)
+    return tape.combine("mask", y, slope) if not is_fused and _is_flat_at_zero(tape, x) else slope
+
+
+def _is_flat_at_zero(tape: Tape, buffer: int) -> bool:
+    """Whether it is a sum of squares and of values that were cut off at 0."""
+    pending, seen = [buffer], {buffer}
+    while pending:
+        if not (buffer := pending.pop()):
+            return False
+        match step := tape.steps[buffer - 1]:
+            case Dense(activation="relu") | Activate(activation="relu"):
+                continue
+            case Activate(activation="clip", parameters=(0, _)):
+                continue
+            case Combine(operation="multiply") if step.sources[0] == step.sources[1]:
+                continue
+            case Scale() if not (step.centre.any() or step.shift.any() or (step.factor < 0).any()):
+                pass
+            case Pick() | Reduce(operation="sum") | Combine(operation="add"):
+                pass
+            case _:
+                return False
+        pending += set(step.sources) - seen
+        seen |= set(step.sources)
+    return True
+
+
 # Each takes the function's input, its output and its first parameter, and gives the slope's buffer.
 _Slope = Callable[[Tape, int, int, float], int]
 _FROM_THE_OUTPUT: dict[str, _Slope] = {
@@ -70,7 +111,7 @@ _FROM_THE_OUTPUT: dict[str, _Slope] = {
     "tanh": lambda tape, x, y, _: tape.scale(tape.product(y, y), -1, 1),
     "sigmoid": lambda tape, x, y, _: tape.product(y, tape.scale(y, -1, 1)),
     "exp": lambda tape, x, y, _: y,
-    "sqrt": lambda tape, x, y, _: tape.scale(tape.activate(y, "reciprocal"), 0.5),
+    "sqrt": _root,
     "reciprocal": lambda tape, x, y, _: tape.scale(tape.product(y, y), -1),
 }
 _FROM_THE_INPUT: dict[str, _Slope] = {

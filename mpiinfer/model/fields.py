@@ -76,7 +76,8 @@ class Output(NamedTuple):
 
     @property
     def type_name(self) -> str:
-        name = "text" if self.is_text else str(self.arrow_type or self.dtype)
+        objects = "text" if self.is_text else f"objects of the type {self.arrow_type}"
+        name = objects if self.dtype.kind == "O" else str(self.dtype)
         return f"{name} of shape {self.shape}" if self.shape else name
 
 

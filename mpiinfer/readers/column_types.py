@@ -20,7 +20,7 @@ from mpiinfer.rows.arrow import as_column, as_floats, as_values, lengths_of, tex
 from mpiinfer.support.textfiles import MISSING
 
 _CELL_TYPES = (pa.int64(), pa.float64(), pa.bool_())  # the first that holds every cell, or text
-_CODE = r"^[-+]?(0[0-9]|[0-9]{17,}$)"  # such as 007, or an id that a float would round
+_CODE = r"^[-+]?(0[0-9]|[0-9]{16,}$)"  # such as 007, or an id that a float would round
 _SURVEY_BYTES = 2**24
 
 _Survey = list[tuple[set[Any], bool]]  # by column: the types that hold it; whether it has nulls

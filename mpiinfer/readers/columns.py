@@ -90,7 +90,8 @@ class ColumnInputs(Inputs):
         if self.grid:
             columns = np.split(chunk.array, np.cumsum(self.grid.widths)[:-1], axis=1)
             parts = [c.reshape(-1, *s) for c, s in zip(columns, self.grid.row_shapes, strict=True)]
-        parts.append(chunk.array.reshape(len(chunk), *self._shape))
+        array = chunk.array.astype(chunk.array.dtype.newbyteorder("="), copy=False)
+        parts.append(array.reshape(len(chunk), *self._shape))
         return replace(chunk, values=tuple(parts[: len(self.features)]), valid=is_valid)
 
 

@@ -113,6 +113,8 @@ class RankRecord:
     verified_inferences: int
     invalid_rows: int
     rejected_rows: list[RejectedRow]  # the first few that the model would not take
+    split_batches: int | None  # on which a Python model raised, though it took their rows in parts
+    split_reason: str | None
     unknown_categories: dict[str, int]  # how many values, by column
     redone_inferences: int
     skipped_multiply_adds: int | None

@@ -71,7 +71,17 @@ def _rejected(record: JobRecord) -> list[Remark]:
     first = sorted(reasons)[:MAX_NAMED_ROWS]
     remarks = [("Rejected", f"row {row}: {reasons[row]}") for row in first]
     has_more = len(first) == MAX_NAMED_ROWS < record.invalid_rows
-    return remarks + [("", "(any others are the later rows with no answer)")] * has_more
+    return remarks + [("", "(and perhaps others of the rows with no answer)")] * has_more
+
+
+def _retried(ranks: list[RankRecord]) -> str:
+    if not (reason := next(filter(None, (rank.split_reason for rank in ranks)), None)):
+        return ""
+    count = sum(rank.split_batches or 0 for rank in ranks)
+    return (
+        f"{count:,} of the batches raised ({reason}), and worked in parts; "
+        "try a smaller --batch-size"
+    )
 
 
 def _heading(record: JobRecord) -> list[Remark]:
@@ -123,6 +133,7 @@ def _totals(record: JobRecord) -> list[Remark]:
         ("Checksum", _checksum(record)),
         ("Invalid", invalid if record.invalid_rows else ""),
         *_rejected(record),
+        ("Retried", _retried(record.ranks)),
         ("Unknown", f"values in none of the model's categories: {unknown}" if unknown else ""),
         ("Accuracy", _accuracy(record.truth, record.inputs) if record.truth else ""),
         ("Redone", _redone(record) if record.redone_inferences else ""),

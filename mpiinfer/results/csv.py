@@ -1,5 +1,6 @@
 """Results as CSV: the contest's form for a folder of tensors, and the ordinary one."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, BinaryIO
@@ -20,6 +21,8 @@ class CsvWriter(Writer):
         if records:
             names = (name for each in records for name in value_names(each.name, each.size))
             columns = replace(columns, labels=tuple(names))
+            if twice := [name for name, count in Counter(columns.labels).items() if count > 1]:
+                raise InputError(f"two outputs would be the column {twice[0]!r}; rename one")
         self._are_labels = columns.result.is_label
         # The contest has a space after the comma. Readers take a quote as one only without it.
         gap = " " if columns.numbers is not None and columns.result.is_label else ""

@@ -5,6 +5,7 @@ import math
 import numbers
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -76,7 +77,16 @@ def row_shape_of(sizes: dict[str, int], rows: Any) -> RowShape:
     return RowShape((sum(widths.values()),) if len(parts) > 1 else parts[0].shape[1:], widths)
 
 
-def _column_keys(rows: Any) -> list[Any]:
+def feature_columns(model: Model, rows: Any) -> list[tuple[str, int]]:
+    """The columns of a table that feed the model, in its order, if each is one value."""
+    names = list(map(str, column_keys(rows)))
+    with suppress(NoMatch):  # reading the rows has the message
+        found = match_columns(model.tensor_sizes, model.feature_names, names, lambda _: False)
+        names = [names[place] for places in found for place in places] if found else names
+    return [(name, 1) for name in names]
+
+
+def column_keys(rows: Any) -> list[Any]:
     """Of a dict, a structured array, or a table of Arrow, pandas, polars or their like."""
     if isinstance(rows, Mapping):
         return list(rows)
@@ -88,7 +98,7 @@ def _parts(sizes: dict[str, int], feature_names: Sequence[str], rows: Any) -> li
     """Each input's values, if the rows go by name."""
     if isinstance(rows, tuple) and len(sizes) > 1 and len(rows) and np.ndim(rows[0]) > 1:
         raise InputError(f"rows are a tuple of arrays; pass a dict of {some_of(list(sizes), 8)}")
-    if not (sizes and (keys := _column_keys(rows))):
+    if not (sizes and (keys := column_keys(rows))):
         return []
     is_dict = isinstance(rows, Mapping)
 

@@ -14,6 +14,7 @@ from mpiinfer.rows.arrays import IS_ANSWERED, Results
 
 _ROUNDING, _HALF_ROUNDING = 1e-4, 1e-2  # of an output's largest value
 _STORED_FLOATS = 2048  # of an output
+_PRIME = 2_654_435_761
 
 
 def as_scores(records: Results, outputs: tuple[Output, ...], dtype: np.dtype[Any]) -> Results:
@@ -47,10 +48,15 @@ def stored_form(records: Results) -> str:
     """A bounded sample, as JSON. Resume state and timing records hold it."""
     return json.dumps(
         [
-            (digest, floats[:: len(floats) // _STORED_FLOATS + 1].tolist(), tolerance)
+            (digest, _sample(floats).tolist(), tolerance)
             for digest, floats, tolerance in _summaries(records)
         ]
     )
+
+
+def _sample(floats: NDArray[Any]) -> NDArray[Any]:
+    """A prime stride reaches every place in a vector, whatever its length."""
+    return floats[np.arange(min(len(floats), _STORED_FLOATS)) * _PRIME % max(1, len(floats))]
 
 
 def are_stored_forms_near(one: str, other: str) -> bool:

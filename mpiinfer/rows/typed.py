@@ -30,7 +30,9 @@ def as_array(rows: Rows, dtype: np.dtype[Any]) -> NDArray[Any]:
     return array
 
 
-def count_unknown(fields: Sequence[Field], rows: Rows) -> Counter[str]:
+def count_unknown(
+    fields: Sequence[Field], feature_names: Sequence[str], rows: Rows
+) -> Counter[str]:
     """By column: the values that are not missing, and are none of the model's categories."""
     counts: Counter[str] = Counter()
     for field, values in zip(fields, rows.values, strict=True) if fields and rows.is_typed else ():
@@ -38,7 +40,10 @@ def count_unknown(fields: Sequence[Field], rows: Rows) -> Counter[str]:
             known = {*field.categories[place], field.placeholders.get(place)}
             found = Counter(values[rows.is_valid, place].tolist()).items()
             if count := sum(n for value, n in found if value not in known and value == value):
-                counts[value_names(field.name, field.size)[place]] = count
+                is_lone = len(fields) == 1 and feature_names
+                counts[
+                    (feature_names if is_lone else value_names(field.name, field.size))[place]
+                ] = count
     return counts
 
 

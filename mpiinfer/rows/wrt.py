@@ -59,6 +59,7 @@ def choose_inputs(
 
 class _Names:
     def __init__(self, namings: Sequence[_Groups]) -> None:
+        """Of two inputs with one name, the earlier naming's counts, as it does in the results."""
         self._places: dict[str, Sequence[int]] = {}
         for groups in namings:
             first = 0

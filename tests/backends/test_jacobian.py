@@ -4,6 +4,7 @@ import pickle
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import mpiinfer
@@ -102,6 +103,9 @@ def test_the_fused_gpu_kernel(is_forward):
         (lambda g: g.Clip("x", 0.0, 1.0), [1, 0]),
         (lambda g: g.Clip("x", -1.0, 0.0), [1, 0]),
         (lambda g: g.Sign("x"), [0, 0]),
+        (lambda g: g.Sqrt(g.Relu(g.Sub("x", 1.0))), [0, 0]),
+        (lambda g: g.Pow(g.Relu("x"), 1.5), [0, 0]),
+        (lambda g: g.ReduceL2("x", [1]), [0, 0]),
         (lambda g: g.ReduceMax("x", [1]), [0.5, 0.5]),
         (lambda g: g.Min("x", g.Gather("x", [1, 0], axis=1)), [0.5, 0.5]),
     ],
@@ -147,6 +151,26 @@ def test_the_cheaper_mode_is_chosen_and_weights_are_shared():
         assert len(cpu_program(dearer).constants) < 4 * network.multiply_adds
 
 
+def test_subnormal_derivatives_are_flushed_and_subnormal_scores_are_kept():
+    graph = Graph(1, dtype=np.float32)
+    network = graph.gives(graph.Exp("x")).network()
+    for count in (1, 40):
+        scores, jacobian = derive(network, np.full((count, 1), -95), False)
+        np.testing.assert_allclose(scores, np.exp(-95), 1e-3)
+        assert not jacobian.any()
+
+
+def test_a_table_s_columns_name_the_inputs_as_in_a_job():
+    graph = plain_graph((3, 8, 2), "Tanh")
+    engine, exact = (
+        mpiinfer.Engine(graph.network(), "cpu"),
+        exact_jacobian(graph, rows := graph.rows()),
+    )
+    for names in ([*"abc"], ["x_1", "x_2", "x_3"]):
+        _, jacobian = engine.jacobian(pd.DataFrame(rows, columns=names), wrt=names[:1])
+        assert_right_jacobian(jacobian, exact[..., :1])
+
+
 def test_a_dead_weight_is_no_obstacle():
     graph = Graph(2, dtype=np.float32)
     graph.gives(graph.Gemm(graph.Tanh("x"), [[1e-42, 2.0]], [0.0], transB=1))
@@ -171,7 +195,7 @@ def test_wrt_by_name_position_or_pattern():
         ([4], "0 to 3"),
         ([-1], "names '-1'"),
         ([True], "names 'True'"),
-        ([1.5], "names '1.5'"),
+        (slice(2), "names 'slice"),
         (["t", 0], "picks 't' twice"),
         ([], "is empty"),
     ):

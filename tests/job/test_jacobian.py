@@ -71,7 +71,8 @@ def test_on_a_grid_it_has_dimensions_of_its_own(job, name):
     [
         ("model.onnx rows.npy --wrt 1", "add --jacobian"),
         ("model.onnx rows.npy --jacobian --wrt 7", "among x_0, x_1"),
-        ("model.onnx rows.npy --jacobian --emit labels", "leave it out, or --emit labels"),
+        ("model.onnx rows.npy --jacobian --emit labels", "--emit labels would replace"),
+        ("--jacobian", "a MODEL and INPUTS"),
         ("model.onnx rows.npy --jacobian --precision bf16", "use fp32 or fp64"),
         ("cnn.onnx rows.npy --jacobian", "cnn.onnx: a Jacobian needs a dense network"),
         ("model.onnx odd.csv --header yes --jacobian --wrt 2", "give a range, 2-2 or 1-1"),

@@ -4,14 +4,22 @@ import json
 import os
 import re
 import textwrap
+from datetime import timedelta
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from mpiinfer.backends.python import answers
+from mpiinfer.errors import Refusal
+from mpiinfer.results.records import nested_columns
+from mpiinfer.rows.arrays import records_of
+from tests.support import faults
+from tests.support.commands import calling
 from tests.support.embedding import WORDS, exact_embedding, save_tiny_embedder
 from tests.support.grids import save_grid, state, xr
 from tests.support.samples import ROOT
@@ -79,7 +87,7 @@ def test_a_class_is_built_once_on_its_rank_s_gpu_and_cores(job, machine):
     """
     (job.folder / "code/m.py").write_text(textwrap.dedent(source))
     machine(cards=[{}, {}])
-    launch = {"ranks": 2, "gpus": "stand-in"}
+    launch = {"ranks": 2, "gpus": "stand-in", "program": calling(faults.sizes.move_no_rows)}
     table, _ = results(job, "code/m.py:Model", "rows.npy", "--batch-size", 100, **launch)
     first, last = (table["output"][at].as_py().split(maxsplit=3) for at in (0, -1))
     cores = len(os.sched_getaffinity(0))
@@ -133,6 +141,55 @@ def test_a_csv_column_has_one_type_for_the_whole_data_set(job):
         "ok": [True, False, True],
         "words": ["a b", "NA", "c"],
     }
+
+
+def test_a_header_above_text_is_never_a_row(job):
+    name = model(job, "return batch")
+    pd.DataFrame({"text": ["a b", "c"], "lang": ["en", "de"]}).to_csv(job.folder / "a.csv")
+    assert results(job, name, "a.csv")[0].drop("row").to_pydict() == {
+        "text": ["a b", "c"],
+        "lang": ["en", "de"],
+    }
+    (job.folder / "a.csv").write_text("text,2024\na,1\nb,7\n")
+    assert "--header no or --header yes" in job.fail(name, "a.csv", status=2)
+
+
+def test_a_bad_row_changes_no_other_s_shape_and_a_bad_batch_is_reported(job):
+    check = "if set(row) & {1, 50} or len(row) > 90 and row[0] == 900: raise MemoryError"
+    name = model(
+        job, ROW, check, "return dict(n=row.squeeze(), lists=[[0] * (r % 3) for r in row])"
+    )
+    table, report = results(job, name, "rows.npy", "--batch-size", 100)
+    good = np.delete(np.arange(1000), [1, 50]).tolist()
+    assert table.drop_null()["n"].to_pylist() == good
+    assert table.drop_null()["lists"].to_pylist() == [[0] * (row % 3) for row in good]
+    assert "1 of the batches raised (MemoryError), and worked in parts" in report
+
+
+@pytest.mark.parametrize(
+    ("returned", "expected"),
+    [
+        (pd.DataFrame({"t": ["a", None]}), {"t": ["a", None]}),
+        (pd.Series([1, 2]), {"output": [1, 2]}),
+        (pl.DataFrame({"id": [2**60, 1], "x": [0.5, 1]}), {"id": [2**60, 1], "x": [0.5, 1]}),
+        (pa.table({"id": [2**60, 1], "t": ["a", None]}), {"id": [2**60, 1], "t": ["a", None]}),
+        ({"b": [b"a\0", b""], "v": [[1, 2], [3, 4]]}, {"b": [b"a\0", b""], "v": [[1, 2], [3, 4]]}),
+        (np.array([1, 2], "m8[D]"), {"output": [timedelta(1), timedelta(2)]}),
+        (answers.joined([{"a": [1]}, {"a": [2]}]), {"a": [1, 2]}),
+    ],
+)
+def test_what_a_model_may_return(returned, expected):
+    outputs = answers.first_outputs(returned, 2)
+    records = records_of(outputs).empty(2)
+    for place, array in enumerate([*answers.as_outputs(returned, 2, outputs), True]):
+        records[records.dtype.names[place]] = array
+    columns = nested_columns(records, outputs)
+    assert {e.name: c.to_pylist() for e, c in zip(outputs, columns, strict=True)} == expected
+
+
+def test_whole_numbers_that_a_float_would_round_are_refused():
+    with pytest.raises(Refusal, match="has no one type"):
+        answers.first_outputs([2**63 + 1, -1], 2)
 
 
 def test_rows_that_raise_get_null_and_are_named(job):
@@ -196,8 +253,9 @@ def test_resume_refuses_other_code_or_other_weights(job):
         (job.folder / "weight").write_text(str(value))
 
     stop = "if row[0] == 900 and 'STOP' in os.environ: raise SystemExit"
-    top = "import time, helper\nWEIGHT = float(open('weight').read())"
-    name = model(job, ROW, stop, "time.sleep(0.03)", "return WEIGHT * row", top=top)
+    scores = "return np.tile([[1, WEIGHT]], 15) * row[:, None]"
+    top = "import time\nWEIGHT = float(open('weight').read())"
+    name = model(job, ROW, stop, "time.sleep(0.03)", "if row[0]: import helper", scores, top=top)
     (helper := job.folder / "helper.py").write_text("")
     words = name, "rows.npy", "--batch-size", 100, "--resume"
     set_weight(2)
@@ -210,7 +268,9 @@ def test_resume_refuses_other_code_or_other_weights(job):
     set_weight(2 + 1e-9)
     job.run(*words, ranks=2)
     assert job.record()["resumed_rows"] >= 100
-    np.testing.assert_allclose(pd.read_csv(job.folder / "results.csv").output, 2 * np.arange(1000))
+    np.testing.assert_allclose(
+        pd.read_csv(job.folder / "results.csv").output_1, 2 * np.arange(1000)
+    )
     assert "nothing to resume" in job.run(*words)
     set_weight(3)
     assert "other answers than before" in job.fail(*words, status=2)

@@ -124,6 +124,23 @@ def test_lightgbm_s_ordered_categories_are_placed_or_refused(tmp_path):
         mpiinfer.load(path)
 
 
+def test_lightgbm_s_categories_beside_a_categorical_column_of_integers(tmp_path):
+    def train(other):
+        table = TABLE[[other]].assign(code=TABLE.flag)
+        rows = lightgbm.Dataset(
+            table, CLASSES, categorical_feature=["code"] + ["plan"] * (other == "plan")
+        )
+        lightgbm.train({"verbose": -1, "num_threads": 1}, rows, 3).save_model(tmp_path / "m.txt")
+        return table, lightgbm.Booster(model_file=tmp_path / "m.txt").predict(table)
+
+    table, expected = train("plan")
+    scores = mpiinfer.Engine(mpiinfer.load(tmp_path / "m.txt")).scores(table)
+    np.testing.assert_array_equal(scores[:, 0], expected)
+    train("shop")
+    with pytest.raises(mpiinfer.InputError, match="does not say which features"):
+        mpiinfer.load(tmp_path / "m.txt")
+
+
 def test_a_file_that_lacks_what_the_answers_need_is_refused(tmp_path):
     def refusal(name, content=None):
         if content is not None:
@@ -137,7 +154,7 @@ def test_a_file_that_lacks_what_the_answers_need_is_refused(tmp_path):
     assert "XGBoost cannot read it" in refusal("cut.json", path.read_text()[:-500])
     whole["learner"]["attributes"] = {"best_iteration": "2"}
     assert "its best 3 rounds or with all 8" in refusal("early.json", json.dumps(whole))
-    whole["learner"]["attributes"]["scikit_learn"] = '{"_estimator_type": "classifier"}'
+    whole["learner"]["attributes"]["scikit_learn"] = "{}"
     path.write_text(json.dumps(whole))
     expected = xgboost.Booster(model_file=path).inplace_predict(TABLE, iteration_range=(0, 3))
     np.testing.assert_array_equal(

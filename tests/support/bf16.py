@@ -42,7 +42,7 @@ def emulating_library():
 
 
 class EmulatedRunner:
-    def __init__(self, path, variant, inputs, label_steps, only_readers, steps, constants):
+    def __init__(self, path, variant, inputs, label_steps, only_readers, steps, constants, _):
         self._library = ctypes.CDLL(path)
         self._library.make.restype = ctypes.c_void_p
         program = bytes(only_readers), steps, len(only_readers), constants.ctypes, len(constants)

@@ -1,5 +1,7 @@
 """What the user's code returned for a batch, as arrays of the types that it first gave."""
 
+import re
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,8 @@ from numpy.typing import NDArray
 from mpiinfer.errors import Refusal
 from mpiinfer.model.fields import Output
 from mpiinfer.rows.arrays import torch_of
+from mpiinfer.rows.named import column_keys
+from mpiinfer.rows.typed import find_gaps
 from mpiinfer.support.formatting import counted, some_of
 
 MAX_ROW_VALUES = 2**24
@@ -27,6 +31,14 @@ def first_outputs(returned: Any, count: int) -> tuple[Output, ...]:
     return outputs
 
 
+def joined(parts: list[Any]) -> Any:
+    """What a generator gave, as one answer."""
+    if len(parts) == 1:
+        return parts[0]
+    named = list(map(_by_name, parts))
+    return {key: np.concatenate([each[key] for each in named]) for key in named[0]}
+
+
 def as_outputs(returned: Any, count: int, outputs: tuple[Output, ...]) -> Arrays:
     named = _by_name(returned)
     if len(named) != len(outputs) or not all(each.name in named for each in outputs):
@@ -37,19 +49,25 @@ def as_outputs(returned: Any, count: int, outputs: tuple[Output, ...]) -> Arrays
     arrays = []
     for first in outputs:
         array = _array(first.name, named[first.name], count, first.arrow_type is not None)
+        if first.dtype.kind == "f" and array.dtype.kind == "O" and _kinds_in(array) == {NoneType}:
+            array = np.full((count, *first.shape), np.nan, first.dtype)
         is_plain = array.dtype.kind != "O" and (array.dtype, array.shape[1:]) == first[1:3]
         if not is_plain and not _continues(now := _output(first.name, array), first, array):
             raise Refusal(
                 f"its output {first.name[:60]!r} holds {now.type_name}, but at first held "
                 f"{first.type_name}; return one type every time, and for lists of several "
-                "lengths an array of objects"
+                "lengths an array whose objects are NumPy arrays"
             )
         arrays.append(array)
     return arrays
 
 
 def _by_name(returned: Any) -> dict[str, Any]:
-    named = dict(returned.items()) if hasattr(returned, "items") else {_LONE_OUTPUT: returned}
+    """A table of pandas, polars or Arrow counts as a dict."""
+    if isinstance(returned, dict):
+        named = returned
+    else:
+        named = {key: returned[key] for key in column_keys(returned)} or {_LONE_OUTPUT: returned}
     if not named or not all(isinstance(name, str) for name in named):
         raise Refusal("it returned a dict with no names for keys; return one such as {'y': values}")
     return named
@@ -76,6 +94,10 @@ def _array(name: str, values: Any, count: int, by_row: bool = False) -> NDArray[
             f"its output {name[:60]!r} {found}, for a batch of {count:,}; return an array, or a "
             "dict of arrays, with a first axis as long as the batch"
         )
+    if array.dtype.kind == "O" and not by_row:
+        array = _with_usual_gaps(array)
+    if array.dtype.kind in "Mm" and not re.search(r"\[[mun]?s|datetime64\[D", array.dtype.name):
+        array = array.astype(f"{array.dtype.kind}8[us]")  # Arrow has few units
     if array.dtype.kind in "UST" or (by_row and array.ndim == 1):
         array = array.astype(object)
     elif array.dtype.name == "bfloat16":
@@ -83,6 +105,20 @@ def _array(name: str, values: Any, count: int, by_row: bool = False) -> NDArray[
     if by_row and array.ndim > 1:
         return np.fromiter(array.copy(), object, count)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _kinds_in(objects: NDArray[Any]) -> set[type]:
+    return set(map(type, objects.flat))
+
+
+def _with_usual_gaps(objects: NDArray[Any]) -> NDArray[Any]:
+    """None among text, where pandas has NaN; and NaN among floats."""
+    kinds = _kinds_in(objects) - {NoneType}
+    if str in kinds and len(kinds) > 1:
+        return np.where(find_gaps(objects), np.array(None), objects)
+    if kinds and all(issubclass(kind, float | np.floating) for kind in kinds):
+        return objects.astype(np.result_type(*kinds))
+    return objects
 
 
 def _from_list(values: list[Any]) -> NDArray[Any]:
@@ -93,13 +129,18 @@ def _from_list(values: list[Any]) -> NDArray[Any]:
         array = np.asarray(values)
     except ValueError:  # they differ in length
         return np.fromiter(values, object, len(values))
-    return np.asarray(values, object) if array.dtype.kind in "US" else array
+    may_be_rounded = array.dtype == np.float64 and (np.abs(array) >= 2**53).any()
+    if array.dtype.kind in "US" or (
+        may_be_rounded and int in _kinds_in(np.asarray(values, object))
+    ):
+        return np.asarray(values, object)
+    return array
 
 
 def _output(name: str, array: NDArray[Any]) -> Output:
     if array.dtype.kind not in "biufMmO" or array.dtype.itemsize > 8:
         raise Refusal(f"its output {name[:60]!r} holds {array.dtype}; return real numbers or text")
-    kinds = set(map(type, array.flat)) if array.dtype.kind == "O" else ()
+    kinds = _kinds_in(array) if array.dtype.kind == "O" else ()
     if all(issubclass(kind, str | None) for kind in kinds):
         return Output(name, array.dtype, array.shape[1:])
     import pyarrow as pa

@@ -6,7 +6,9 @@ One thread runs all of that code, since its libraries keep settings and the curr
 import copy
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from inspect import isgenerator
 from itertools import pairwise
 from typing import Any
 
@@ -28,7 +30,12 @@ MAX_FAILING_ROWS = 256  # one after another
 _STEP_SECONDS = 0.1
 _MAX_CHUNK_ROWS = 2**16
 
-_Answered = list[tuple[slice | NDArray[np.intp], answers.Arrays]]  # some of a batch's rows each
+_RAISED = object()
+_LOOK = "look for a fault in its state or its device, or in how it takes a single row"
+
+_Places = NDArray[np.intp]  # in a batch
+_Part = tuple[slice | _Places, answers.Arrays]
+_Answered = list[_Part]
 
 
 class PythonBackend(Backend):
@@ -42,7 +49,7 @@ class PythonBackend(Backend):
         self._batch_seconds = _STEP_SECONDS
         self._ahead: dict[tuple[int, int], tuple[_Answered, float]] = {}  # by start and length
         self._failing, self._first_error = 0, BaseException()  # of the latest rows
-        self._latest_error: BaseException | None = None  # in this batch
+        self._latest_error = BaseException()  # of any call
         self._thread = ThreadPool(1)
         with request.clock.phase("warmup"):
             self._call = self._thread.submit(code.start, self.model, request.gpu).result()
@@ -119,62 +126,88 @@ class PythonBackend(Backend):
             yield start, stop, int(numbers[start])
 
     def _answer(self, batch: Rows, number: int) -> _Answered:
+        for row in np.flatnonzero(~batch.is_valid).tolist():  # such a row holds why
+            self.reject(number + row, str(batch.values[-1][row]))
+        if not len(places := np.flatnonzero(batch.is_valid)):
+            return []
+        if (returned := self._try(batch, number, places)) is not _RAISED:
+            return [self._checked(batch, number, places, returned)]
+        cause, good = self._latest_error, []
         found: _Answered = []
-        self._latest_error, is_valid = None, batch.is_valid
-        if is_valid.all():
-            self._try(batch.values, number, np.arange(len(batch)), found)
-        else:
-            for row in np.flatnonzero(~is_valid).tolist():  # such a row holds why
-                self.reject(number + row, str(batch.values[-1][row]))
-            if is_valid.any():
-                self._try(batch.values, number, np.flatnonzero(is_valid), found)
-        if self._latest_error and self.model.records:
-            self._require_still_working(self._latest_error)
-        return found
+        for part, returned in self._search(batch, number, places):
+            good.append(part)
+            with suppress(InputError):  # a few rows may take another shape, as after `squeeze`
+                found += (
+                    [self._checked(batch, number, part, returned)] if self.model.records else []
+                )
+        if sum(map(len, good)) == len(places):
+            self.split_batches += 1
+            self.split_reason = self.split_reason or describe(cause)
+        elif self.model.records:
+            self._require_still_working(cause)
+        return found if len(found) == len(good) else self._answer_again(batch, number, good)
 
-    def _try(
-        self, values: tuple[Any, ...], number: int, places: NDArray[np.intp], found: _Answered
-    ) -> None:
-        """Call it on these rows of a batch and, if it raises, on each half of them."""
-        where = slice(None) if len(places) == len(values[0]) else places
+    def _try(self, batch: Rows, number: int, places: _Places) -> Any:
+        """What it returns for these rows of the batch, or else `_RAISED`."""
+        where = slice(None) if len(places) == len(batch) else places
+        try:
+            returned = self._call(self._copy_of([each[where] for each in batch.values]))
+            returned = answers.joined(list(returned)) if isgenerator(returned) else returned
+        except Exception as error:
+            self._latest_error = error
+            return _RAISED
+        except BaseException as error:
+            text = f"{self.model} ended near row {number + int(places[0]):,}"
+            raise code.failure(error, text, FAILED) from None
+        self._failing = 0
+        return returned
+
+    def _search(self, batch: Rows, number: int, places: _Places) -> Iterator[tuple[_Places, Any]]:
+        """Halve these rows, on which it raised. Yields those that work, with what it returned."""
+        if len(places) == 1:
+            self._note_failure(number + int(places[0]))
+        for half in np.array_split(places, 2) if len(places) > 1 else ():
+            if (returned := self._try(batch, number, half)) is _RAISED:
+                yield from self._search(batch, number, half)
+            else:
+                yield half, returned
+
+    def _answer_again(self, batch: Rows, number: int, good: list[_Places]) -> _Answered:
+        """All these rows together if it can, and else part by part."""
+        for parts in ([np.concatenate(good)], good):
+            found = []
+            for part in parts:
+                if (returned := self._try(batch, number, part)) is _RAISED:
+                    break
+                found.append(self._checked(batch, number, part, returned))
+            else:
+                return found
+        text = f"{self.model} now fails on rows from {number:,} that it had answered; {_LOOK}"
+        raise code.failure(self._latest_error, text, FAILED)
+
+    def _checked(self, batch: Rows, number: int, places: _Places, returned: Any) -> _Part:
         first, last = number + int(places[0]), number + int(places[-1])
         try:
-            returned = self._call(self._copy_of([each[where] for each in values]))
-        except Exception as error:
-            if len(places) == 1:
-                return self._note_failure(first, error)
-        except BaseException as error:
-            raise code.failure(error, f"{self.model} ended near row {first:,}", FAILED) from None
-        else:
-            try:
-                if not self.model.records:
-                    row = first, tuple(each[places[:1]] for each in values)
-                    outputs = answers.first_outputs(returned, len(places))
-                    self.model = replace(self.model.giving(outputs), answered_row=row)
-                arrays = answers.as_outputs(returned, len(places), self.model.records)
-            except Refusal as refusal:
-                raise InputError(f"{self.model}, rows {first:,} to {last:,}: {refusal}") from None
-            # The model may fill the same array again, in its next call.
-            found.append(
-                (
-                    where,
-                    [_copied(a) if where is places or a.dtype.kind == "O" else a for a in arrays],
-                )
-            )
-            self._failing = 0
-            return None
-        for half in np.array_split(places, 2):
-            self._try(values, number, half, found)
-        return None
+            if not self.model.records:
+                row = first, tuple(each[places[:1]] for each in batch.values)
+                outputs = answers.first_outputs(returned, len(places))
+                self.model = replace(self.model.giving(outputs), answered_row=row)
+            arrays = answers.as_outputs(returned, len(places), self.model.records)
+        except Refusal as refusal:
+            raise InputError(f"{self.model}, rows {first:,} to {last:,}: {refusal}") from None
+        # The model may fill the same arrays again, in its next call.
+        if len(places) < len(batch):
+            return places, list(map(_copied, arrays))
+        return slice(None), [_copied(each) if each.dtype.hasobject else each for each in arrays]
 
     def _copy_of(self, values: Iterable[NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """The model may change its batch, whose rows may be needed again."""
         return dict(zip(self.model.columns, map(_copied, values), strict=True))
 
-    def _note_failure(self, row: int, error: Exception) -> None:
-        self.reject(row, describe(error))
-        self._first_error = self._first_error if self._failing else error
-        self._failing, self._latest_error = self._failing + 1, error
+    def _note_failure(self, row: int) -> None:
+        self.reject(row, describe(self._latest_error))
+        self._first_error = self._first_error if self._failing else self._latest_error
+        self._failing += 1
         if self._failing >= MAX_FAILING_ROWS:
             raise self._keeps_failing(row)
 
@@ -188,12 +221,11 @@ class PythonBackend(Backend):
         """Rows must not lose their answers to a model that has broken, as after a GPU's fault."""
         row, values = self.model.answered_row
         try:
-            self._call(self._copy_of(values))
+            returned = self._call(self._copy_of(values))
+            if isgenerator(returned):
+                list(returned)
         except BaseException:
-            text = (
-                f"{self.model} now fails on row {row:,} too, which it had answered; "
-                "look for a fault in its state or its device, or in how it takes a single row"
-            )
+            text = f"{self.model} now fails on row {row:,} too, which it had answered; {_LOOK}"
             raise code.failure(cause, text, FAILED) from None
 
 

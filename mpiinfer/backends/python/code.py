@@ -5,7 +5,9 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from modulefinder import ModuleFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -50,9 +52,12 @@ def failure(error: BaseException, text: str, status: int) -> ModelError:
 
 
 def imported_neighbours(model: PythonModel) -> dict[Path, bytes]:
-    """The modules beside its file that have been loaded, each with a digest."""
+    """The modules beside its file that it has loaded, or names in any import. Each has a digest."""
     folder, found = model.path.resolve().parent, {}
-    for name, module in sorted(sys.modules.copy().items()):
+    finder = ModuleFinder([str(folder)], excludes=["mpiinfer"])
+    with suppress(SyntaxError, ImportError, AttributeError):  # the last for a namespace package
+        finder.run_script(str(model.path))
+    for name, module in sorted((sys.modules.copy() | finder.modules).items()):
         top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
         path = Path(file if isinstance(file, str) else "")
         is_beside = path == folder / f"{top}.py" or path.is_relative_to(folder / top)

@@ -72,27 +72,43 @@ def _booster(content: bytes) -> Any:
 def _categories(booster: Any, ranges: Sequence[str]) -> dict[int, list[Any]]:
     """The file lists a DataFrame's categories in the order of their columns, but names none.
 
-    Those are the categorical features, and any ordered ones, which LightGBM takes as numbers.
-    Integer columns may be categorical features too, so only one assignment may fit the ranges.
+    Those are the categorical features, and any that LightGBM takes as numbers, such as ordered
+    ones. Integer columns may be categorical features too. So the features' ranges must settle it.
     """
     if not (lists := booster.pandas_categorical):
         return {}
     declared = set(booster.params.get("categorical_feature") or ())
     declared |= {at for at, text in enumerate(ranges) if text != "none" and text[0] != "["}
-    ways: dict[int, list[tuple[int, ...]]] = {0: [()]}  # by how many lists have a feature
-    for at, text in enumerate(ranges):
+    codes = [list(map(float, t.strip("[]").split(":"))) if t != "none" else [] for t in ranges]
+
+    def fit(at: int, known: list[Any]) -> int:
+        """2 if its codes reach the list's end, 1 if they lie within it, and else 0."""
+        is_within = all(code % 1 == 0 and -1 <= code < len(known) for code in codes[at])
+        return is_within * (1 + (len(known) - 1 in codes[at]))
+
+    ways: dict[int, list[tuple[int, tuple[int, ...]]]] = {0: [(0, ())]}  # by the lists placed
+    for at in range(len(ranges)):
         must = at in declared and len(lists) >= len(declared)
         may = at in declared or len(lists) > len(declared)
-        codes = [] if text == "none" else list(map(float, text.strip("[]").split(":")))
         following = {} if must else dict(ways)
         for used, found in ways.items() if may else ():
-            if used < len(lists) and all(c % 1 == 0 and c < len(lists[used]) for c in codes):
-                longer = [(*way, at) for way in found]
-                following[used + 1] = [*following.get(used + 1, ()), *longer][:2]
+            if used < len(lists) and (points := fit(at, lists[used])):
+                longer = [(total + points, (*way, at)) for total, way in found]
+                following[used + 1] = sorted([*following.get(used + 1, ()), *longer])[-2:]
         ways = following
-    if len(fitting := ways.get(len(lists), [])) != 1:
+    *others, (best, places) = ways.get(len(lists)) or [(0, ())]
+    # Text in the wrong place would not be read at all. Numbers would be, so they need certainty.
+    numeric = [known for known in lists if not all(isinstance(each, str) for each in known)]
+    rest = [at for at in range(len(ranges)) if at not in declared and at not in places]
+    has_rival = any(
+        fit(at, known) == 2 and 0 in codes[at]
+        for known in numeric
+        if known != list(range(len(known)))
+        for at in rest
+    )
+    if not places or has_rival or any(numeric or total == best for total, _ in others):
         raise Refusal(
-            "it does not say which features its lists of categories belong to; train it with an "
-            f"unordered category type for just the categorical columns, {OR_WRAP}"
+            "it does not say which features its lists of categories belong to; train it with "
+            f"unordered categories of text for just the categorical columns, {OR_WRAP}"
         )
-    return dict(zip(fitting[0], lists, strict=True))
+    return dict(zip(places, lists, strict=True))

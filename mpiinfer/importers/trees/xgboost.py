@@ -80,8 +80,8 @@ def _rounds(booster: Any) -> int:
     if best < rounds and not booster.attr("scikit_learn"):
         raise Refusal(
             f"it stopped early, so it may predict with its best {best:,} rounds or with all "
-            f"{rounds:,}; save booster[:{best}] for the one, or call "
-            "booster.set_attr(best_iteration=None) before saving for the other"
+            f"{rounds:,}; before saving, call booster.set_attr(scikit_learn='{{}}') for the best, "
+            "or booster.set_attr(best_iteration=None) for all"
         )
     return min(best, rounds)
 

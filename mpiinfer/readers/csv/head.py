@@ -147,6 +147,10 @@ class Head:
             )
         if answer == "yes" or (not answer and self._is_header(top)):
             return top, True
+        if self._spec.by_column and self.text_columns:  # any line could be a row
+            if not answer:
+                raise self._may_be_either(row)
+            return 0, False
         return next((index for index in range(top) if self._may_be_data(rows[index])), top), False
 
     def _is_full(self, row: Row) -> bool:
@@ -165,11 +169,10 @@ class Head:
         if has_asked_names(row, self._spec):
             return True
         cells = [cell for place, cell in enumerate(row.cells) if place not in self.text_columns]
-        if not cells and takes_text(self._spec):
-            raise InputError(
-                f"{self._path}, line {row.line + 1}: all its cells are text, so it may be a row or "
-                "a header; say which with --header no or --header yes"
-            )
+        if self.text_columns and takes_text(self._spec) and all(map(is_placeholder, cells)):
+            if not row.cells[0] and _counts_rows(self._columns(self._rows[top + 1 :])[0]):
+                return True  # above the index of pandas
+            raise self._may_be_either(row)
         if any(map(self._is_value, cells)):
             if not row.cells[0] and _counts_rows(self._columns(self._rows[top + 1 :])[0]):
                 return self._guess_header(row)
@@ -187,6 +190,12 @@ class Head:
             )
         is_doubtful = any(map(_is_near_number, words)) or all(re.match(r"\W*\d", w) for w in words)
         return self._guess_header(row) if is_doubtful else True
+
+    def _may_be_either(self, row: Row) -> InputError:
+        return InputError(
+            f"{self._path}, line {row.line + 1}: its cells are text like those below, so it may be "
+            "a row or a header; say which with --header no or --header yes"
+        )
 
     def _are_numbers_names(self, top: int) -> bool:
         """Numbers that may name the columns, and are unlike the rows below, need --header."""
