@@ -42,7 +42,7 @@ def test_it_writes_every_table(tmp_path, capsys, monkeypatch):
     assert text == capsys.readouterr().out
     assert text.count("### ") == 10
     assert text.index("| bf16 | 0 of 5;") < text.index("ceilings")
-    assert "| Pinned host memory to the card | 16.9 GB/s | 128.0 |" in text
+    assert "| Pinned host memory to the GPU | 16.9 GB/s | 128.0 |" in text
     assert text.count("| fp32 | 128.0 | 128.0 | - | 1.00 |") == 2
     assert text.count("| fp16x3 | 128.0 | 128.0 | - | 1.00 |") == 2
     assert "| fp16 from fp32 rows | 128.0 | 1.00 | - |" in text
