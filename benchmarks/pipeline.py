@@ -1,6 +1,6 @@
 """A scoring job's timed pass on two ranks: with a model that costs nothing, and with a slow rank.
 
-It needs about 4 GB in TMPDIR. Files are read from the page cache.
+It needs about 1 GB in TMPDIR. Files are read from the page cache.
 """
 
 import statistics
@@ -14,11 +14,12 @@ import numpy as np
 import onnx
 
 from benchmarks.common import logits_model, require_right_labels
-from benchmarks.scoring import ROUNDS, ROWS, save_tables, succeed
+from benchmarks.scoring import ROUNDS, save_tables, succeed
 from tests.support import faults
 from tests.support.commands import Job, calling
 from tests.support.networks import CONTEST_WIDTHS, random_network
 
+ROWS = 400_000
 _BUFFER_BYTES = 2**20
 
 
@@ -60,7 +61,7 @@ def ceiling(job, rows):
 
 
 def slow_rank(job, rows):
-    network = random_network((rows.shape[1], 256, 256, 52))
+    network = random_network((rows.shape[1], 768, 768, 52))  # some seconds of work
     onnx.save(logits_model(network), job.folder / "model.onnx")
     run = partial(timed_pass, job, network, rows, "rows.npy")
     programs = (
