@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="use a real card, not the CuPy stand-in")
+    parser.addoption("--gpu", action="store_true", help="use a real GPU, not the CuPy stand-in")
 
 
 def pytest_configure(config):

@@ -29,7 +29,7 @@ def cupy():
 @pytest.fixture
 def real_card(pytestconfig):
     if not pytestconfig.getoption("--gpu"):
-        pytest.skip("needs a real card")
+        pytest.skip("needs a real GPU")
 
 
 @pytest.fixture

@@ -121,7 +121,7 @@ def test_a_batch_of_cublas_ends_at_an_inference_past_32_bits():
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_one_launch_of_more_than_32_bits_of_inferences(pytestconfig, precision):
     if not pytestconfig.getoption("--gpu"):
-        pytest.skip("needs a real card")
+        pytest.skip("needs a real GPU")
     backend, rows, count = cuda_backend(random_network(SMALL), precision), random_rows(7, 33), 2**32
     once = compute(backend, rows, "labels")
     done = backend.run_resident(backend.upload(Rows.of(rows)), 0, count + 300, LABELS, None)
