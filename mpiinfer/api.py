@@ -4,7 +4,7 @@ import numbers
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _Settings = tuple[Model, str, str | None, int, int]  # the arguments, and the local rank
-_MAX_FITTED = 4  # shapes of rows that an engine stays ready for
+_Cached = TypeVar("_Cached")
+_MAX_CACHED = 4  # shapes of rows, or Jacobians, that an engine stays ready for
 _PER_PROCESS = (
     *("_open", "_any_width", "_fitted", "_backend"),
     *("_binding", "_is_unmeasured", "_direct", "_derived"),
@@ -136,21 +137,10 @@ class Engine:
         """
         model = self._fit(self._any_width, rows).model if self._any_width else self._settings[0]
         model = require_derivable(model, self.precision, "the model")
-        if wrt is not None:
-            words = wrt if np.iterable(wrt) and not isinstance(wrt, str) else [wrt]
-            words = tuple(words)
-            are_places = all(type(each) is int and 0 <= each < model.inputs for each in words)
-            is_plain = are_places and 0 < len(words) == len(
-                set(words)
-            )  # which a solver passes often
-            wrt = (
-                words
-                if is_plain
-                else tuple(choose_inputs(model, words, feature_columns(model, rows), "wrt"))
-            )
-        key = model, wrt
-        engine = self._derived.pop(key, None) or self._derive(model, wrt)
-        self._derived = dict([*self._derived.items(), (key, engine)][-_MAX_FITTED:])
+        places = None if wrt is None else _input_places(model, wrt, rows)
+        key = model, places
+        engine = self._derived.pop(key, None) or self._derive(model, places)
+        self._derived = _most_recent(self._derived, key, engine)
         both, outputs = engine.scores(rows), model.outputs
         shape = both.shape[0], outputs, both.shape[1] // outputs - 1
         return both[:, :outputs], both[:, outputs:].reshape(shape)
@@ -158,11 +148,11 @@ class Engine:
     def _derive(self, network: Network, wrt: tuple[int, ...] | None) -> "Engine":
         from mpiinfer.model.jacobian import with_jacobian
 
-        _, *options = self._settings
+        _, device, _, threads, local_rank = self._settings
         larger = with_jacobian(network.held_for(self.precision), wrt or range(network.inputs))
         engine = Engine.__new__(Engine)
-        device = "cpu" if self.backend == "cpu" else options[0]
-        engine.__setstate__({"_settings": (larger, device, self.precision, *options[2:])})
+        device = "cpu" if self.backend == "cpu" else device
+        engine.__setstate__({"_settings": (larger, device, self.precision, threads, local_rank)})
         return engine
 
     def _run(self, rows: Any, emit: Emit, out: Any) -> Any:
@@ -195,7 +185,7 @@ class Engine:
         found = row_shape_of(model.tensor_sizes, rows)
         key = found.shape, *found.lists.items()
         backend = self._fitted.pop(key, None) or self._open(model.fitted(lambda: found))
-        self._fitted = dict([*self._fitted.items(), (key, backend)][-_MAX_FITTED:])
+        self._fitted = _most_recent(self._fitted, key, backend)
         self._backend = backend
         return backend
 
@@ -207,6 +197,21 @@ class Engine:
             if loss.is_large(wanted.name):
                 text = loss.describe(backend.precision, wanted.name, backend.model.own_precision)
                 warnings.warn(f"mpiinfer: {text}", stacklevel=4)
+
+
+def _most_recent(
+    cache: dict[object, _Cached], key: object, value: _Cached
+) -> dict[object, _Cached]:
+    """A new cache that ends with this entry, and has dropped the oldest if it was full."""
+    return dict([*cache.items(), (key, value)][-_MAX_CACHED:])
+
+
+def _input_places(model: Model, wrt: Any, rows: Any) -> tuple[int, ...]:
+    given = tuple(wrt) if np.iterable(wrt) and not isinstance(wrt, str) else (wrt,)
+    are_places = all(type(each) is int and 0 <= each < model.inputs for each in given)
+    if are_places and 0 < len(given) == len(set(given)):
+        return given  # a solver calls in a loop, and looking names up would be slow
+    return tuple(choose_inputs(model, given, feature_columns(model, rows), "wrt"))
 
 
 def _open(

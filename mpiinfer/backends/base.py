@@ -19,7 +19,7 @@ from mpiinfer.rows.block import Rows
 from mpiinfer.support.formatting import plural
 from mpiinfer.support.timing import Phase, Seconds, Stopwatch
 
-VERIFY_ONE_IN, _VERIFY_FIRST_ROWS = 64, 4096
+_VERIFY_ONE_IN, _VERIFY_FIRST_ROWS = 64, 4096
 _CHUNK_BYTES, _MAX_CHUNK_BYTES = 2**24, 2**25  # for each thread, and in all
 _CHUNK_MULTIPLY_ADDS = 2**32  # about a tenth of a second for a thread
 SLICE_SECONDS, _MAX_GROWTH = 0.2, 32
@@ -61,6 +61,12 @@ class RunStats:
         return replace(self, copy_in=max(self.copy_in, waited - self.compute - self.copy_out))
 
 
+def batch_rows_to_verify(batch_size: int, seen: int, count: int) -> int:
+    """`Backend.rows_to_verify` in whole batches. The first batch is among them."""
+    period = _VERIFY_ONE_IN * batch_size
+    return batch_size * (-seen // period - -(seen + count) // period)
+
+
 class Backend(ABC):
     """A model on one device.
 
@@ -76,7 +82,7 @@ class Backend(ABC):
     fallback_reason: str | None = None  # why it is on the CPU, if a GPU was wanted
     precision_reason: str | None = None  # why it does not compute in the one asked for
     kernel_reason: str | None = None  # how a faster kernel failed, if this one took its place
-    split_batches = 0  # that raised, though none of their rows did
+    split_batches = 0  # batches on which the model raised, and then worked in smaller parts
     split_reason: str | None = None
     seconds_ahead = 0.0  # in which `learn_outputs` computed results that were then used
 
@@ -189,7 +195,7 @@ class Backend(ABC):
 
     def rows_to_verify(self, seen: int, count: int) -> int:
         """How many of the next `count` rows to compute a second time, after `seen` others."""
-        return max(-(-count // VERIFY_ONE_IN), _VERIFY_FIRST_ROWS - seen)
+        return max(-(-count // _VERIFY_ONE_IN), _VERIFY_FIRST_ROWS - seen)
 
     @property
     def cache_problem(self) -> str | None:

@@ -245,12 +245,12 @@ def _check_options(config: JobConfig, model: Model) -> None:
 
 def _choose_result(config: JobConfig, model: Model, results: OutputFormat) -> ResultSpec:
     """A model's own types, where it has some and the file can hold them."""
-    options: dict[str, object] = {
+    options = {
         "--top": config.top,
         "--labels": config.labels,
         "--truth": config.truth,
+        "--emit labels": config.emit == "labels",
     }
-    options["--emit labels"] = config.emit == "labels"
     ranking = next((name for name, value in options.items() if value), None)
     if model.records and results.can_rank and not ranking:
         return records_of(model.records)

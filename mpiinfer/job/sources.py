@@ -93,10 +93,8 @@ class Sources:
             if name := next(outer, None) or would_take(config.inputs, path):
                 raise _among_the_inputs(path, name)
         self._agree(model, spec, zlib.crc32(b"\0".join(map(bytes, config.inputs))))
-        files, size = (
-            FileRows(config.inputs, spec, self._share_out),
-            config.batch_size or BATCH_FILES,
-        )
+        files = FileRows(config.inputs, spec, self._share_out)
+        size = config.batch_size or BATCH_FILES
         return ColumnInputs([files], [], files.digest, spec, self._share_out, size)
 
     def _agree(self, model: Model, spec: ReadSpec, sample: int) -> None:

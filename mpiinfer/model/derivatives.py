@@ -27,18 +27,18 @@ Chain = list[LinearMap]  # in forward order. A derivative is the sum of some cha
 _FLAT = 40  # beyond this, bell curves are 0 and sigmoids 0 or 1, even in float64
 
 
-def _steps_up(tape: Tape, x: int) -> int:
+def _is_positive(tape: Tape, x: int) -> int:
     return tape.activate(x, "positive")
 
 
 def _sign(tape: Tape, x: int) -> int:
-    return tape.combine("subtract", _steps_up(tape, x), _steps_up(tape, tape.scale(x, -1)))
+    return tape.combine("subtract", _is_positive(tape, x), _is_positive(tape, tape.scale(x, -1)))
 
 
 def _are_equal(tape: Tape, x: int, y: int) -> int:
     """1 or 0. One of them may be infinite."""
     gap = tape.activate(tape.combine("subtract", x, y), "saturate", -1, 1)
-    return tape.scale(_steps_up(tape, tape.activate(gap, "abs")), -1, 1)
+    return tape.scale(_is_positive(tape, tape.activate(gap, "abs")), -1, 1)
 
 
 def _bell(tape: Tape, x: int, width: float) -> int:
@@ -48,7 +48,7 @@ def _bell(tape: Tape, x: int, width: float) -> int:
 
 
 def _elu(tape: Tape, x: int, y: int, alpha: float) -> int:
-    is_above = _steps_up(tape, x)
+    is_above = _is_positive(tape, x)
     curve = tape.activate(tape.activate(x, "clip", -math.inf, 0), "exp")
     below = tape.product(curve, tape.scale(is_above, -alpha, alpha))
     return tape.combine("add", is_above, below)
@@ -107,7 +107,7 @@ def _is_flat_at_zero(tape: Tape, buffer: int) -> bool:
 # Each takes the function's input, its output and its first parameter, and gives the slope's buffer.
 _Slope = Callable[[Tape, int, int, float], int]
 _FROM_THE_OUTPUT: dict[str, _Slope] = {
-    "relu": lambda tape, x, y, _: _steps_up(tape, y),
+    "relu": lambda tape, x, y, _: _is_positive(tape, y),
     "tanh": lambda tape, x, y, _: tape.scale(tape.product(y, y), -1, 1),
     "sigmoid": lambda tape, x, y, _: tape.product(y, tape.scale(y, -1, 1)),
     "exp": lambda tape, x, y, _: y,
@@ -115,7 +115,7 @@ _FROM_THE_OUTPUT: dict[str, _Slope] = {
     "reciprocal": lambda tape, x, y, _: tape.scale(tape.product(y, y), -1),
 }
 _FROM_THE_INPUT: dict[str, _Slope] = {
-    "leaky_relu": lambda tape, x, y, slope: tape.scale(_steps_up(tape, x), 1 - slope, slope),
+    "leaky_relu": lambda tape, x, y, slope: tape.scale(_is_positive(tape, x), 1 - slope, slope),
     "elu": _elu,
     "clip": lambda tape, x, y, _: _are_equal(tape, x, y),
     "saturate": lambda tape, x, y, _: _are_equal(tape, x, y),
@@ -175,7 +175,7 @@ def _of_combination(tape: Tape, step: Combine, y: int, place: int) -> list[Chain
         case "mask", 0:
             return []
         case "mask", _:
-            slopes = _steps_up(tape, tape.activate(other, "abs"))
+            slopes = _is_positive(tape, tape.activate(other, "abs"))
         case _:
             lead = _sign(tape, tape.combine("subtract", own, other))
             slopes = tape.scale(lead, 0.5 if step.operation == "maximum" else -0.5, 0.5)

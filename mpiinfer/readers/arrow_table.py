@@ -36,13 +36,13 @@ class ArrowShard(TableShard):
     def _first_batches(self, name: str) -> Iterator[Any]:
         """From the start, with at least this column."""
 
-    def _type_in(self, field: Any) -> Any:
+    def _column_type(self, field: Any) -> Any:
         return field.type
 
     def _choose_among(self, schema: Any, spare: Collection[int], spec: ReadSpec) -> None:
         self._fields = spec.fields
         self._list_shapes: dict[str, tuple[int, ...]] = {}
-        self._types = {field.name: self._type_in(field) for field in schema}
+        self._types = {field.name: self._column_type(field) for field in schema}
         self._paths: dict[str, ColumnPath] = {}  # of the fields of structs
         for field in schema:
             self._add_fields((field.name,), field.type)
@@ -73,7 +73,7 @@ class ArrowShard(TableShard):
     def _add_fields(self, path: ColumnPath, kind: Any) -> None:
         for field in kind if pa.types.is_struct(kind) else ():
             if (name := ".".join(inner := (*path, field.name))) not in self._types:
-                self._types[name], self._paths[name] = self._type_in(field), inner
+                self._types[name], self._paths[name] = self._column_type(field), inner
                 self._add_fields(inner, field.type)
 
     def type_of(self, name: str) -> Any:

@@ -36,9 +36,8 @@ class FileRows(Shard):
 
     def __init__(self, names: Sequence[Path], spec: ReadSpec, share_out: ShareOut) -> None:
         """Every rank calls this."""
-        if odd := [n for n in spec.columns if n not in _COLUMNS] + [
-            n for n in spec.keep if n != "path"
-        ]:
+        odd = [n for n in spec.columns if n not in _COLUMNS] + [n for n in spec.keep if n != "path"]
+        if odd:
             raise InputError(
                 f"with --row-per-file the columns are path and bytes, and path is kept; "
                 f"leave {odd[0][:60]!r} out"
@@ -139,13 +138,13 @@ def _below(folder: bytes, above: tuple[bytes, ...]) -> Iterator[bytes]:
 
 
 def _naturally(names: Iterator[bytes]) -> Iterator[bytes]:
-    """With img9 before img10. One short string for each keeps a million of them small."""
+    """In natural order, with img9 before img10. Keys of plain bytes keep a million names small."""
 
-    def counted(digits: re.Match[bytes]) -> bytes:
+    def with_length(digits: re.Match[bytes]) -> bytes:
         number = digits[0].lstrip(b"0")
         return b"0%c%b" % (1 + min(len(number), 254), number)
 
-    keyed = [_DIGITS.sub(counted, name.lower()) + b"\0" + name for name in names]
+    keyed = [_DIGITS.sub(with_length, name.lower()) + b"\0" + name for name in names]
     keyed.sort(reverse=True)
     return (keyed.pop().partition(b"\0")[2] for _ in range(len(keyed)))
 
@@ -163,8 +162,6 @@ def _facts(block: bytes, are_read: bool) -> tuple[int, int, int]:
                 f"{os.fsdecode(name)}: larger than a row's limit of {MAX_FILE_MIB} MiB; move it "
                 "away, or give --columns path and let the model read it"
             )
-        total, digest = (
-            total + size * are_read,
-            zlib.crc32(b"%b %d %d" % (name, size, date), digest),
-        )
+        total += size * are_read
+        digest = zlib.crc32(b"%b %d %d" % (name, size, date), digest)
     return len(names), total, digest

@@ -72,7 +72,7 @@ class JsonLinesShard(ArrowShard):
         whole = _Scan([], pa.schema([]), set())
         for (source, start, _), scan in zip(segments, scans, strict=True):
             blocks[source] += scan.blocks
-            if scan.blocks:
+            if scan.blocks:  # `whole` keeps one block, just to show that it has rows
                 whole = _joined(whole, scan, source, start)._replace(blocks=scan.blocks[:1])
         shards: list[Shard] = [
             cls(path, spec, whole._replace(blocks=own)) if own else EmptyShard(path, spec)

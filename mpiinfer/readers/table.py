@@ -37,8 +37,8 @@ def select(
     """Pick the columns. `spare` ones, such as an index, are features only if asked for.
 
     `lists` names the columns that hold several values a row. `derived` are spare ones that follow
-    the file's own: the fields of structs, and partition keys. `named_spares` count among
-    all the columns, for a model that takes those.
+    the file's own: the fields of structs, and partition keys. `named_spares` are spare ones with
+    real names, which a Python model gets too if there is no --columns.
     """
     own, names = len(names), [*names, *derived]
     finder = _Finder(path, names, own)

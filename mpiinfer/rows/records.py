@@ -34,7 +34,7 @@ def as_scores(records: Results, outputs: tuple[Output, ...], dtype: np.dtype[Any
 class _Summary(NamedTuple):
     """Of one output."""
 
-    digest: int  # of all that is no finite float
+    digest: int  # of everything but the finite floats
     floats: Any
     tolerance: float
 

@@ -41,9 +41,8 @@ def count_unknown(
             found = Counter(values[rows.is_valid, place].tolist()).items()
             if count := sum(n for value, n in found if value not in known and value == value):
                 is_lone = len(fields) == 1 and feature_names
-                counts[
-                    (feature_names if is_lone else value_names(field.name, field.size))[place]
-                ] = count
+                names = feature_names if is_lone else value_names(field.name, field.size)
+                counts[names[place]] = count
     return counts
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpiinfer.backends.base import VERIFY_ONE_IN, Backend, RunStats
+from mpiinfer.backends.base import Backend, RunStats, batch_rows_to_verify
 from mpiinfer.backends.checksum import MODULUS, checksum_of
 from mpiinfer.backends.onnxruntime.batches import Batches
 from mpiinfer.backends.onnxruntime.cuda import explain_failure
@@ -99,9 +99,8 @@ class RuntimeBackend(Backend):
         return max(1, loads) * self.full_load
 
     def rows_to_verify(self, seen: int, count: int) -> int:
-        """Whole batches, since part of one costs as much. The first is among them."""
-        period = VERIFY_ONE_IN * self._batches.size
-        return self._batches.size * (-seen // period - -(seen + count) // period)
+        """Whole batches, since part of one costs as much."""
+        return batch_rows_to_verify(self._batches.size, seen, count)
 
     def upload(self, rows: Rows) -> _Resident:
         rounds = _FEW_BATCHES * self.full_load // len(rows)

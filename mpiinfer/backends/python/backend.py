@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiinfer.backends.base import VERIFY_ONE_IN, Backend, Request, RunStats
+from mpiinfer.backends.base import Backend, Request, RunStats, batch_rows_to_verify
 from mpiinfer.backends.python import answers, code
 from mpiinfer.errors import BAD_INPUT, FAILED, InputError, Refusal, describe
 from mpiinfer.model.base import Model
 from mpiinfer.model.python import PythonModel
-from mpiinfer.rows.arrays import IS_ANSWERED, Results, ResultSpec, labels_of, records_of
+from mpiinfer.rows.arrays import IS_ANSWERED, Ranges, Results, ResultSpec, labels_of, records_of
 from mpiinfer.rows.block import Rows
 from mpiinfer.rows.records import are_near, as_scores, stored_form
 from mpiinfer.support.formatting import counted
@@ -31,7 +31,7 @@ _STEP_SECONDS = 0.1
 _MAX_CHUNK_ROWS = 2**16
 
 _RAISED = object()
-_LOOK = "look for a fault in its state or its device, or in how it takes a single row"
+_REMEDY = "look for a fault in its state or its device, or in how it takes a single row"
 
 _Places = NDArray[np.intp]  # in a batch
 _Part = tuple[slice | _Places, answers.Arrays]
@@ -48,7 +48,8 @@ class PythonBackend(Backend):
         self.precision, self.full_load = model.own_precision, size
         self._batch_seconds = _STEP_SECONDS
         self._ahead: dict[tuple[int, int], tuple[_Answered, float]] = {}  # by start and length
-        self._failing, self._first_error = 0, BaseException()  # of the latest rows
+        # How many consecutive rows have just failed, and the first one's error.
+        self._failing, self._first_error = 0, BaseException()
         self._latest_error = BaseException()  # of any call
         self._thread = ThreadPool(1)
         with request.clock.phase("warmup"):
@@ -58,7 +59,7 @@ class PythonBackend(Backend):
         """Its answers are kept, so that a scoring job computes no row twice."""
         for rows in first_rows:
             began = time.perf_counter()
-            found = self._thread.submit(self._answer, rows, rows.start).result()
+            found = self._thread.submit(self._answer, rows).result()
             self._ahead[rows.start, len(rows)] = found, time.perf_counter() - began
             if found:
                 break
@@ -97,57 +98,52 @@ class PythonBackend(Backend):
 
     def rows_to_verify(self, seen: int, count: int) -> int:
         """Whole batches, since a row's neighbours may change its rounding."""
-        period = VERIFY_ONE_IN * self.full_load
-        return self.full_load * (-seen // period - -(seen + count) // period)
+        return batch_rows_to_verify(self.full_load, seen, count)
 
     def are_same(self, results: Results, others: Results) -> bool:
         return not len(results) or are_near(results, others)
 
     def _fill(self, rows: Rows, records: Results) -> float:
-        began, earlier, batches = time.perf_counter(), 0.0, list(self._batches(rows))
-        for start, stop, number in batches:
-            found, seconds = self._ahead.pop((number, stop - start), (None, 0.0))
-            if found is None:
-                valid = None if rows.valid is None else rows.valid[start:stop]
-                batch = Rows(tuple(each[start:stop] for each in rows.values), (), valid)
-                found = self._answer(batch, number)
-            _store(found, records[start:stop])
+        began, earlier, batches = time.perf_counter(), 0.0, self._batches(rows)
+        rows = replace(rows, carried=())  # Arrow's columns are slow to slice
+        for start, stop in batches:
+            batch = rows[start:stop]
+            found, seconds = self._ahead.pop((batch.start, len(batch)), (None, 0.0))
+            _store(self._answer(batch) if found is None else found, records[start:stop])
             earlier += seconds
         seconds = time.perf_counter() - began + earlier
         self.seconds_ahead += earlier
         self._batch_seconds = seconds / len(batches)
         return seconds
 
-    def _batches(self, rows: Rows) -> Iterator[tuple[int, int, int]]:
-        """Their places, and first rows' numbers. A benchmark's rows may go round to row 0."""
+    def _batches(self, rows: Rows) -> Ranges:
+        """Where each starts and stops in `rows`. A benchmark's rows may go round to row 0."""
         numbers = rows.numbers
         is_cut = (numbers[1:] % self.full_load == 0) | (np.diff(numbers) != 1)
-        for start, stop in pairwise([0, *(np.flatnonzero(is_cut) + 1).tolist(), len(rows)]):
-            yield start, stop, int(numbers[start])
+        return list(pairwise([0, *(np.flatnonzero(is_cut) + 1).tolist(), len(rows)]))
 
-    def _answer(self, batch: Rows, number: int) -> _Answered:
+    def _answer(self, batch: Rows) -> _Answered:
         for row in np.flatnonzero(~batch.is_valid).tolist():  # such a row holds why
-            self.reject(number + row, str(batch.values[-1][row]))
+            self.reject(batch.start + row, str(batch.values[-1][row]))
         if not len(places := np.flatnonzero(batch.is_valid)):
             return []
-        if (returned := self._try(batch, number, places)) is not _RAISED:
-            return [self._checked(batch, number, places, returned)]
+        if (returned := self._try(batch, places)) is not _RAISED:
+            return [self._checked(batch, places, returned)]
         cause, good = self._latest_error, []
         found: _Answered = []
-        for part, returned in self._search(batch, number, places):
+        for part, returned in self._search(batch, places):
             good.append(part)
-            with suppress(InputError):  # a few rows may take another shape, as after `squeeze`
-                found += (
-                    [self._checked(batch, number, part, returned)] if self.model.records else []
-                )
+            if self.model.records:
+                with suppress(InputError):  # a few rows may take another shape, as after `squeeze`
+                    found.append(self._checked(batch, part, returned))
         if sum(map(len, good)) == len(places):
             self.split_batches += 1
             self.split_reason = self.split_reason or describe(cause)
         elif self.model.records:
             self._require_still_working(cause)
-        return found if len(found) == len(good) else self._answer_again(batch, number, good)
+        return found if len(found) == len(good) else self._answer_again(batch, good)
 
-    def _try(self, batch: Rows, number: int, places: _Places) -> Any:
+    def _try(self, batch: Rows, places: _Places) -> Any:
         """What it returns for these rows of the batch, or else `_RAISED`."""
         where = slice(None) if len(places) == len(batch) else places
         try:
@@ -157,36 +153,38 @@ class PythonBackend(Backend):
             self._latest_error = error
             return _RAISED
         except BaseException as error:
-            text = f"{self.model} ended near row {number + int(places[0]):,}"
+            text = f"{self.model} ended near row {batch.start + int(places[0]):,}"
             raise code.failure(error, text, FAILED) from None
         self._failing = 0
         return returned
 
-    def _search(self, batch: Rows, number: int, places: _Places) -> Iterator[tuple[_Places, Any]]:
+    def _search(self, batch: Rows, places: _Places) -> Iterator[tuple[_Places, Any]]:
         """Halve these rows, on which it raised. Yields those that work, with what it returned."""
         if len(places) == 1:
-            self._note_failure(number + int(places[0]))
+            self._note_failure(batch.start + int(places[0]))
         for half in np.array_split(places, 2) if len(places) > 1 else ():
-            if (returned := self._try(batch, number, half)) is _RAISED:
-                yield from self._search(batch, number, half)
+            if (returned := self._try(batch, half)) is _RAISED:
+                yield from self._search(batch, half)
             else:
                 yield half, returned
 
-    def _answer_again(self, batch: Rows, number: int, good: list[_Places]) -> _Answered:
+    def _answer_again(self, batch: Rows, good: list[_Places]) -> _Answered:
         """All these rows together if it can, and else part by part."""
         for parts in ([np.concatenate(good)], good):
             found = []
             for part in parts:
-                if (returned := self._try(batch, number, part)) is _RAISED:
+                if (returned := self._try(batch, part)) is _RAISED:
                     break
-                found.append(self._checked(batch, number, part, returned))
+                found.append(self._checked(batch, part, returned))
             else:
                 return found
-        text = f"{self.model} now fails on rows from {number:,} that it had answered; {_LOOK}"
+        text = (
+            f"{self.model} now fails on rows from {batch.start:,} that it had answered; {_REMEDY}"
+        )
         raise code.failure(self._latest_error, text, FAILED)
 
-    def _checked(self, batch: Rows, number: int, places: _Places, returned: Any) -> _Part:
-        first, last = number + int(places[0]), number + int(places[-1])
+    def _checked(self, batch: Rows, places: _Places, returned: Any) -> _Part:
+        first, last = batch.start + int(places[0]), batch.start + int(places[-1])
         try:
             if not self.model.records:
                 row = first, tuple(each[places[:1]] for each in batch.values)
@@ -225,7 +223,7 @@ class PythonBackend(Backend):
             if isgenerator(returned):
                 list(returned)
         except BaseException:
-            text = f"{self.model} now fails on row {row:,} too, which it had answered; {_LOOK}"
+            text = f"{self.model} now fails on row {row:,} too, which it had answered; {_REMEDY}"
             raise code.failure(cause, text, FAILED) from None
 
 

@@ -75,7 +75,7 @@ class ParquetShard(ArrowShard):
         if spec.by_column:
             self.with_nulls = {*self.with_nulls, *_with_nulls(metadata)}
 
-    def _type_in(self, field: Any) -> Any:
+    def _column_type(self, field: Any) -> Any:
         return kept.type_of(field)
 
     def block_around(self, row: int) -> tuple[int, int]:
